@@ -1,0 +1,310 @@
+/* libgpupool: leased GPU memory on any number of servers.
+ *
+ * Errors:  A call that can fail returns NULL, or an error that the caller frees. Outputs change
+ *          only on success. The library never prints, exits or aborts.
+ * Threads: Every call is safe from any thread, but a handle must not be used during or after the
+ *          call that destroys it. In a forked child every call fails at once with GPUPOOL_FORKED.
+ * Time:    Every call has a deadline. For a copy it measures lack of progress.
+ * Structs: Set struct_size to the struct's size and leave the rest zero for the defaults. The
+ *          library touches only that many bytes, so structs can grow at the end. */
+#ifndef GPUPOOL_GPUPOOL_H
+#define GPUPOOL_GPUPOOL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GPUPOOL_VERSION "0.1.0"
+
+#if defined(__GNUC__)
+#define GPUPOOL_API __attribute__((visibility("default")))
+#define GPUPOOL_MUST_USE __attribute__((warn_unused_result))
+#else
+#define GPUPOOL_API
+#define GPUPOOL_MUST_USE
+#endif
+#define GPUPOOL_FALLIBLE GPUPOOL_API GPUPOOL_MUST_USE gpupool_error *
+
+/* The version of the library that is loaded, which may be newer than GPUPOOL_VERSION. */
+GPUPOOL_API const char *gpupool_version(void);
+
+/* ---- Errors ---- */
+
+/* Statuses are only ever appended, so expect ones that this header does not list. */
+typedef int32_t gpupool_status;
+enum {
+    GPUPOOL_OK = 0,
+    GPUPOOL_UNKNOWN = 1,             /* A newer server gave a reason that this library lacks. */
+    GPUPOOL_INVALID_ARGUMENT = 2,    /* Nonsense, or past a limit of one request. */
+    GPUPOOL_OUT_OF_RANGE = 3,        /* A range that leaves its allocation. */
+    GPUPOOL_NOT_FOUND = 4,           /* No such device or allocation. */
+    GPUPOOL_LEASE_LOST = 5,          /* The lease has ended, and its memory is gone. */
+    GPUPOOL_OUT_OF_MEMORY = 6,       /* The device cannot hold the request now. */
+    GPUPOOL_LIMIT_EXCEEDED = 7,      /* Too many leases, allocations or streams. */
+    GPUPOOL_DEVICE_FAILED = 8,       /* See the device's unavailable_reason. */
+    GPUPOOL_SHUTTING_DOWN = 9,       /* The server is stopping. */
+    GPUPOOL_UNSUPPORTED = 10,        /* The server or the library is too old for this. */
+    GPUPOOL_INTERNAL = 11,           /* A fault in gpupool or the driver. */
+    GPUPOOL_OUT_OF_HOST_MEMORY = 12, /* malloc failed, here or in the server. */
+    GPUPOOL_UNAVAILABLE = 13,        /* The server cannot be reached. */
+    GPUPOOL_DEADLINE_EXCEEDED = 14,  /* The server did not answer in time. */
+    GPUPOOL_PROTOCOL_ERROR = 15,     /* What answered is not a gpupool server. */
+    GPUPOOL_CANCELLED = 16,          /* The call was given up before it finished. */
+    GPUPOOL_FORKED = 17,             /* Called in the child of a process that had connected. */
+    GPUPOOL_INVALID_POINTER = 18,    /* Not a live allocation of this client. */
+    GPUPOOL_BUFFER_TOO_SMALL = 19,   /* The caller's buffer cannot hold the result. */
+};
+
+typedef struct gpupool_error gpupool_error;
+
+/* NULL is GPUPOOL_OK, with an empty message. The message lives as long as the error. */
+GPUPOOL_API gpupool_status gpupool_error_status(const gpupool_error *error);
+GPUPOOL_API const char *gpupool_error_message(const gpupool_error *error);
+GPUPOOL_API void gpupool_error_free(gpupool_error *error);
+/* "OUT_OF_MEMORY" for GPUPOOL_OUT_OF_MEMORY, and so on: the wire's reason. Never NULL. */
+GPUPOOL_API const char *gpupool_status_name(gpupool_status status);
+
+/* ---- Clients ---- */
+
+typedef struct gpupool_client gpupool_client;
+
+typedef struct gpupool_options {
+    size_t struct_size;
+    uint64_t timeout_ms; /* Each call's deadline. Default: GPUPOOL_TIMEOUT, else 10 s. */
+} gpupool_options;
+
+/* Makes a client for `servers`, a comma-separated list of unix:PATH and HOST:PORT. NULL means
+ * GPUPOOL_SERVERS, else the local daemon's default socket. Servers are first contacted when a call
+ * needs them, and again whenever a connection breaks, so this fails only on bad settings. */
+GPUPOOL_FALLIBLE gpupool_connect(const char *servers, const gpupool_options *options,
+                                 gpupool_client **out);
+
+/* Releases every lease, and destroys the client with all its handles and pointers. Takes NULL. */
+GPUPOOL_API void gpupool_disconnect(gpupool_client *client);
+
+/* How many servers the client has, reached or not. */
+GPUPOOL_API size_t gpupool_server_count(const gpupool_client *client);
+
+/* ---- Devices ----
+ *
+ * A device is an ordinal that spans all servers, is private to one client and never changes. A
+ * server that cannot be reached takes one ordinal, with an unavailable_reason. Once it answers, its
+ * first device has that ordinal and its further devices are appended. */
+
+typedef int32_t gpupool_device_kind;
+enum { GPUPOOL_DEVICE_UNKNOWN = 0, GPUPOOL_DEVICE_CPU = 1, GPUPOOL_DEVICE_CUDA = 2 };
+
+/* Figures that only a GPU has are 0 on the host device. */
+typedef struct gpupool_device_properties {
+    size_t struct_size;
+    char server[320]; /* The address, as the client knows it. */
+    char uuid[64];
+    char name[256];
+    char driver_version[96];
+    char backend_runtime_version[32];
+    char unavailable_reason[512]; /* Empty for a working device. */
+    uint64_t shared_memory_per_block_bytes;
+    uint64_t total_memory_bytes;
+    uint32_t index; /* On its server. */
+    gpupool_device_kind kind;
+    int32_t sm_count;
+    int32_t compute_capability_major;
+    int32_t compute_capability_minor;
+    int32_t warp_size;
+    int32_t max_threads_per_block;
+    uint32_t has_tensor_cores;
+    uint32_t supports_fp16;
+    uint32_t supports_bf16;
+    uint32_t supports_fp8_e4m3;
+    uint32_t prefix_continuation_bit_exact;
+} gpupool_device_properties;
+
+/* One snapshot, for all of the device's clients together. */
+typedef struct gpupool_memory_stats {
+    size_t struct_size;
+    int64_t sampled_at_ns;      /* Since the Unix epoch. */
+    uint64_t device_free_bytes; /* What the driver has free; at most a second old. */
+    uint64_t device_total_bytes;
+    uint64_t active_bytes;    /* Live allocations, each rounded up to 256 bytes. */
+    uint64_t requested_bytes; /* Live allocations, as asked for. */
+    uint64_t reserved_bytes;  /* Physical memory that the daemon holds, live or cached. */
+    uint64_t cached_bytes;    /* reserved_bytes - active_bytes. */
+    uint64_t peak_active_bytes;
+    uint64_t peak_reserved_bytes;
+    uint64_t num_allocs;
+    uint64_t num_frees;
+    uint64_t num_oom;
+    uint64_t wrapped_bytes;
+    uint64_t wrapped_allocs;
+    uint64_t available_bytes;     /* Free plus cached, less headroom; maybe in many pieces. */
+    uint64_t largest_block_bytes; /* If nothing changes, an allocation up to this succeeds. */
+    uint64_t extents_created;
+} gpupool_memory_stats;
+
+/* The number of ordinals. It first asks, in parallel, the servers that have not answered yet. */
+GPUPOOL_FALLIBLE gpupool_device_count(gpupool_client *client, size_t *out);
+
+/* The ordinal for a UUID or, if the client has one server, for that server's index. */
+GPUPOOL_FALLIBLE gpupool_device_find(gpupool_client *client, const char *uuid_or_index,
+                                     size_t *out);
+
+/* Succeeds for an unavailable device too, with what is known of it and the reason. */
+GPUPOOL_FALLIBLE gpupool_get_device_properties(gpupool_client *client, size_t device,
+                                               gpupool_device_properties *out);
+
+GPUPOOL_FALLIBLE gpupool_get_memory_stats(gpupool_client *client, size_t device,
+                                          gpupool_memory_stats *out);
+
+/* ---- Leases ---- */
+
+typedef struct gpupool_lease gpupool_lease;
+
+typedef struct gpupool_label {
+    const char *key;
+    const char *value;
+} gpupool_label;
+
+typedef struct gpupool_lease_options {
+    size_t struct_size;
+    uint64_t ttl_ms; /* From 1 s to 24 h. Default: GPUPOOL_TTL, else 15 s. */
+    /* These override GPUPOOL_LABELS, which overrides the library's own host, pid and program. */
+    const gpupool_label *labels;
+    size_t label_count;
+} gpupool_lease_options;
+
+/* Takes a lease on a device. The library renews it in the background until it is released. If the
+ * process dies, the server frees the lease's memory when the TTL runs out. */
+GPUPOOL_FALLIBLE gpupool_lease_acquire(gpupool_client *client, size_t device,
+                                       const gpupool_lease_options *options, gpupool_lease **out);
+
+/* Frees all that the lease holds. The handle and its pointers are destroyed whatever the result:
+ * an error means that the server has not been told yet. Takes NULL. */
+GPUPOOL_FALLIBLE gpupool_lease_release(gpupool_lease *lease);
+
+/* The lease's id on its server, as `gpupool leases` prints it. */
+GPUPOOL_API uint64_t gpupool_lease_id(const gpupool_lease *lease);
+
+/* GPUPOOL_LEASE_LOST, with the cause, once the server has said that the lease ended. It makes no
+ * call. A lost lease's pointers stay reserved, and fail likewise, until they are freed. */
+GPUPOOL_FALLIBLE gpupool_lease_check(gpupool_lease *lease);
+
+/* ---- Memory ----
+ *
+ * A device pointer is unique in this process and supports arithmetic, so any address inside an
+ * allocation can start a copy. Touching it faults, as with a GPU's pointer. */
+
+typedef struct gpupool_alloc_options {
+    size_t struct_size;
+    size_t alignment;  /* A power of two up to 2 MiB. Default and least: 256. */
+    const char *label; /* UTF-8, at most 256 bytes. */
+} gpupool_alloc_options;
+
+/* Allocates zeroed memory. A zero size gives NULL. */
+GPUPOOL_FALLIBLE gpupool_alloc(gpupool_lease *lease, size_t size,
+                               const gpupool_alloc_options *options, void **out);
+
+/* Allocates `count` blocks, at most 4,096, in one call: all or none. `options` is for each. */
+GPUPOOL_FALLIBLE gpupool_alloc_many(gpupool_lease *lease, const size_t *sizes, size_t count,
+                                    const gpupool_alloc_options *options, void **out);
+
+/* Frees an allocation by its first address. NULL succeeds; an unknown or interior pointer is
+ * GPUPOOL_INVALID_POINTER. After any other error the pointer is gone all the same, and the library
+ * goes on telling the server. A free may reach the server a few milliseconds late, but does so
+ * before this client's next call. */
+GPUPOOL_FALLIBLE gpupool_free(gpupool_client *client, void *pointer);
+
+/* Each range lies within one allocation, and may have any size. When a call returns, the bytes
+ * have arrived. After a failure, the target range holds a mix of old and new bytes. */
+GPUPOOL_FALLIBLE gpupool_write(gpupool_client *client, void *target, const void *source,
+                               size_t size);
+GPUPOOL_FALLIBLE gpupool_read(gpupool_client *client, void *target, const void *source,
+                              size_t size);
+GPUPOOL_FALLIBLE gpupool_fill(gpupool_client *client, void *target, uint8_t value, size_t size);
+/* Device to device, without overlap. Between servers the bytes pass through this process. */
+GPUPOOL_FALLIBLE gpupool_copy(gpupool_client *client, void *target, const void *source,
+                              size_t size);
+
+/* ---- Lists ----
+ *
+ * A list calls `visit` on the caller's thread for each item. The item, and all that it points to,
+ * is the library's and lasts for that visit. A visitor returns 0 to go on and anything else to
+ * stop; it may call the library. */
+
+typedef struct gpupool_device_info {
+    size_t struct_size;
+    size_t device; /* The ordinal. */
+    const gpupool_device_properties *properties;
+    const gpupool_memory_stats *stats;
+} gpupool_device_info;
+
+typedef struct gpupool_server_info {
+    size_t struct_size;
+    const char *server;
+    const gpupool_error *error; /* Why it gave no list; the rest is then empty. */
+    const char *node_name;
+    const char *server_version;
+    uint64_t instance_id; /* Changes with every start of the daemon. */
+    const gpupool_device_info *const *devices;
+    size_t device_count;
+} gpupool_server_info;
+
+/* Asks all servers at once for their devices, and visits each server, reached or not. */
+GPUPOOL_FALLIBLE gpupool_list_servers(gpupool_client *client,
+                                      int (*visit)(const gpupool_server_info *, void *),
+                                      void *context);
+
+typedef struct gpupool_health_info {
+    size_t struct_size;
+    const char *server;
+    const gpupool_error *error; /* Why it did not answer; the rest is then 0. */
+    uint32_t ready;             /* It takes new work. */
+    uint32_t live;              /* 0 when only a restart will cure it. */
+} gpupool_health_info;
+
+/* Asks all servers at once for their health, and visits each. */
+GPUPOOL_FALLIBLE gpupool_list_health(gpupool_client *client,
+                                     int (*visit)(const gpupool_health_info *, void *),
+                                     void *context);
+
+typedef struct gpupool_lease_info {
+    size_t struct_size;
+    uint64_t id;
+    uint64_t ttl_ms;
+    uint64_t expires_in_ms;
+    int64_t created_at_ns; /* Since the Unix epoch. */
+    const gpupool_label *labels;
+    size_t label_count;
+    uint64_t active_bytes;
+    uint64_t requested_bytes;
+    uint64_t allocation_count;
+} gpupool_lease_info;
+
+/* Every client's leases on a device, in id order. */
+GPUPOOL_FALLIBLE gpupool_list_leases(gpupool_client *client, size_t device,
+                                     int (*visit)(const gpupool_lease_info *, void *),
+                                     void *context);
+
+typedef struct gpupool_allocation_info {
+    size_t struct_size;
+    uint64_t id;
+    uint64_t size_bytes;
+    uint64_t active_bytes;
+    uint64_t alignment;
+    const char *label;
+    const uint64_t *lease_ids;
+    size_t lease_count;
+} gpupool_allocation_info;
+
+/* The allocations on a device, in id order: one lease's, or with 0 everyone's. */
+GPUPOOL_FALLIBLE gpupool_list_allocations(gpupool_client *client, size_t device, uint64_t lease_id,
+                                          int (*visit)(const gpupool_allocation_info *, void *),
+                                          void *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
