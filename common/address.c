@@ -1,0 +1,124 @@
+#include "common/address.h"
+
+#include <ctype.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/limits.h"
+#include "common/text.h"
+#include "common/units.h"
+
+#define SYSTEM_SOCKET "/run/gpupool/gpupool.sock"
+
+static gpupool_error *not_an_address(const char *text, const char *cause)
+{
+    return error_new(STATUS_INVALID_ARGUMENT,
+                     "\"%s\" is not an address (%s); write unix:PATH or HOST:PORT", text, cause);
+}
+
+static gpupool_error *set_unix(struct address *address, const char *path)
+{
+    if (!*path)
+        return not_an_address("unix:", "the path is missing");
+    if (strlen(path) >= sizeof address->path)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "the socket path \"%s\" has %zu bytes, and the system allows %zu", path,
+                         strlen(path), sizeof address->path - 1);
+    *address = (struct address){0};
+    text_copy(address->path, sizeof address->path, path);
+    (void)snprintf(address->text, sizeof address->text, "unix:%s", path);
+    return NULL;
+}
+
+void address_set_tcp(struct address *address, const char *host, uint16_t port)
+{
+    struct address tcp = {.port = port};
+    text_copy(tcp.host, sizeof tcp.host, host);
+    for (char *at = tcp.host; *at; at++)
+        *at = (char)tolower((unsigned char)*at);
+    (void)snprintf(tcp.text, sizeof tcp.text, strchr(host, ':') ? "[%s]:%u" : "%s:%u", tcp.host,
+                   port);
+    *address = tcp;
+}
+
+static gpupool_error *parse_tcp(const char *text, char *host, struct address *out)
+{
+    char *port_text = strrchr(host, ':');
+    if (strstr(host, "://"))
+        return not_an_address(text, "it takes no scheme");
+    if (*host == '[') {
+        char *end = strchr(++host, ']');
+        if (!end || (end[1] && end[1] != ':'))
+            return not_an_address(text, "the brackets are wrong");
+        port_text = end[1] ? end + 1 : NULL;
+        *end = '\0';
+    } else if (port_text != strchr(host, ':')) {
+        return not_an_address(text, "an IPv6 host goes in brackets");
+    }
+
+    uint64_t port = DEFAULT_PORT;
+    if (port_text) {
+        *port_text++ = '\0';
+        if (!parse_u64(port_text, &port) || port > UINT16_MAX)
+            return not_an_address(text, "the port is not a number up to 65535");
+    }
+    if (!*host)
+        return not_an_address(text, "the host is missing");
+    for (const char *at = host; *at; at++)
+        if (!isalnum((unsigned char)*at) && !strchr(".-_:", *at))
+            return not_an_address(text, "the host is not a name or an IP address");
+    if (strlen(host) >= sizeof out->host)
+        return not_an_address(text, "the host is too long");
+    address_set_tcp(out, host, (uint16_t)port);
+    return NULL;
+}
+
+gpupool_error *address_parse(const char *text, struct address *out)
+{
+    char copy[2 * ADDRESS_BYTES];
+    text_copy(copy, sizeof copy, text);
+    char *at = text_trim(copy);
+    if (strncasecmp(at, "unix:///", 8) == 0)
+        return set_unix(out, at + 7);
+    if (strncasecmp(at, "unix:", 5) == 0)
+        return set_unix(out, at + 5);
+    if (*at == '/' || *at == '.')
+        return set_unix(out, at);
+    return parse_tcp(text, at, out);
+}
+
+gpupool_error *address_default_listener(struct address *out)
+{
+    if (geteuid() == 0)
+        return set_unix(out, SYSTEM_SOCKET);
+    char path[2 * ADDRESS_BYTES];
+    const char *runtime = text_from_environment("XDG_RUNTIME_DIR");
+    if (runtime)
+        (void)snprintf(path, sizeof path, "%s/gpupool/gpupool.sock", runtime);
+    else
+        (void)snprintf(path, sizeof path, "/tmp/gpupool-%u/gpupool.sock", geteuid());
+    TRY(set_unix(out, path));
+
+    /* Anyone can make a folder in /tmp, and its owner could swap the socket for their own. */
+    struct stat folder;
+    if (lstat(dirname(path), &folder) == 0 &&
+        (!S_ISDIR(folder.st_mode) || folder.st_uid != geteuid()))
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "the default socket's folder %s is not this user's own; remove it or "
+                         "give an address",
+                         path);
+    return NULL;
+}
+
+gpupool_error *address_default_server(struct address *out)
+{
+    gpupool_error *error = address_default_listener(out);
+    if ((!error && access(out->path, F_OK) == 0) || access("/run/gpupool", F_OK) != 0)
+        return error;
+    error_free(error);
+    return set_unix(out, SYSTEM_SOCKET);
+}

@@ -1,0 +1,30 @@
+/* Where a daemon listens: unix:PATH or HOST:PORT. */
+#pragma once
+
+#include "common/base.h"
+#include "common/error.h"
+
+#define ADDRESS_BYTES 320
+
+struct address {
+    char text[ADDRESS_BYTES]; /* In one spelling, fit for people and for comparison. */
+    char path[108];           /* Empty for TCP. */
+    char host[256];           /* Without brackets. */
+    uint16_t port;
+};
+
+/* Also takes a bare path that starts with "/" or ".", and a host without a port. */
+gpupool_error *address_parse(const char *text, struct address *out);
+
+void address_set_tcp(struct address *address, const char *host, uint16_t port);
+
+static inline bool address_is_unix(const struct address *address)
+{
+    return address->path[0] != '\0';
+}
+
+/* The socket that this user's daemon listens on by default. */
+gpupool_error *address_default_listener(struct address *out);
+
+/* Where a client looks by default: this user's daemon if it has a socket, else the system's. */
+gpupool_error *address_default_server(struct address *out);

@@ -1,0 +1,97 @@
+#include "common/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <string.h>
+
+#include "common/base.h"
+
+#define OLDEST_VERSION 12000
+
+struct cuda_driver cuda;
+
+/* The toolkit's stub leaves cuGetErrorName's output unwritten, so the names are kept here. Codes
+ * are numbers because older headers lack some of the names. */
+static const struct code {
+    int number;
+    enum status status;
+    const char *text;
+} codes[] = {
+    {1, STATUS_INTERNAL, "INVALID_VALUE"},
+    {2, STATUS_OUT_OF_MEMORY, "OUT_OF_MEMORY"},
+    {3, STATUS_INTERNAL, "NOT_INITIALIZED"},
+    {4, STATUS_DEVICE_FAILED, "DEINITIALIZED"},
+    {34, STATUS_NOT_FOUND, "STUB_LIBRARY: this is the toolkit's stub, not a driver"},
+    {46, STATUS_DEVICE_FAILED, "DEVICE_UNAVAILABLE: check the compute mode with nvidia-smi"},
+    {100, STATUS_NOT_FOUND, "NO_DEVICE: no GPU is visible"},
+    {101, STATUS_INTERNAL, "INVALID_DEVICE"},
+    {201, STATUS_INTERNAL, "INVALID_CONTEXT"},
+    {214, STATUS_DEVICE_FAILED, "ECC_UNCORRECTABLE"},
+    {220, STATUS_UNKNOWN, "NVLINK_UNCORRECTABLE"},
+    {226, STATUS_DEVICE_FAILED, "CONTAINED"},
+    {304, STATUS_INTERNAL, "OPERATING_SYSTEM"},
+    {400, STATUS_INTERNAL, "INVALID_HANDLE"},
+    {700, STATUS_DEVICE_FAILED, "ILLEGAL_ADDRESS"},
+    {702, STATUS_DEVICE_FAILED, "LAUNCH_TIMEOUT"},
+    {709, STATUS_DEVICE_FAILED, "CONTEXT_IS_DESTROYED"},
+    {710, STATUS_DEVICE_FAILED, "ASSERT"},
+    {714, STATUS_DEVICE_FAILED, "HARDWARE_STACK_ERROR"},
+    {715, STATUS_DEVICE_FAILED, "ILLEGAL_INSTRUCTION"},
+    {716, STATUS_DEVICE_FAILED, "MISALIGNED_ADDRESS"},
+    {717, STATUS_DEVICE_FAILED, "INVALID_ADDRESS_SPACE"},
+    {718, STATUS_DEVICE_FAILED, "INVALID_PC"},
+    {719, STATUS_DEVICE_FAILED, "LAUNCH_FAILED"},
+    {721, STATUS_DEVICE_FAILED, "TENSOR_MEMORY_LEAK"},
+    {800, STATUS_INTERNAL, "NOT_PERMITTED"},
+    {801, STATUS_INTERNAL, "NOT_SUPPORTED"},
+    {802, STATUS_DEVICE_FAILED, "SYSTEM_NOT_READY: the driver's own daemons are not running yet"},
+    {803, STATUS_DEVICE_FAILED, "SYSTEM_DRIVER_MISMATCH: libcuda and the kernel module differ"},
+    {804, STATUS_DEVICE_FAILED, "COMPAT_NOT_SUPPORTED_ON_DEVICE"},
+    {810, STATUS_DEVICE_FAILED, "MPS_CLIENT_TERMINATED"},
+    {911, STATUS_DEVICE_FAILED, "EXTERNAL_DEVICE"},
+    {999, STATUS_UNKNOWN, "UNKNOWN"},
+};
+
+gpupool_error *cuda_error(CUresult result, const char *call)
+{
+    if (result == CUDA_SUCCESS)
+        return NULL;
+    struct code code = {(int)result, STATUS_UNKNOWN, "not known to gpupool"};
+    for (size_t i = 0; i < COUNT_OF(codes); i++)
+        if (codes[i].number == code.number)
+            code = codes[i];
+    /* These may or may not be sticky, and a context that is lost cannot be waited for. */
+    if (code.status == STATUS_UNKNOWN)
+        code.status =
+            cuda.cuCtxSynchronize() == CUDA_SUCCESS ? STATUS_INTERNAL : STATUS_DEVICE_FAILED;
+    return error_new(code.status, "%s failed with CUDA error %d (%s)", call, code.number,
+                     code.text);
+}
+
+static gpupool_error *find_symbol(void *library, const char *name, void *slot)
+{
+    void *symbol = dlsym(library, name);
+    if (!symbol)
+        return error_new(STATUS_DEVICE_FAILED,
+                         "the CUDA driver lacks %s; gpupool needs CUDA 12.0 or newer", name);
+    memcpy(slot, &symbol, sizeof symbol);
+    return NULL;
+}
+
+gpupool_error *cuda_load(void)
+{
+    /* Never closed: the driver's threads outlive its last context. */
+    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    if (!library)
+        return error_new(STATUS_NOT_FOUND, "no CUDA driver: %s", dlerror());
+#define FIND(name) TRY(find_symbol(library, #name, &cuda.name));
+    CUDA_SYMBOLS(FIND)
+
+    int version = 0;
+    TRY(CUDA(cuInit, 0));
+    TRY(CUDA(cuDriverGetVersion, &version));
+    if (version < OLDEST_VERSION)
+        return error_new(STATUS_DEVICE_FAILED,
+                         "the driver supports CUDA %d.%d; gpupool needs 12.0 or newer",
+                         version / 1000, version % 1000 / 10);
+    return NULL;
+}

@@ -1,0 +1,57 @@
+/* The CUDA driver, opened at run time so that one binary runs with or without a GPU. */
+#pragma once
+
+#include <cuda.h>
+
+#include "common/error.h"
+
+/* Exact exported names. A plain name whose _v2 is listed here resolves too, to an older ABI. */
+#define CUDA_SYMBOLS(X) \
+    X(cuInit) \
+    X(cuDriverGetVersion) \
+    X(cuDeviceGetCount) \
+    X(cuDeviceGet) \
+    X(cuDeviceGetName) \
+    X(cuDeviceGetUuid_v2) \
+    X(cuDeviceGetAttribute) \
+    X(cuDeviceTotalMem_v2) \
+    X(cuMemGetInfo_v2) \
+    X(cuDevicePrimaryCtxRetain) \
+    X(cuDevicePrimaryCtxRelease_v2) \
+    X(cuDevicePrimaryCtxSetFlags_v2) \
+    X(cuCtxSetCurrent) \
+    X(cuCtxSynchronize) \
+    X(cuMemAddressReserve) \
+    X(cuMemAddressFree) \
+    X(cuMemGetAllocationGranularity) \
+    X(cuMemCreate) \
+    X(cuMemRelease) \
+    X(cuMemMap) \
+    X(cuMemSetAccess) \
+    X(cuMemUnmap) \
+    X(cuMemHostAlloc) \
+    X(cuMemFreeHost) \
+    X(cuMemcpyHtoDAsync_v2) \
+    X(cuMemcpyDtoHAsync_v2) \
+    X(cuMemcpyDtoDAsync_v2) \
+    X(cuMemsetD8Async) \
+    X(cuStreamCreate) \
+    X(cuStreamDestroy_v2) \
+    X(cuStreamSynchronize)
+
+#define DRIVER_SLOT(name) __typeof__(name) *(name);
+struct cuda_driver {
+    CUDA_SYMBOLS(DRIVER_SLOT)
+};
+
+/* Filled by cuda_load. */
+extern struct cuda_driver cuda;
+
+/* Opens the driver and calls cuInit. NOT_FOUND if there is no driver, only the toolkit's stub, or
+ * no GPU. DEVICE_FAILED if the driver is there but cannot be used. */
+gpupool_error *cuda_load(void);
+
+/* NULL for success. A sticky code gives DEVICE_FAILED, and lack of memory OUT_OF_MEMORY. */
+gpupool_error *cuda_error(CUresult result, const char *call);
+
+#define CUDA(function, ...) cuda_error(cuda.function(__VA_ARGS__), #function)

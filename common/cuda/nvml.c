@@ -1,0 +1,72 @@
+#include "common/cuda/nvml.h"
+
+#include <dlfcn.h>
+#include <nvml.h>
+#include <string.h>
+
+#define NVML_SYMBOLS(X) \
+    X(nvmlInit_v2) \
+    X(nvmlShutdown) \
+    X(nvmlSystemGetDriverVersion) \
+    X(nvmlDeviceGetHandleByUUID) \
+    X(nvmlDeviceGetMemoryInfo_v2)
+
+#define NVML_SLOT(name) __typeof__(name) *(name);
+static struct {
+    NVML_SYMBOLS(NVML_SLOT)
+} nvml;
+
+static unsigned open_count;
+static bool is_working;
+
+static bool find_symbol(void *library, const char *name, void *slot)
+{
+    void *symbol = dlsym(library, name);
+    memcpy(slot, &symbol, sizeof symbol);
+    return symbol != NULL;
+}
+
+void nvml_open(void)
+{
+    if (open_count++)
+        return;
+    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+#define FIND(name) &&find_symbol(library, #name, &nvml.name)
+    is_working = library NVML_SYMBOLS(FIND) && nvml.nvmlInit_v2() == NVML_SUCCESS;
+}
+
+void nvml_close(void)
+{
+    if (--open_count == 0 && is_working) {
+        nvml.nvmlShutdown();
+        is_working = false;
+    }
+}
+
+void nvml_driver_version(char *out, size_t size)
+{
+    if (!is_working || nvml.nvmlSystemGetDriverVersion(out, (unsigned)size) != NVML_SUCCESS)
+        out[0] = '\0';
+}
+
+/* By UUID, since NVML numbers the GPUs differently from CUDA. */
+static nvmlReturn_t find_device(const char *uuid, nvmlDevice_t *out)
+{
+    return is_working ? nvml.nvmlDeviceGetHandleByUUID(uuid, out) : NVML_ERROR_UNINITIALIZED;
+}
+
+bool nvml_knows(const char *uuid)
+{
+    nvmlDevice_t device;
+    return find_device(uuid, &device) == NVML_SUCCESS;
+}
+
+bool nvml_is_lost(const char *uuid)
+{
+    nvmlDevice_t device;
+    nvmlMemory_v2_t memory = {.version = nvmlMemory_v2};
+    nvmlReturn_t result = find_device(uuid, &device);
+    if (result == NVML_SUCCESS)
+        result = nvml.nvmlDeviceGetMemoryInfo_v2(device, &memory);
+    return result == NVML_ERROR_GPU_IS_LOST || result == NVML_ERROR_RESET_REQUIRED;
+}

@@ -1,0 +1,17 @@
+/* What only NVML can tell. It is optional: without it these answers are unknown. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Counted; each open needs a close. */
+void nvml_open(void);
+void nvml_close(void);
+
+/* Leaves an empty string where it is unknown. */
+void nvml_driver_version(char *out, size_t size);
+
+bool nvml_knows(const char *uuid);
+
+/* Whether the GPU has fallen off the bus or needs a reset. CUDA has no code for that. */
+bool nvml_is_lost(const char *uuid);

@@ -1,0 +1,29 @@
+/* The limits of the wire, which both sides keep to. */
+#pragma once
+
+#include "common/base.h"
+
+#define DEFAULT_PORT 7411
+
+#define MAX_MESSAGE_BYTES (8 * MIB)
+#define MAX_BATCH_ITEMS 4096
+#define MAX_REQUEST_ID_BYTES 64
+#define MAX_LABEL_BYTES 256
+#define MAX_LABELS 16
+#define MAX_STREAMS 1024
+#define MAX_LEASES 100000
+#define MAX_ALLOCATIONS 2000000
+#define MAX_ID (UINT64_C(1) << 53)
+
+/* The payload of one message of a copy: fast, and within every stock client's limit. */
+#define PIECE_BYTES MIB
+
+/* Sizes round up to this, and it is the least alignment. */
+#define BLOCK_UNIT_BYTES UINT64_C(256)
+#define MAX_ALIGNMENT (2 * MIB)
+/* Beyond this a size is nonsense, and below it rounding cannot overflow. */
+#define MAX_SIZE_BYTES (UINT64_C(1) << 62)
+
+#define DEFAULT_TTL (15 * SECOND)
+#define MIN_TTL SECOND
+#define MAX_TTL (24 * HOUR)

@@ -1,0 +1,90 @@
+/* The wire's messages under short names, and what both sides need to speak of them. */
+#pragma once
+
+#include "common/base.h"
+#include "gpupool/v1/device.pb-c.h"
+#include "gpupool/v1/lease.pb-c.h"
+#include "gpupool/v1/memory.pb-c.h"
+#include "grpc/health/v1/health.pb-c.h"
+
+/* X(service, Rpc, rpc): every RPC of the package. */
+#define RPC_LIST(X) \
+    X(DeviceService, ListDevices, list_devices) \
+    X(DeviceService, GetDeviceProperties, get_device_properties) \
+    X(DeviceService, GetMemoryStats, get_memory_stats) \
+    X(LeaseService, AcquireLease, acquire_lease) \
+    X(LeaseService, RenewLeases, renew_leases) \
+    X(LeaseService, ReleaseLease, release_lease) \
+    X(LeaseService, ListLeases, list_leases) \
+    X(MemoryService, Allocate, allocate) \
+    X(MemoryService, Free, free) \
+    X(MemoryService, Write, write) \
+    X(MemoryService, Read, read) \
+    X(MemoryService, Fill, fill) \
+    X(MemoryService, Copy, copy) \
+    X(MemoryService, ListAllocations, list_allocations)
+
+/* Gives a message the name PbName, and a function pb_name() that returns an empty one. */
+#define PB_MESSAGE(Name, name) \
+    typedef Gpupool__V1__##Name Pb##Name; \
+    static inline Pb##Name pb_##name(void) \
+    { \
+        Pb##Name message; \
+        gpupool__v1__##name##__init(&message); \
+        return message; \
+    }
+#define PB_TYPE(name) (&gpupool__v1__##name##__descriptor)
+
+#define PB_RPC(service, Rpc, rpc) \
+    PB_MESSAGE(Rpc##Request, rpc##_request) \
+    PB_MESSAGE(Rpc##Response, rpc##_response) \
+    static const char path_##rpc[] = "/gpupool.v1." #service "/" #Rpc;
+RPC_LIST(PB_RPC)
+
+PB_MESSAGE(Device, device)
+PB_MESSAGE(DeviceProperties, device_properties)
+PB_MESSAGE(MemoryStats, memory_stats)
+PB_MESSAGE(Lease, lease)
+PB_MESSAGE(Allocation, allocation)
+PB_MESSAGE(AllocationSpec, allocation_spec)
+PB_MESSAGE(Range, range)
+
+typedef Google__Protobuf__Duration PbDuration;
+typedef Google__Protobuf__Timestamp PbTimestamp;
+typedef Grpc__Health__V1__HealthCheckRequest PbHealthRequest;
+typedef Grpc__Health__V1__HealthCheckResponse PbHealthResponse;
+
+#define HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
+#define HEALTH_WATCH_PATH "/grpc.health.v1.Health/Watch"
+#define HEALTH_STATUS(name) GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__SERVING_STATUS__##name
+#define LIVENESS_SERVICE "liveness"
+
+/* The numbers of the `data` fields, which travel without passing through protobuf-c. */
+enum { WRITE_DATA_FIELD = 2, READ_DATA_FIELD = 1 };
+
+static inline PbDuration pb_duration(uint64_t ns)
+{
+    PbDuration duration = GOOGLE__PROTOBUF__DURATION__INIT;
+    duration.seconds = (int64_t)(ns / SECOND);
+    duration.nanos = (int32_t)(ns % SECOND);
+    return duration;
+}
+
+static inline PbTimestamp pb_timestamp(uint64_t ns)
+{
+    PbTimestamp time = GOOGLE__PROTOBUF__TIMESTAMP__INIT;
+    time.seconds = (int64_t)(ns / SECOND);
+    time.nanos = (int32_t)(ns % SECOND);
+    return time;
+}
+
+/* UINT64_MAX for what is negative, malformed or too large. */
+static inline uint64_t pb_nanoseconds(int64_t seconds, int32_t nanos)
+{
+    if ((uint64_t)seconds >= INT64_MAX / SECOND || (uint64_t)nanos >= SECOND)
+        return UINT64_MAX;
+    return (uint64_t)seconds * SECOND + (uint64_t)nanos;
+}
+
+/* A Duration or a Timestamp in nanoseconds. An absent one is 0. */
+#define PB_NANOSECONDS(time) ((time) ? pb_nanoseconds((time)->seconds, (time)->nanos) : 0)

@@ -1,0 +1,53 @@
+/* Blocking gRPC calls. Any number of threads may share a channel; a stream belongs to one. */
+#pragma once
+
+#include "common/address.h"
+#include "common/rpc/buffer.h"
+
+/* One connection to a server. It is made when first needed, and made anew after any failure of the
+ * transport, so there is never a backoff to sit out. */
+struct rpc_channel;
+struct rpc_stream;
+
+/* Starts gRPC, once. FORKED in the child of a process that had, where gRPC would hang. */
+gpupool_error *rpc_enter(void);
+bool rpc_is_forked(void);
+
+gpupool_error *rpc_channel_new(const struct address *address, struct rpc_channel **out);
+void rpc_channel_free(struct rpc_channel *channel);
+
+struct rpc_unary {
+    const char *path;
+    const void *request;
+    const ProtobufCMessageDescriptor *reply_type;
+    uint64_t timeout;
+};
+
+/* A call must be safe to repeat: if a connection that had been in use turns out to be broken, it is
+ * sent once more on a new one. The reply goes to *out, which may be NULL, for wire_free. */
+gpupool_error *rpc_call(struct rpc_channel *channel, const struct rpc_unary *call, void *out);
+
+/* The same in two steps, so that one thread can wait for many servers at once. The call and its
+ * request last until the end. A NULL stream means no host memory, and may be passed on. */
+struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call);
+gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call, void *out);
+
+/* With a request the server streams, and without one the client does. `patience` is how long any
+ * one step may take. */
+gpupool_error *rpc_stream_open(struct rpc_channel *channel, const char *path, const void *request,
+                               uint64_t patience, struct rpc_stream **out);
+
+/* Whether the connection had been in use before, so that UNAVAILABLE is worth another try. */
+bool rpc_stream_is_reused(const struct rpc_stream *stream);
+
+/* Each is false once the stream has ended; closing it tells why. A send takes the message and
+ * returns while it is still on its way. */
+bool rpc_stream_send(struct rpc_stream *stream, struct rpc_buffer message);
+bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out);
+
+/* Waits for the status and, if a type is given, the reply. It frees the stream. */
+gpupool_error *rpc_stream_close(struct rpc_stream *stream,
+                                const ProtobufCMessageDescriptor *reply_type, void *out);
+
+/* Frees a stream that has not ended. */
+void rpc_stream_cancel(struct rpc_stream *stream);

@@ -1,0 +1,92 @@
+#include "common/rpc/core.h"
+
+#include <ctype.h>
+#include <stdio.h>
+
+#include "common/rpc/wire.h"
+#include "common/text.h"
+#include "google/rpc/status.pb-c.h"
+
+#define DETAILS_KEY "grpc-status-details-bin"
+#define ERROR_INFO_URL "type.googleapis.com/google.rpc.ErrorInfo"
+#define DOMAIN "gpupool"
+
+void core_format_target(const struct address *address, char out[TARGET_BYTES])
+{
+    if (!address_is_unix(address)) {
+        text_copy(out, TARGET_BYTES, address->text);
+        return;
+    }
+    char *end = stpcpy(out, "unix:");
+    for (const char *at = address->path; *at; at++) {
+        /* Two slashes at the start would begin a URI's authority. */
+        if (at[0] == '/' && at[1] == '/')
+            continue;
+        bool is_plain = (isascii(*at) && isalnum((unsigned char)*at)) || strchr("/._-", *at);
+        end += snprintf(end, 4, is_plain ? "%c" : "%%%02X", (unsigned char)*at);
+    }
+}
+
+grpc_status_code core_code_of(enum status status)
+{
+#define STATUS_CODE(name, code) GRPC_STATUS_##code,
+    static const grpc_status_code codes[] = {STATUS_LIST(STATUS_CODE)};
+    return codes[status];
+}
+
+grpc_metadata core_pack_details(const gpupool_error *error)
+{
+    uint8_t packed_info[128];
+    Google__Rpc__ErrorInfo info = GOOGLE__RPC__ERROR_INFO__INIT;
+    info.reason = (char *)status_name(error->status);
+    info.domain = DOMAIN;
+
+    Google__Protobuf__Any detail = GOOGLE__PROTOBUF__ANY__INIT;
+    detail.type_url = ERROR_INFO_URL;
+    detail.value =
+        (ProtobufCBinaryData){google__rpc__error_info__pack(&info, packed_info), packed_info};
+
+    Google__Rpc__Status status = GOOGLE__RPC__STATUS__INIT;
+    status.code = (int32_t)core_code_of(error->status);
+    status.message = (char *)error->message;
+    status.n_details = 1;
+    status.details = (Google__Protobuf__Any *[]){&detail};
+
+    grpc_metadata trailer = {
+        .key = grpc_slice_from_static_string(DETAILS_KEY),
+        .value = grpc_slice_malloc(google__rpc__status__get_packed_size(&status)),
+    };
+    google__rpc__status__pack(&status, GRPC_SLICE_START_PTR(trailer.value));
+    return trailer;
+}
+
+static enum status reason_in(const Google__Rpc__Status *status)
+{
+    enum status reason = STATUS_OK;
+    for (size_t i = 0; status && i < status->n_details; i++) {
+        const Google__Protobuf__Any *detail = status->details[i];
+        if (strcmp(detail->type_url, ERROR_INFO_URL) != 0)
+            continue;
+        Google__Rpc__ErrorInfo *info =
+            google__rpc__error_info__unpack(NULL, detail->value.len, detail->value.data);
+        if (info && strcmp(info->domain, DOMAIN) == 0)
+            reason = status_from_name(info->reason);
+        wire_free(info);
+    }
+    return reason;
+}
+
+enum status core_unpack_reason(const grpc_metadata_array *trailers)
+{
+    for (size_t i = 0; i < trailers->count; i++) {
+        const grpc_metadata *trailer = &trailers->metadata[i];
+        if (grpc_slice_str_cmp(trailer->key, DETAILS_KEY) != 0)
+            continue;
+        Google__Rpc__Status *status = google__rpc__status__unpack(
+            NULL, GRPC_SLICE_LENGTH(trailer->value), GRPC_SLICE_START_PTR(trailer->value));
+        enum status reason = reason_in(status);
+        wire_free(status);
+        return reason;
+    }
+    return STATUS_OK;
+}

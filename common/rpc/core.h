@@ -1,0 +1,47 @@
+/* What the client and the server share of gRPC's C core. For this folder's own files. */
+#pragma once
+
+#include <grpc/byte_buffer.h>
+#include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#include <grpc/support/alloc.h>
+#if __has_include(<grpc/credentials.h>)
+#include <grpc/credentials.h>
+#endif
+
+#include "common/address.h"
+#include "common/limits.h"
+
+#define INTEGER_ARG(name, number) \
+    { \
+        .type = GRPC_ARG_INTEGER, .key = (char *)(name), .value.integer = (int)(number) \
+    }
+
+/* What each stream may have in flight. By default the window grows without a useful bound. */
+#define WINDOW_BYTES (2 * MIB)
+
+/* The keepalive timeout is above the 5 s at which a client that makes no calls polls. Compression
+ * is off because a message's limit is only checked once it has been inflated. */
+#define SHARED_ARGS \
+    INTEGER_ARG(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_MESSAGE_BYTES), \
+        INTEGER_ARG(GRPC_ARG_HTTP2_BDP_PROBE, 0), \
+        INTEGER_ARG(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, WINDOW_BYTES), \
+        INTEGER_ARG(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, PIECE_BYTES), \
+        INTEGER_ARG(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE), \
+        INTEGER_ARG(GRPC_ARG_KEEPALIVE_TIME_MS, 20000), \
+        INTEGER_ARG(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10000), \
+        INTEGER_ARG("grpc.http2.ping_timeout_ms", 10000), \
+        INTEGER_ARG(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0)
+
+#define TARGET_BYTES (3 * ADDRESS_BYTES)
+
+/* The address as gRPC reads it, which is as a URI. */
+void core_format_target(const struct address *address, char out[TARGET_BYTES]);
+
+grpc_status_code core_code_of(enum status status);
+
+/* The trailer that carries an error's reason. The caller unrefs its value. */
+grpc_metadata core_pack_details(const gpupool_error *error);
+
+/* The reason that a gpupool server put in the trailers, or STATUS_OK if none did. */
+enum status core_unpack_reason(const grpc_metadata_array *trailers);

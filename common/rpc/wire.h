@@ -1,0 +1,21 @@
+/* Protobuf messages on their way in. A message is freed with wire_free. */
+#pragma once
+
+#include <protobuf-c/protobuf-c.h>
+
+#include "common/error.h"
+#include "common/parts.h"
+
+/* Unpacks within a memory budget, since a small message can describe a great many objects. */
+gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor *type, void *out);
+
+/* The same, but the bytes field `field` stays where it is and *out_payload reads it there. */
+gpupool_error *wire_unpack_bulk(struct parts bytes, const ProtobufCMessageDescriptor *type,
+                                uint32_t field, void *out, struct parts *out_payload);
+
+void wire_free(void *message);
+
+enum { WIRE_MAX_PREFIX_BYTES = 16 };
+
+/* Writes the key and length that precede a bytes field's payload, and returns their size. */
+size_t wire_bytes_prefix(uint8_t out[WIRE_MAX_PREFIX_BYTES], uint32_t field, uint64_t size);

@@ -1,0 +1,107 @@
+#include "common/text.h"
+
+#include <ctype.h>
+#include <locale.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <wchar.h>
+#include <wctype.h>
+
+char *text_trim(char *text)
+{
+    while (isspace((unsigned char)*text))
+        text++;
+    size_t length = strlen(text);
+    while (length > 0 && isspace((unsigned char)text[length - 1]))
+        length--;
+    text[length] = '\0';
+    return text;
+}
+
+char *text_next_item(char **list)
+{
+    while (*list) {
+        char *item = text_trim(strsep(list, ","));
+        if (*item)
+            return item;
+    }
+    return NULL;
+}
+
+void text_drop_partial_character(char *text)
+{
+    size_t length = strlen(text);
+    size_t start = length;
+    while (start > 0 && ((unsigned char)text[start - 1] & 0xC0) == 0x80)
+        start--;
+    if (start == 0)
+        return;
+    unsigned char lead = (unsigned char)text[--start];
+    size_t needed = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : lead >= 0xC0 ? 2 : 1;
+    if (length - start < needed)
+        text[start] = '\0';
+}
+
+void text_copy(char *target, size_t size, const char *source)
+{
+    if ((size_t)snprintf(target, size, "%s", source) >= size)
+        text_drop_partial_character(target);
+}
+
+static bool changes_direction(wchar_t character)
+{
+    return (character >= 0x202A && character <= 0x202E) ||
+           (character >= 0x2066 && character <= 0x2069);
+}
+
+static locale_t utf8;
+
+static void open_utf8(void)
+{
+    utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
+}
+
+void text_print_safely(FILE *stream, const char *text)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_utf8);
+    locale_t previous = uselocale(utf8);
+    for (size_t left = strlen(text); left > 0;) {
+        mbstate_t state = {0};
+        wchar_t character = 0;
+        size_t length = mbrtowc(&character, text, left, &state);
+        if (length > left) {
+            length = 1;
+            (void)fprintf(stream, "\\x%02x", (unsigned char)*text);
+        } else if (iswprint((wint_t)character) && !changes_direction(character)) {
+            (void)fwrite(text, 1, length, stream);
+        } else if (character == '\n' || character == '\t') {
+            (void)fputs(character == '\n' ? "\\n" : "\\t", stream);
+        } else {
+            (void)fprintf(stream, character < 0x80 ? "\\x%02x" : "\\u%04x", (unsigned)character);
+        }
+        text += length;
+        left -= length;
+    }
+    uselocale(previous);
+}
+
+char *text_escape(const char *text)
+{
+    char *escaped = NULL;
+    size_t size;
+    FILE *stream = open_memstream(&escaped, &size);
+    if (!stream)
+        return NULL;
+    text_print_safely(stream, text);
+    (void)fclose(stream);
+    return escaped;
+}
+
+const char *text_from_environment(const char *name)
+{
+    const char *value = getenv(name);
+    return value && value[strspn(value, " \t\r\n")] ? value : NULL;
+}
