@@ -1,0 +1,19 @@
+sources_in(core_sources core)
+add_library(core STATIC ${core_sources})
+target_link_libraries(core PUBLIC common)
+
+sources_in(backend_sources backend)
+add_library(backend STATIC ${backend_sources})
+target_link_libraries(backend PUBLIC common cuda_loader PkgConfig::uv PkgConfig::crypto)
+
+sources_in(device_sources device)
+add_library(device STATIC ${device_sources} log.c)
+target_link_libraries(device PUBLIC core backend)
+if(GPUPOOL_CHECK_INVARIANTS)
+  target_compile_definitions(device PRIVATE GPUPOOL_CHECK_INVARIANTS)
+endif()
+
+sources_in(service_sources service)
+add_executable(gpupoold main.c options.c listeners.c ${service_sources})
+target_link_libraries(gpupoold PRIVATE device rpc PkgConfig::jansson)
+target_link_options(gpupoold PRIVATE LINKER:--as-needed)

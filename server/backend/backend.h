@@ -1,0 +1,78 @@
+/* A backend is one device's driver. Addresses are offsets into the heap's own range. Every
+ * operation has finished when it returns. Those that move bytes may overlap with any other; the
+ * rest are called by one thread at a time.
+ *
+ * An error with the status DEVICE_FAILED means that the device is lost for good. */
+#pragma once
+
+#include "common/error.h"
+#include "common/parts.h"
+#include "common/properties.h"
+
+enum { MAX_DEVICES = 64 };
+
+/* How many threads may be inside one backend at a time. */
+enum { BACKEND_THREADS = 3 };
+
+enum device_kind { DEVICE_KIND_UNKNOWN, DEVICE_KIND_CPU, DEVICE_KIND_CUDA };
+
+#define TEXT_MEMBER(name, bytes) char name[bytes];
+#define NUMBER_MEMBER(name, type) type name;
+#define FLAG_MEMBER(name) bool name;
+struct properties {
+    enum device_kind kind;
+    TEXT_PROPERTIES(TEXT_MEMBER)
+    NUMBER_PROPERTIES(NUMBER_MEMBER)
+    FLAG_PROPERTIES(FLAG_MEMBER)
+};
+
+struct segment {
+    uint64_t address, size;
+};
+
+struct backend;
+
+struct backend_ops {
+    /* Called once, before any other operation on memory. */
+    gpupool_error *(*reserve_addresses)(struct backend *self, uint64_t size);
+    gpupool_error *(*free_bytes)(struct backend *self, uint64_t *out);
+
+    gpupool_error *(*create)(struct backend *self, uint64_t size, uint64_t *out_handle);
+    gpupool_error *(*release)(struct backend *self, uint64_t handle, uint64_t size);
+    gpupool_error *(*map)(struct backend *self, struct segment where, uint64_t handle);
+    /* Only memory that is all zero, or that will be released, is unmapped. */
+    gpupool_error *(*unmap)(struct backend *self, struct segment where);
+
+    /* For write and read the segments total at most PIECE_BYTES. */
+    gpupool_error *(*write)(struct backend *self, const struct segment *targets, size_t count,
+                            struct parts *source);
+    gpupool_error *(*read)(struct backend *self, void *target, const struct segment *sources,
+                           size_t count);
+    gpupool_error *(*fill)(struct backend *self, const struct segment *targets, size_t count,
+                           uint8_t value);
+    gpupool_error *(*copy)(struct backend *self, uint64_t target, struct segment source);
+
+    /* Extents that a failure has left behind stay until the process ends. */
+    void (*close)(struct backend *self);
+};
+
+/* If the properties have an unavailable_reason, only `close` may be called. */
+struct backend {
+    const struct backend_ops *ops;
+    struct properties properties;
+    uint64_t granule_bytes;
+    bool creates_zeroed; /* Otherwise a new extent must be cleared. */
+};
+
+/* `identity` is what the UUID derives from, beside the host's name. */
+gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, struct backend **out);
+
+/* Half of RAM, or of the cgroup's limit. */
+uint64_t host_backend_default_bytes(void);
+
+/* One backend for each GPU. NOT_FOUND if there is no driver or no GPU. A driver that is present
+ * but failing gives one unavailable device. */
+gpupool_error *cuda_backends_open(struct backend *out[MAX_DEVICES], size_t *out_count);
+
+/* "GPU-" and the like, then 8-4-4-4-12 hex digits. */
+void format_uuid(char *out, size_t size, const char *prefix, const uint8_t bytes[16]);

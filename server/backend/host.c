@@ -1,0 +1,210 @@
+/* The host device: RAM behind the same pool as a GPU.
+ *
+ * Its addresses are one anonymous mapping whose pages cost RAM only once written. An extent is
+ * therefore just a charge against the device's size, and unmapping drops the pages. */
+#include <errno.h>
+#include <openssl/sha.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+#include <uv.h>
+
+#include "common/units.h"
+#include "server/backend/backend.h"
+
+#define GRANULE_BYTES (2 * MIB)
+/* From this size zeroing drops the pages. Writing zeros would make untouched ones cost RAM. */
+#define DROP_PAGES_FROM_BYTES (64 * KIB)
+/* Dropping pages holds a lock that the other threads' malloc may need. */
+#define DROP_AT_ONCE_BYTES (16 * MIB)
+
+struct host {
+    struct backend backend;
+    char *base;
+    uint64_t address_bytes, page_bytes;
+    _Atomic uint64_t created_bytes;
+};
+
+static struct host *host_of(struct backend *self)
+{
+    return CONTAINER_OF(self, struct host, backend);
+}
+
+static gpupool_error *host_reserve_addresses(struct backend *self, uint64_t size)
+{
+    struct host *host = host_of(self);
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED)
+        return error_new(STATUS_OUT_OF_HOST_MEMORY,
+                         "cannot reserve %s of addresses for a host device of %s: %s; lower "
+                         "--host-memory, or check ulimit -v and vm.overcommit_memory",
+                         format_size(size).text,
+                         format_size(self->properties.total_memory_bytes).text, strerror(errno));
+    /* A core dump must not hold clients' data. */
+    (void)madvise(base, size, MADV_DONTDUMP);
+    host->base = base;
+    host->address_bytes = size;
+    return NULL;
+}
+
+static gpupool_error *host_free_bytes(struct backend *self, uint64_t *out)
+{
+    *out = subtract_floor(self->properties.total_memory_bytes, host_of(self)->created_bytes);
+    return NULL;
+}
+
+static gpupool_error *host_create(struct backend *self, uint64_t size, uint64_t *out_handle)
+{
+    host_of(self)->created_bytes += size;
+    *out_handle = 0;
+    return NULL;
+}
+
+static gpupool_error *host_release(struct backend *self, uint64_t handle, uint64_t size)
+{
+    (void)handle;
+    host_of(self)->created_bytes -= size;
+    return NULL;
+}
+
+static gpupool_error *host_map(struct backend *self, struct segment where, uint64_t handle)
+{
+    (void)self, (void)where, (void)handle;
+    return NULL;
+}
+
+static gpupool_error *drop_pages(struct backend *self, struct segment where)
+{
+    for (uint64_t done = 0; done < where.size; done += DROP_AT_ONCE_BYTES)
+        if (madvise(host_of(self)->base + where.address + done,
+                    min_u64(where.size - done, DROP_AT_ONCE_BYTES), MADV_DONTNEED) != 0)
+            return error_new(STATUS_INTERNAL, "cannot drop host pages: %s", strerror(errno));
+    return NULL;
+}
+
+static gpupool_error *host_write(struct backend *self, const struct segment *targets, size_t count,
+                                 struct parts *source)
+{
+    for (size_t i = 0; i < count; i++)
+        parts_read(source, host_of(self)->base + targets[i].address, targets[i].size);
+    return NULL;
+}
+
+static gpupool_error *host_read(struct backend *self, void *target, const struct segment *sources,
+                                size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        target = mempcpy(target, host_of(self)->base + sources[i].address, sources[i].size);
+    return NULL;
+}
+
+static gpupool_error *host_fill(struct backend *self, const struct segment *targets, size_t count,
+                                uint8_t value)
+{
+    struct host *host = host_of(self);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t start = targets[i].address, end = start + targets[i].size;
+        if (value == 0 && targets[i].size >= DROP_PAGES_FROM_BYTES + 2 * host->page_bytes) {
+            uint64_t first = round_up(start, host->page_bytes);
+            uint64_t last = round_down(end, host->page_bytes);
+            TRY(drop_pages(self, (struct segment){first, last - first}));
+            memset(host->base + start, 0, first - start);
+            start = last;
+        }
+        memset(host->base + start, value, end - start);
+    }
+    return NULL;
+}
+
+static gpupool_error *host_copy(struct backend *self, uint64_t target, struct segment source)
+{
+    memcpy(host_of(self)->base + target, host_of(self)->base + source.address, source.size);
+    return NULL;
+}
+
+static void host_close(struct backend *self)
+{
+    struct host *host = host_of(self);
+    if (host->base)
+        munmap(host->base, host->address_bytes);
+    free(host);
+}
+
+static const struct backend_ops host_ops = {
+    .reserve_addresses = host_reserve_addresses,
+    .free_bytes = host_free_bytes,
+    .create = host_create,
+    .release = host_release,
+    .map = host_map,
+    .unmap = drop_pages,
+    .write = host_write,
+    .read = host_read,
+    .fill = host_fill,
+    .copy = host_copy,
+    .close = host_close,
+};
+
+gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, struct backend **out)
+{
+    struct host *host = calloc(1, sizeof *host);
+    if (!host)
+        return error_no_memory();
+    host->page_bytes = (uint64_t)sysconf(_SC_PAGESIZE);
+    host->backend = (struct backend){
+        .ops = &host_ops,
+        .properties = {.kind = DEVICE_KIND_CPU,
+                       .name = "Host memory",
+                       .total_memory_bytes = size_bytes},
+        .granule_bytes = GRANULE_BYTES,
+        .creates_zeroed = true,
+    };
+
+    char name[256] = "", seed[1024];
+    uint8_t digest[SHA256_DIGEST_LENGTH];
+    (void)gethostname(name, sizeof name - 1);
+    (void)snprintf(seed, sizeof seed, "%s\n%s", name, identity);
+    SHA256((const uint8_t *)seed, strlen(seed), digest);
+    format_uuid(host->backend.properties.uuid, sizeof host->backend.properties.uuid, "CPU-",
+                digest);
+    *out = &host->backend;
+    return NULL;
+}
+
+/* libuv 1.44 reads only the limit of version 1 cgroups. */
+static uint64_t cgroup2_limit(void)
+{
+    char line[4096], path[4200];
+    uint64_t limit = UINT64_MAX;
+    FILE *file = fopen("/proc/self/cgroup", "re");
+    if (!file)
+        return limit;
+    bool found = false;
+    while (!found && fgets(line, sizeof line, file))
+        found = strncmp(line, "0::/", 4) == 0;
+    (void)fclose(file);
+
+    /* Any ancestor's limit binds too. */
+    for (char *end = found ? strchrnul(line, '\n') : NULL; end; end = strrchr(line, '/')) {
+        *end = '\0';
+        (void)snprintf(path, sizeof path, "/sys/fs/cgroup%s/memory.max", line + 3);
+        if (!(file = fopen(path, "re")))
+            continue;
+        uint64_t value;
+        if (fgets(path, sizeof path, file) && parse_u64(path, &value))
+            limit = min_u64(limit, value);
+        (void)fclose(file);
+    }
+    return limit;
+}
+
+uint64_t host_backend_default_bytes(void)
+{
+    uint64_t limit = min_u64(uv_get_total_memory(), cgroup2_limit());
+    uint64_t constrained = uv_get_constrained_memory();
+    if (constrained)
+        limit = min_u64(limit, constrained);
+    return max_u64(round_down(limit / 2, GRANULE_BYTES), GRANULE_BYTES);
+}

@@ -1,0 +1,106 @@
+#include <stdlib.h>
+
+#include "server/core/trees.h"
+
+/* A lease with no more allocations than this is reclaimed as it ends. */
+enum { RECLAIMED_AT_ONCE = 256 };
+
+static gpupool_error *require_working(const struct books *books)
+{
+    if (books->failure[0])
+        return error_new(STATUS_DEVICE_FAILED, "device %u is unavailable: %s",
+                         books->config.device_index, books->failure);
+    return NULL;
+}
+
+gpupool_error *lease_acquire(struct books *books, uint64_t ttl, struct labels *labels,
+                             uint64_t wall_now, struct lease **out)
+{
+    TRY(require_working(books));
+    struct lease *lease = malloc(sizeof *lease);
+    if (!lease)
+        return error_no_memory();
+    if (!account_charge(&books->config.account->leases, 1, MAX_LEASES)) {
+        free(lease);
+        return error_new(STATUS_LIMIT_EXCEEDED, "there are %d leases, the limit; release one first",
+                         MAX_LEASES);
+    }
+    *lease = (struct lease){
+        .ttl = ttl, .deadline = books->now + ttl, .created_at = wall_now, .labels = labels};
+    do
+        lease->id = books_random_id(books);
+    while (RB_INSERT(leases_by_id, &books->leases, lease));
+    RB_INSERT(leases_by_deadline, &books->deadlines, lease);
+    *out = lease;
+    return NULL;
+}
+
+struct lease *lease_find(struct books *books, uint64_t id)
+{
+    struct lease key = {.id = id};
+    return RB_FIND(leases_by_id, &books->leases, &key);
+}
+
+struct lease *lease_after(struct books *books, uint64_t id)
+{
+    struct lease key = {.id = add_ceiling(id, 1)};
+    return RB_NFIND(leases_by_id, &books->leases, &key);
+}
+
+gpupool_error *lease_require(struct books *books, uint64_t id, struct lease **out)
+{
+    TRY(require_working(books));
+    struct lease *lease = lease_find(books, id);
+    if (!lease)
+        return error_new(STATUS_LEASE_LOST,
+                         "there is no lease %" PRIu64 ": it expired, was released or never was",
+                         id);
+    *out = lease;
+    return NULL;
+}
+
+void lease_renew(struct books *books, struct lease *lease)
+{
+    RB_REMOVE(leases_by_deadline, &books->deadlines, lease);
+    lease->deadline = books->now + lease->ttl;
+    RB_INSERT(leases_by_deadline, &books->deadlines, lease);
+}
+
+/* Returns how many allocations it retired. It frees the lease with the last. */
+static uint64_t reclaim_from(struct books *books, struct lease *lease, uint64_t most)
+{
+    uint64_t count = min_u64(most, lease->usage.count);
+    for (uint64_t i = 0; i < count; i++)
+        allocation_retire(books, RB_MIN(allocations_in_lease, &lease->allocations));
+    books->unreclaimed_count -= count;
+    if (lease->usage.count == 0) {
+        free(lease->labels);
+        free(lease);
+    }
+    return count;
+}
+
+void lease_end(struct books *books, struct lease *lease)
+{
+    RB_REMOVE(leases_by_id, &books->leases, lease);
+    RB_REMOVE(leases_by_deadline, &books->deadlines, lease);
+    lease->ended = true;
+    usage_subtract(&books->usage, lease->usage);
+    books->config.account->leases -= 1;
+    books->config.account->allocations -= lease->usage.count;
+
+    books->unreclaimed_count += lease->usage.count;
+    if (lease->usage.count <= RECLAIMED_AT_ONCE)
+        reclaim_from(books, lease, RECLAIMED_AT_ONCE);
+    else
+        STAILQ_INSERT_TAIL(&books->ended, lease, in_ended);
+}
+
+void lease_reclaim(struct books *books, uint64_t most)
+{
+    for (struct lease *lease; most && (lease = STAILQ_FIRST(&books->ended));) {
+        if (lease->usage.count <= most)
+            STAILQ_REMOVE_HEAD(&books->ended, in_ended);
+        most -= reclaim_from(books, lease, most);
+    }
+}

@@ -1,0 +1,313 @@
+#include "server/core/plan.h"
+
+#include <stdlib.h>
+
+/* The wholly free extents of one size, those in the smallest holes last. They go first, which
+ * leaves the large holes backed for later hits. */
+struct spares {
+    uint64_t *starts;
+    size_t count;
+};
+
+struct planner {
+    struct pool *pool;
+    struct plan *plan;
+    uint64_t room_bytes;   /* What the driver can still give. */
+    uint64_t growth_bytes; /* What the pool may take of that before it turns to its spares. */
+    struct spares small, large;
+};
+
+static uint64_t large_extent_bytes(const struct pool *pool)
+{
+    return LARGE_EXTENT_GRANULES * pool->granule_bytes;
+}
+
+static struct span *take_exactly(struct ranges *set, uint64_t start, uint64_t size)
+{
+    return ranges_take(set, ranges_find(set, start), start, size);
+}
+
+/* Appends a step. `from` and `to` point to addresses, or are NULL. */
+static gpupool_error *add_step(struct pool *pool, struct plan *plan, const uint64_t *from,
+                               const uint64_t *to, uint64_t size)
+{
+    if (plan->count == plan->capacity) {
+        size_t capacity = 2 * plan->capacity + 16;
+        struct step *steps = reallocarray(plan->steps, capacity, sizeof *steps);
+        if (!steps)
+            return error_no_memory();
+        plan->steps = steps;
+        plan->capacity = capacity;
+    }
+    struct step *step = &plan->steps[plan->count++];
+    *step = (struct step){0};
+    if (from) {
+        step->handle = pool_granule_at(pool, *from)->handle;
+        if (!(step->from = take_exactly(&pool_arena_at(pool, *from)->ready, *from, size)))
+            return error_no_memory();
+        pool->out_bytes += size;
+    }
+    if (to && !(step->to = take_exactly(&pool_arena_at(pool, *to)->unbacked, *to, size)))
+        return error_no_memory();
+    return NULL;
+}
+
+static gpupool_error *list_spares(struct pool *pool, struct spares *small, struct spares *large)
+{
+    size_t most = (pool->reserved_bytes - pool->out_bytes) / pool->granule_bytes + 1;
+    *small = (struct spares){malloc(most * sizeof(uint64_t)), 0};
+    *large = (struct spares){malloc(most * sizeof(uint64_t)), 0};
+    if (!small->starts || !large->starts)
+        return error_no_memory();
+    for (size_t i = 0; i < ARENA_COUNT; i++) {
+        for (struct span *hole = ranges_largest(&pool->arenas[i].ready);
+             hole && hole->size >= pool->granule_bytes; hole = ranges_next_smaller(hole)) {
+            struct interval whole = pool_whole_extents(pool, hole->start, span_end(hole));
+            for (uint64_t at = whole.start; at < whole.end; at = pool_extent_at(pool, at).end) {
+                struct spares *list = pool_granule_at(pool, at)->count == 1 ? small : large;
+                list->starts[list->count++] = at;
+            }
+        }
+    }
+    return NULL;
+}
+
+/* The smallest run of free addresses, backed or not, that holds the block. */
+static bool find_best_fit(struct arena *arena, uint64_t size, uint64_t alignment, uint64_t *out)
+{
+    uint64_t best_size = UINT64_MAX;
+    for (struct span *gap = ranges_first(&arena->unbacked); gap;) {
+        struct span *ready = ranges_find(&arena->ready, gap->start - 1);
+        uint64_t start = ready ? ready->start : gap->start;
+        uint64_t end;
+        do {
+            ready = ranges_find(&arena->ready, span_end(gap));
+            end = span_end(ready ? ready : gap);
+            gap = ranges_next(gap);
+        } while (gap && gap->start == end);
+
+        if (round_up(start, alignment) + size <= end && end - start < best_size) {
+            best_size = end - start;
+            *out = round_up(start, alignment);
+        }
+    }
+    return best_size != UINT64_MAX;
+}
+
+/* Fresh addresses, where the block shares no extent and so needs no more than its own granules. */
+static bool find_fresh(struct arena *arena, uint64_t size, uint64_t alignment, uint64_t *out)
+{
+    struct span *gap = ranges_best_fit(&arena->unbacked, size, alignment);
+    if (gap)
+        *out = round_up(gap->start, alignment);
+    return gap != NULL;
+}
+
+/* Keeps the ready parts of the block for it, and counts the granules that it lacks. */
+static gpupool_error *hold_ready_parts(struct pool *pool, struct plan *plan, struct interval block,
+                                       uint64_t *out_lacking_bytes)
+{
+    struct arena *arena = pool_arena_at(pool, block.start);
+    *out_lacking_bytes = 0;
+    for (uint64_t at = block.start, end; at < block.end; at = end) {
+        struct span *ready = ranges_find(&arena->ready, at);
+        end = min_u64(span_end(ready ? ready : ranges_find(&arena->unbacked, at)), block.end);
+        if (!ready) {
+            *out_lacking_bytes +=
+                round_up(end, pool->granule_bytes) - round_down(at, pool->granule_bytes);
+            continue;
+        }
+        struct span *part = ranges_take(&arena->ready, ready, at, end - at);
+        if (!part)
+            return error_no_memory();
+        pool->out_bytes += part->size;
+        ranges_give(&plan->held, part);
+    }
+    return NULL;
+}
+
+static gpupool_error *move_spare(struct planner *planner, struct spares *spares, uint64_t *at,
+                                 uint64_t size)
+{
+    TRY(add_step(planner->pool, planner->plan, &spares->starts[--spares->count], at, size));
+    *at += size;
+    return NULL;
+}
+
+/* Backs the addresses from *at with one extent, large if that is wanted and can be had. */
+static gpupool_error *back_one_extent(struct planner *planner, uint64_t *at, bool wants_large)
+{
+    uint64_t small_bytes = planner->pool->granule_bytes;
+    uint64_t large_bytes = large_extent_bytes(planner->pool);
+    uint64_t size = wants_large ? large_bytes : small_bytes;
+
+    if (planner->growth_bytes < size) {
+        if (wants_large && planner->large.count)
+            return move_spare(planner, &planner->large, at, large_bytes);
+        if (planner->small.count)
+            return move_spare(planner, &planner->small, at, small_bytes);
+        if (planner->room_bytes < size && planner->large.count) {
+            TRY(add_step(planner->pool, planner->plan,
+                         &planner->large.starts[--planner->large.count], NULL, large_bytes));
+            planner->room_bytes += large_bytes;
+        }
+        if (planner->room_bytes < size)
+            size = small_bytes;
+    }
+    TRY(add_step(planner->pool, planner->plan, NULL, at, size));
+    planner->room_bytes -= size;
+    planner->growth_bytes = subtract_floor(planner->growth_bytes, size);
+    *at += size;
+    return NULL;
+}
+
+static gpupool_error *back_block(struct planner *planner, struct interval block, bool is_short)
+{
+    struct pool *pool = planner->pool;
+    struct arena *arena = pool_arena_at(pool, block.start);
+    uint64_t end = round_up(block.end, pool->granule_bytes);
+    for (uint64_t at = round_down(block.start, pool->granule_bytes); at < end;) {
+        struct span *gap = ranges_find(&arena->unbacked, at);
+        if (!gap) {
+            at += pool->granule_bytes;
+            continue;
+        }
+        /* With memory to spare, the last extent may reach past the block, for the next one. */
+        uint64_t limit = is_short ? min_u64(span_end(gap), end) : span_end(gap);
+        bool wants_large =
+            arena == &pool->arenas[ARENA_LARGE] && at + large_extent_bytes(pool) <= limit;
+        TRY(back_one_extent(planner, &at, wants_large));
+    }
+    return NULL;
+}
+
+static gpupool_error *plan_at(struct pool *pool, struct interval block, uint64_t room_bytes,
+                              struct plan *plan)
+{
+    uint64_t peak = max_u64(pool->peak_out_bytes, pool->out_bytes + block.end - block.start);
+    struct planner planner = {
+        .pool = pool,
+        .plan = plan,
+        .room_bytes = room_bytes,
+        .growth_bytes = min_u64(room_bytes, subtract_floor(peak + peak / 4, pool->reserved_bytes)),
+    };
+    uint64_t lacking;
+    gpupool_error *error = hold_ready_parts(pool, plan, block, &lacking);
+    if (!error && planner.growth_bytes < lacking + large_extent_bytes(pool))
+        error = list_spares(pool, &planner.small, &planner.large);
+
+    uint64_t supply = room_bytes + planner.small.count * pool->granule_bytes +
+                      planner.large.count * large_extent_bytes(pool);
+    if (!error && lacking <= supply)
+        error = back_block(&planner, block, room_bytes < lacking + large_extent_bytes(pool));
+    if (error || plan->count == 0)
+        plan_commit(pool, plan, 0);
+    free(planner.small.starts);
+    free(planner.large.starts);
+    return error;
+}
+
+gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, uint64_t room_bytes,
+                          struct plan *out)
+{
+    struct arena *arena = pool_arena_for(pool, size);
+    uint64_t start = 0;
+    room_bytes = round_down(room_bytes, pool->granule_bytes);
+    *out = (struct plan){0};
+    if (find_best_fit(arena, size, alignment, &start))
+        TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out));
+    if (out->count == 0 && find_fresh(arena, size, alignment, &start))
+        TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out));
+    return NULL;
+}
+
+static bool is_idle(const struct pool *pool, struct interval extent, uint64_t idle_since)
+{
+    for (uint64_t at = extent.start; at < extent.end; at += pool->granule_bytes)
+        if (pool->freed_at[pool_granule_number(pool, at)] > idle_since)
+            return false;
+    return true;
+}
+
+gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_steps, struct plan *out)
+{
+    struct spares spares[2];
+    uint64_t out_bytes = pool->out_bytes;
+    *out = (struct plan){0};
+    gpupool_error *error = list_spares(pool, &spares[0], &spares[1]);
+    for (size_t i = 0; i < COUNT_OF(spares); i++) {
+        while (!error && spares[i].count && out->count < max_steps) {
+            struct interval extent = pool_extent_at(pool, spares[i].starts[--spares[i].count]);
+            if (is_idle(pool, extent, idle_since))
+                error = add_step(pool, out, &extent.start, NULL, extent.end - extent.start);
+        }
+        free(spares[i].starts);
+    }
+    if (error)
+        plan_commit(pool, out, 0);
+    else if (out->count)
+        pool->peak_out_bytes = out_bytes;
+    return error;
+}
+
+static void set_extent(struct pool *pool, const struct span *span, uint64_t handle, uint64_t now)
+{
+    size_t first = pool_granule_number(pool, span->start);
+    uint8_t count = (uint8_t)(span->size / pool->granule_bytes);
+    for (uint8_t i = 0; i < count; i++) {
+        pool->granules[first + i] = (struct granule){handle, count, i};
+        pool->freed_at[first + i] = now;
+    }
+    pool->reserved_bytes += span->size;
+}
+
+static void make_unbacked(struct pool *pool, struct span *span)
+{
+    for (uint64_t at = span->start; at < span_end(span); at += pool->granule_bytes)
+        *pool_granule_at(pool, at) = (struct granule){0};
+    ranges_give(&pool_arena_at(pool, span->start)->unbacked, span);
+}
+
+static void make_ready(struct pool *pool, struct span *span)
+{
+    ranges_give(&pool_arena_at(pool, span->start)->ready, span);
+}
+
+static void commit_step(struct pool *pool, const struct step *step, uint64_t now)
+{
+    /* A stuck extent stays on the books as out for good, at the last address that it was given. */
+    struct span *stuck = step->outcome != STEP_STUCK ? NULL : step->to ? step->to : step->from;
+
+    if (step->from && step->from != stuck) {
+        pool->out_bytes -= step->from->size;
+        if (step->outcome == STEP_NOT_RUN) {
+            make_ready(pool, step->from);
+        } else {
+            pool->reserved_bytes -= step->from->size;
+            make_unbacked(pool, step->from);
+        }
+    }
+    if (step->to && (step->outcome == STEP_DONE || stuck)) {
+        set_extent(pool, step->to, step->handle, now);
+        pool->extents_created += step->from == NULL;
+        if (stuck)
+            pool->out_bytes += stuck->size;
+        else
+            make_ready(pool, step->to);
+    } else if (step->to) {
+        make_unbacked(pool, step->to);
+    }
+    pool->spoiled_bytes += stuck ? stuck->size : 0;
+    free(stuck);
+}
+
+void plan_commit(struct pool *pool, struct plan *plan, uint64_t now)
+{
+    for (size_t i = 0; i < plan->count; i++)
+        commit_step(pool, &plan->steps[i], now);
+    pool->out_bytes -= plan->held.total_bytes;
+    for (struct span *part; (part = ranges_first(&plan->held));)
+        make_ready(pool, ranges_take(&plan->held, part, part->start, part->size));
+    free(plan->steps);
+    *plan = (struct plan){0};
+}

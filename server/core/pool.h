@@ -1,0 +1,91 @@
+/* A pool hands out ranges of one heap's addresses and never moves a block. Physical extents are
+ * mapped beneath the addresses on demand, by plans that someone else carries out.
+ *
+ * Every address is in exactly one state: unbacked; ready (backed, free and zero); or out, in a span
+ * that a block or a plan holds. Only ready memory is handed out, moved or trimmed, so whoever holds
+ * a span may touch its memory without a lock. */
+#pragma once
+
+#include "common/error.h"
+#include "common/ranges.h"
+
+/* Blocks up to half a granule keep to themselves, so that they cannot pin large extents. */
+enum { ARENA_SMALL, ARENA_LARGE, ARENA_COUNT };
+enum { LARGE_EXTENT_GRANULES = 4 };
+
+struct arena {
+    struct ranges ready, unbacked;
+};
+
+/* The extent beneath one granule of addresses. */
+struct granule {
+    uint64_t handle; /* The backend's. */
+    uint8_t count;   /* Granules in the extent; 0 where there is none. */
+    uint8_t index;   /* This one's place in it. */
+};
+
+struct pool {
+    uint64_t granule_bytes;
+    uint64_t arena_bytes;
+    struct arena arenas[ARENA_COUNT];
+    struct granule *granules;
+    uint64_t *freed_at; /* For each granule, when a block last left it. */
+
+    uint64_t reserved_bytes; /* In extents. */
+    uint64_t out_bytes;      /* Of those, what is not ready. */
+    uint64_t spoiled_bytes;  /* Of those, what a failed clear or release keeps out for good. */
+    uint64_t peak_out_bytes; /* Since the last trim. It bounds the cache. */
+    uint64_t extents_created;
+};
+
+struct interval {
+    uint64_t start, end;
+};
+
+/* How many addresses, from 0, a pool with this budget uses. */
+uint64_t pool_address_bytes(uint64_t budget_bytes, uint64_t granule_bytes);
+
+gpupool_error *pool_init(struct pool *pool, uint64_t budget_bytes, uint64_t granule_bytes);
+void pool_destroy(struct pool *pool);
+
+/* Takes a block from ready memory. *out is NULL if there is none, and a plan is needed. Only when
+ * no plan is possible should the caller ask for `any_arena`. */
+gpupool_error *pool_take(struct pool *pool, uint64_t size, uint64_t alignment, bool any_arena,
+                         struct span **out);
+
+/* Takes back a block whose memory is all zero. */
+void pool_give(struct pool *pool, struct span *block, uint64_t now);
+
+/* The largest block that pool_take or a plan can provide when the driver has `room_bytes` to give,
+ * once the blocks in `returning` are back. It sorts them. */
+uint64_t pool_largest_block(struct pool *pool, uint64_t room_bytes, struct interval *returning,
+                            size_t returning_count);
+
+/* Recounts everything. NULL, or the first invariant that does not hold. */
+const char *pool_check(struct pool *pool);
+
+static inline struct arena *pool_arena_at(struct pool *pool, uint64_t address)
+{
+    return &pool->arenas[address >= pool->arena_bytes];
+}
+
+static inline struct arena *pool_arena_for(struct pool *pool, uint64_t size)
+{
+    return &pool->arenas[size > pool->granule_bytes / 2];
+}
+
+static inline size_t pool_granule_number(const struct pool *pool, uint64_t address)
+{
+    return address >> __builtin_ctzll(pool->granule_bytes);
+}
+
+static inline struct granule *pool_granule_at(const struct pool *pool, uint64_t address)
+{
+    return &pool->granules[pool_granule_number(pool, address)];
+}
+
+/* The extent that backs an address. */
+struct interval pool_extent_at(const struct pool *pool, uint64_t address);
+
+/* The run of whole extents within a backed range. It is empty where end <= start. */
+struct interval pool_whole_extents(const struct pool *pool, uint64_t start, uint64_t end);

@@ -1,0 +1,79 @@
+/* Allocating and freeing: hits at once, misses through the device's thread. */
+#include "server/device/device.h"
+
+static bool is_placed(const struct batch *batch)
+{
+    return batch->placed == batch->count;
+}
+
+static gpupool_error *place_all(struct device *device, struct batch *batch)
+{
+    for (bool has_sampled = false;;) {
+        TRY(batch_place(&device->books, batch));
+        if (is_placed(batch))
+            return NULL;
+        if (!has_sampled) {
+            /* The lock is dropped meanwhile, so look again before planning. */
+            device_sample_free(device);
+            has_sampled = true;
+            continue;
+        }
+        struct plan plan;
+        TRY(batch_plan(&device->books, batch, &plan));
+        if (plan.count)
+            TRY(device_run_plan(device, &plan));
+    }
+}
+
+static gpupool_error *run_miss(struct job *job)
+{
+    struct allocate_job *allocate = CONTAINER_OF(job, struct allocate_job, job);
+    struct device *device = allocate->device;
+    struct batch *batch = &allocate->batch;
+
+    device_settle(device);
+    gpupool_error *error = place_all(device, batch);
+    if (error_is(error, STATUS_OUT_OF_MEMORY)) {
+        /* Another process may have taken memory since the sample, or a client freed some. */
+        error_free(error);
+        batch_abort(&device->books, batch);
+        device_settle(device);
+        error = place_all(device, batch);
+    }
+    if (!error)
+        error = batch_commit(&device->books, batch, allocate->ids);
+    batch_abort(&device->books, batch);
+    if (!error_is(error, STATUS_OUT_OF_MEMORY))
+        return error;
+    error_free(error);
+    return batch_refuse(&device->books, batch);
+}
+
+void device_allocate(struct allocate_job *job)
+{
+    struct books *books = device_lock(job->device);
+    gpupool_error *error = batch_place(books, &job->batch);
+    bool is_miss = !error && !is_placed(&job->batch);
+    if (!error && !is_miss)
+        error = batch_commit(books, &job->batch, job->ids);
+    batch_abort(books, &job->batch);
+    device_unlock(job->device);
+
+    job->job.run = run_miss;
+    if (is_miss)
+        device_submit(job->device, &job->job);
+    else
+        job->job.done(&job->job, error);
+}
+
+void device_free(struct device *device, uint64_t lease_id, const uint64_t *ids, size_t count)
+{
+    struct books *books = device_lock(device);
+    struct lease *lease = lease_find(books, lease_id);
+    for (size_t i = 0; lease && i < count; i++) {
+        struct allocation *allocation = allocation_find(lease, ids[i]);
+        if (allocation)
+            allocation_free(books, allocation);
+    }
+    device_unlock(device);
+}

@@ -1,0 +1,199 @@
+#include "server/device/device.h"
+
+#include <stdlib.h>
+
+#include "common/limits.h"
+#include "common/random.h"
+#include "common/text.h"
+#include "server/device/clock.h"
+#include "server/log.h"
+
+enum { MAX_WAITING_JOBS = 1024 };
+#define UPKEEP_INTERVAL (250 * MILLISECOND)
+
+struct books *device_lock(struct device *device)
+{
+    uv_mutex_lock(&device->lock);
+    books_advance(&device->books, lease_clock_now());
+    return &device->books;
+}
+
+static bool has_backlog(const struct device *device)
+{
+    return device->books.retired_count || device->books.unreclaimed_count;
+}
+
+void device_unlock(struct device *device)
+{
+    bool is_needed = has_backlog(device) || device->job_count;
+    uv_mutex_unlock(&device->lock);
+    if (is_needed)
+        uv_cond_signal(&device->wake);
+}
+
+void device_submit(struct device *device, struct job *job)
+{
+    device_lock(device);
+    bool is_full = device->job_count == MAX_WAITING_JOBS;
+    if (!is_full) {
+        STAILQ_INSERT_TAIL(&device->jobs, job, in_queue);
+        device->job_count++;
+    }
+    device_unlock(device);
+    if (is_full)
+        job->done(job, error_new(STATUS_LIMIT_EXCEEDED,
+                                 "%d requests are waiting for the driver of device %u, the limit",
+                                 MAX_WAITING_JOBS, device->config.index));
+}
+
+gpupool_error *device_note_error(struct device *device, gpupool_error *error)
+{
+    if (error_is(error, STATUS_DEVICE_FAILED) && !device->books.failure[0]) {
+        log_error("device %u has failed and its leases are lost; restart the daemon: %s",
+                  device->config.index, error->message);
+        books_fail(&device->books, error->message);
+        device->has_failed_in_service = true;
+    }
+    return error;
+}
+
+/* Between jobs no batch or plan is open, so the books must balance. */
+static void check_books(struct device *device)
+{
+#ifdef GPUPOOL_CHECK_INVARIANTS
+    const char *fault = books_check(&device->books, 0);
+    if (fault) {
+        log_error("the books of device %u are wrong: %s", device->config.index, fault);
+        abort();
+    }
+#else
+    (void)device;
+#endif
+}
+
+static void run_next_job(struct device *device)
+{
+    struct job *job = STAILQ_FIRST(&device->jobs);
+    STAILQ_REMOVE_HEAD(&device->jobs, in_queue);
+    device->job_count--;
+    gpupool_error *error = job->run(job);
+    device_unlock(device);
+    job->done(job, error);
+    device_lock(device);
+}
+
+static void keep_up(struct device *device)
+{
+    check_books(device);
+    device_sample_free(device);
+    if (device->books.now < device->config.idle_trim)
+        return;
+    gpupool_error *error = device_trim(device, device->books.now - device->config.idle_trim);
+    if (error)
+        log_warning("device %u cannot trim its cache: %s", device->config.index, error->message);
+    error_free(error);
+}
+
+static void serve(void *argument)
+{
+    struct device *device = argument;
+    uint64_t upkeep_at = 0;
+    device_lock(device);
+    while (!device->is_stopping || device->job_count) {
+        if (monotonic_ns() >= upkeep_at) {
+            keep_up(device);
+            upkeep_at = monotonic_ns() + UPKEEP_INTERVAL;
+        } else if (device->job_count) {
+            run_next_job(device);
+        } else if (has_backlog(device)) {
+            device_settle(device);
+        } else {
+            uv_cond_timedwait(&device->wake, &device->lock,
+                              subtract_floor(upkeep_at, monotonic_ns()));
+            books_advance(&device->books, lease_clock_now());
+        }
+    }
+
+    for (struct lease *lease; (lease = lease_after(&device->books, 0));)
+        lease_end(&device->books, lease);
+    device_settle(device);
+    error_free(device_trim(device, UINT64_MAX));
+    check_books(device);
+    device_unlock(device);
+}
+
+/* Leaves the books failed if the backend cannot be used. */
+static void prepare_backend(struct device *device)
+{
+    struct backend *backend = device->backend;
+    if (backend->properties.unavailable_reason[0]) {
+        books_fail(&device->books, backend->properties.unavailable_reason);
+        return;
+    }
+    uint64_t free_bytes = 0;
+    gpupool_error *error = backend->ops->reserve_addresses(
+        backend,
+        pool_address_bytes(backend->properties.total_memory_bytes, backend->granule_bytes));
+    if (!error)
+        error = backend->ops->free_bytes(backend, &free_bytes);
+    if (error)
+        books_fail(&device->books, error->message);
+    error_free(error);
+    books_set_driver_free(&device->books, free_bytes);
+}
+
+gpupool_error *device_open(struct backend *backend, const struct device_config *config,
+                           struct device **out)
+{
+    struct device *device = calloc(1, sizeof *device);
+    if (!device) {
+        backend->ops->close(backend);
+        return error_no_memory();
+    }
+    device->config = *config;
+    device->backend = backend;
+    uv_mutex_init(&device->lock);
+    uv_cond_init(&device->wake);
+    STAILQ_INIT(&device->jobs);
+
+    struct books_config books_config = {
+        .total_bytes = backend->properties.total_memory_bytes,
+        .headroom_bytes = config->headroom_bytes,
+        .granule_bytes = backend->granule_bytes,
+        .device_index = config->index,
+        .device_count = config->count,
+        .random = random_u64,
+        .account = config->account,
+    };
+    gpupool_error *error = workers_start(&device->workers);
+    if (!error)
+        error = books_init(&device->books, &books_config);
+    if (!error) {
+        prepare_backend(device);
+        device->has_thread = uv_thread_create(&device->thread, serve, device) == 0;
+        if (!device->has_thread)
+            error = error_new(STATUS_OUT_OF_HOST_MEMORY, "cannot start a thread");
+    }
+    if (error)
+        device_close(device);
+    else
+        *out = device;
+    return error;
+}
+
+void device_close(struct device *device)
+{
+    workers_stop(&device->workers);
+    if (device->has_thread) {
+        device_lock(device);
+        device->is_stopping = true;
+        uv_cond_signal(&device->wake);
+        device_unlock(device);
+        uv_thread_join(&device->thread);
+    }
+    books_destroy(&device->books);
+    device->backend->ops->close(device->backend);
+    uv_cond_destroy(&device->wake);
+    uv_mutex_destroy(&device->lock);
+    free(device);
+}

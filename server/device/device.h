@@ -1,0 +1,99 @@
+/* One device at work: its books under a lock, and the threads that act on its backend. */
+#pragma once
+
+#include "server/core/books.h"
+#include "server/device/workers.h"
+
+struct device_config {
+    uint32_t index, count;
+    uint64_t headroom_bytes;
+    uint64_t idle_trim;
+    struct account *account;
+};
+
+/* Work for the device's own thread, which is the only one that makes plans. */
+struct job {
+    /* Called with the lock held, which it may drop and retake. Its result goes to `done`. */
+    gpupool_error *(*run)(struct job *job);
+    /* Called without the lock. It takes the error. */
+    void (*done)(struct job *job, gpupool_error *error);
+    STAILQ_ENTRY(job) in_queue;
+};
+
+struct device {
+    struct device_config config;
+    struct backend *backend;
+    struct workers workers;
+    uv_thread_t thread;
+    bool has_thread;
+
+    uv_mutex_t lock;
+    uv_cond_t wake; /* The device's own thread waits on it. */
+    struct books books;
+    STAILQ_HEAD(, job) jobs;
+    size_t job_count;
+    bool is_stopping;
+    bool has_failed_in_service; /* Not from the start, so a restart may cure it. */
+};
+
+/* ---- device.c ---- */
+
+/* Takes the backend, whatever the result. A backend that cannot be used gives an unavailable
+ * device, not an error. */
+gpupool_error *device_open(struct backend *backend, const struct device_config *config,
+                           struct device **out);
+void device_close(struct device *device);
+
+/* Locking brings the books up to the lease clock. Unlocking wakes the device's thread if there is
+ * now memory to reclaim. */
+struct books *device_lock(struct device *device);
+void device_unlock(struct device *device);
+
+/* Queues the job, or refuses it at once through `done`. */
+void device_submit(struct device *device, struct job *job);
+
+/* With the lock held: passes on a backend's error, after failing the device if it is fatal. */
+gpupool_error *device_note_error(struct device *device, gpupool_error *error);
+
+/* ---- upkeep.c: for the device's own thread, with the lock held ---- */
+
+/* Finishes the reclaiming and clearing that is due at the time of the call. */
+void device_settle(struct device *device);
+void device_sample_free(struct device *device);
+
+/* Carries out and commits a plan. */
+gpupool_error *device_run_plan(struct device *device, struct plan *plan);
+
+/* Gives the driver back the free extents that no block has left since `idle_since`. */
+gpupool_error *device_trim(struct device *device, uint64_t idle_since);
+
+/* ---- allocate.c ---- */
+
+struct allocate_job {
+    struct job job; /* The caller sets `done`. */
+    struct device *device;
+    struct batch batch;
+    uint64_t *ids; /* One for each item; the result. */
+};
+
+/* A hit is answered on the caller's thread, and a miss on the device's. */
+void device_allocate(struct allocate_job *job);
+
+/* Frees those of the ids that the lease holds. */
+void device_free(struct device *device, uint64_t lease_id, const uint64_t *ids, size_t count);
+
+/* ---- transfer.c ----
+ *
+ * Each call but the first moves one piece, on one of the device's workers. It pins the ranges only
+ * for that long, so a lease that ends cuts a transfer off at its next piece. */
+
+enum { MAX_PIECE_RANGES = 256 };
+
+gpupool_error *device_check_range(struct device *device, const struct range *range);
+gpupool_error *device_write(struct device *device, const struct range *targets, size_t count,
+                            struct parts *source);
+gpupool_error *device_read(struct device *device, void *target, const struct range *sources,
+                           size_t count);
+gpupool_error *device_fill(struct device *device, const struct range *target, uint8_t value);
+gpupool_error *device_copy(struct device *device, const struct range *target,
+                           const struct range *source);

@@ -1,0 +1,84 @@
+/* One piece of a write, read, fill or copy. */
+#include "server/device/device.h"
+
+struct piece {
+    struct device *device;
+    size_t count;
+    struct allocation *allocations[MAX_PIECE_RANGES];
+    struct segment segments[MAX_PIECE_RANGES];
+};
+
+/* The first `target_count` ranges will be written. They are marked dirty before any byte moves, so
+ * a piece that fails half-way is still cleared. */
+static gpupool_error *pin(struct piece *piece, struct device *device, const struct range *ranges,
+                          size_t count, size_t target_count)
+{
+    gpupool_error *error = NULL;
+    piece->device = device;
+    piece->count = count;
+    struct books *books = device_lock(device);
+    for (size_t i = 0; i < count && !error; i++)
+        error = allocation_resolve(books, &ranges[i], &piece->allocations[i]);
+    for (size_t i = 0; i < count && !error; i++) {
+        struct allocation *allocation = piece->allocations[i];
+        uint64_t offset = ranges[i].offset, size = ranges[i].size_bytes;
+        allocation->pins++;
+        if (i < target_count)
+            dirty_mark(&allocation->dirty, (struct interval){offset, offset + size});
+        piece->segments[i] = (struct segment){allocation->block->start + offset, size};
+    }
+    device_unlock(device);
+    return error;
+}
+
+static gpupool_error *unpin(struct piece *piece, gpupool_error *error)
+{
+    device_lock(piece->device);
+    for (size_t i = 0; i < piece->count; i++)
+        piece->allocations[i]->pins--;
+    error = device_note_error(piece->device, error);
+    device_unlock(piece->device);
+    return error;
+}
+
+gpupool_error *device_check_range(struct device *device, const struct range *range)
+{
+    struct allocation *allocation;
+    gpupool_error *error = allocation_resolve(device_lock(device), range, &allocation);
+    device_unlock(device);
+    return error;
+}
+
+gpupool_error *device_write(struct device *device, const struct range *targets, size_t count,
+                            struct parts *source)
+{
+    struct piece piece;
+    TRY(pin(&piece, device, targets, count, count));
+    return unpin(&piece,
+                 device->backend->ops->write(device->backend, piece.segments, count, source));
+}
+
+gpupool_error *device_read(struct device *device, void *target, const struct range *sources,
+                           size_t count)
+{
+    struct piece piece;
+    TRY(pin(&piece, device, sources, count, 0));
+    return unpin(&piece,
+                 device->backend->ops->read(device->backend, target, piece.segments, count));
+}
+
+gpupool_error *device_fill(struct device *device, const struct range *target, uint8_t value)
+{
+    struct piece piece;
+    TRY(pin(&piece, device, target, 1, 1));
+    return unpin(&piece, device->backend->ops->fill(device->backend, piece.segments, 1, value));
+}
+
+gpupool_error *device_copy(struct device *device, const struct range *target,
+                           const struct range *source)
+{
+    struct piece piece;
+    TRY(pin(&piece, device, (struct range[]){*target, *source}, 2, 1));
+    return unpin(&piece, device->backend->ops->copy(device->backend, piece.segments[0].address,
+                                                    piece.segments[1]));
+}

@@ -1,0 +1,139 @@
+/* What the device's own thread does on the backend: plans, clears and samples. Each function is
+ * entered with the lock held, and drops it around every call of the backend. */
+#include <sched.h>
+
+#include "server/device/device.h"
+#include "server/log.h"
+
+enum { RECLAIMED_AT_ONCE = 512, CLEARED_AT_ONCE = 64, TRIMMED_AT_ONCE = 256 };
+
+static bool has_failed(const struct device *device)
+{
+    return device->books.failure[0] != '\0';
+}
+
+void device_sample_free(struct device *device)
+{
+    if (has_failed(device))
+        return;
+    uint64_t free_bytes = 0;
+    device_unlock(device);
+    gpupool_error *error = device->backend->ops->free_bytes(device->backend, &free_bytes);
+    device_lock(device);
+    if (!error)
+        books_set_driver_free(&device->books, free_bytes);
+    error_free(device_note_error(device, error));
+}
+
+/* Clears up to `most` of the oldest retired allocations, and returns how many. */
+static uint64_t clear_some(struct device *device, uint64_t most)
+{
+    struct segment segments[CLEARED_AT_ONCE * DIRTY_INTERVALS];
+    size_t segment_count = 0, count = 0;
+    for (struct allocation *retired = STAILQ_FIRST(&device->books.retired);
+         retired && !retired->pins && count < min_u64(most, CLEARED_AT_ONCE);
+         retired = STAILQ_NEXT(retired, in_retired), count++) {
+        for (size_t i = 0; i < retired->dirty.count; i++) {
+            struct interval part = retired->dirty.intervals[i];
+            segments[segment_count++] =
+                (struct segment){retired->block->start + part.start, part.end - part.start};
+        }
+    }
+    if (count == 0) {
+        /* A worker is inside the oldest, and signals when its piece is done. */
+        uv_cond_wait(&device->wake, &device->lock);
+        return 0;
+    }
+
+    bool is_clean = false;
+    if (!has_failed(device)) {
+        device_unlock(device);
+        gpupool_error *error =
+            device->backend->ops->fill(device->backend, segments, segment_count, 0);
+        device_lock(device);
+        is_clean = !error;
+        if (error)
+            log_error("device %u cannot clear %zu freed blocks, and will not use them again: %s",
+                      device->config.index, count, error->message);
+        error_free(device_note_error(device, error));
+    }
+    for (size_t i = 0; i < count; i++)
+        allocation_settle(&device->books, is_clean);
+    return count;
+}
+
+void device_settle(struct device *device)
+{
+    for (uint64_t due = device->books.unreclaimed_count; due > 0;) {
+        uint64_t count = min_u64(due, RECLAIMED_AT_ONCE);
+        lease_reclaim(&device->books, count);
+        due -= count;
+        /* The mutex is not fair: without the yield, this thread would take it straight back. */
+        device_unlock(device);
+        sched_yield();
+        device_lock(device);
+    }
+    for (uint64_t due = device->books.retired_count; due > 0;)
+        due -= clear_some(device, due);
+}
+
+static struct segment segment_of(const struct span *span)
+{
+    return (struct segment){span->start, span->size};
+}
+
+/* Gives back an extent that is not mapped, after `error` or as the step's purpose. */
+static gpupool_error *release_extent(struct backend *backend, struct step *step, uint64_t size,
+                                     gpupool_error *error)
+{
+    gpupool_error *failure = backend->ops->release(backend, step->handle, size);
+    step->outcome = failure ? STEP_STUCK : step->to ? STEP_DROPPED : STEP_DONE;
+    return error_first(error, failure);
+}
+
+static gpupool_error *run_step(struct backend *backend, struct step *step)
+{
+    const struct backend_ops *ops = backend->ops;
+    if (!step->to) {
+        TRY(ops->unmap(backend, segment_of(step->from)));
+        return release_extent(backend, step, step->from->size, NULL);
+    }
+
+    struct segment to = segment_of(step->to);
+    TRY(step->from ? ops->unmap(backend, segment_of(step->from))
+                   : ops->create(backend, to.size, &step->handle));
+    gpupool_error *error = ops->map(backend, to, step->handle);
+    if (error)
+        return release_extent(backend, step, to.size, error);
+    if (!step->from && !backend->creates_zeroed && (error = ops->fill(backend, &to, 1, 0))) {
+        gpupool_error *failure = ops->unmap(backend, to);
+        if (!failure)
+            return release_extent(backend, step, to.size, error);
+        step->outcome = STEP_STUCK;
+        return error_first(error, failure);
+    }
+    step->outcome = STEP_DONE;
+    return NULL;
+}
+
+gpupool_error *device_run_plan(struct device *device, struct plan *plan)
+{
+    gpupool_error *error = NULL;
+    device_unlock(device);
+    for (size_t i = 0; i < plan->count && !error; i++)
+        error = run_step(device->backend, &plan->steps[i]);
+    device_lock(device);
+    books_commit_plan(&device->books, plan);
+    return device_note_error(device, error);
+}
+
+gpupool_error *device_trim(struct device *device, uint64_t idle_since)
+{
+    for (size_t count = TRIMMED_AT_ONCE; count == TRIMMED_AT_ONCE && !has_failed(device);) {
+        struct plan plan;
+        TRY(plan_trim(&device->books.pool, idle_since, TRIMMED_AT_ONCE, &plan));
+        if ((count = plan.count))
+            TRY(device_run_plan(device, &plan));
+    }
+    return NULL;
+}

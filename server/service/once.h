@@ -1,0 +1,13 @@
+/* Makes a call with a request_id take effect once, however often it arrives. */
+#pragma once
+
+#include "server/service/reply.h"
+
+/* True if the handler should go on, and end with once_finish. Otherwise the call is answered here,
+ * now or when the original is. *out is NULL for a call without an id. */
+bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments,
+                struct request **out);
+
+/* Answers the call and its duplicates. It takes the error and the reply. */
+void once_finish(struct rpc_call *call, struct request *request, gpupool_error *error,
+                 struct reply *reply);

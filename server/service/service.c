@@ -1,0 +1,116 @@
+#include "server/service/service.h"
+
+#include <strings.h>
+#include <unistd.h>
+
+#include "common/random.h"
+#include "common/text.h"
+#include "common/units.h"
+#include "server/device/clock.h"
+#include "server/service/check.h"
+
+#define UNARY(rpc) \
+    { \
+        path_##rpc, PB_TYPE(rpc##_request), handle_##rpc, false \
+    }
+
+static const struct rpc_method methods[] = {
+    UNARY(allocate),
+    UNARY(free),
+    UNARY(get_memory_stats),
+    UNARY(renew_leases),
+    {path_write, NULL, handle_write, true},
+    {path_read, PB_TYPE(read_request), handle_read, true},
+    UNARY(fill),
+    UNARY(copy),
+    UNARY(acquire_lease),
+    UNARY(release_lease),
+    UNARY(list_devices),
+    UNARY(get_device_properties),
+    UNARY(list_leases),
+    UNARY(list_allocations),
+    {HEALTH_CHECK_PATH, &grpc__health__v1__health_check_request__descriptor, handle_health_check,
+     false},
+    {HEALTH_WATCH_PATH, &grpc__health__v1__health_check_request__descriptor, handle_health_watch,
+     true},
+};
+
+void service_init(struct service *service)
+{
+    *service = (struct service){.instance_id = random_u64() % (MAX_ID - 1) + 1};
+    (void)gethostname(service->node_name, sizeof service->node_name - 1);
+    uv_mutex_init(&service->requests_lock);
+    uv_mutex_init(&service->health_lock);
+    requests_init(&service->requests);
+}
+
+void service_destroy(struct service *service)
+{
+    while (service->device_count)
+        device_close(service->devices[--service->device_count]);
+    requests_destroy(&service->requests);
+    uv_mutex_destroy(&service->requests_lock);
+    uv_mutex_destroy(&service->health_lock);
+}
+
+struct rpc_server_config service_rpc_config(struct service *service)
+{
+    return (struct rpc_server_config){methods, COUNT_OF(methods), service, lease_clock_now};
+}
+
+void service_tick(struct service *service)
+{
+    uint64_t now = lease_clock_now();
+    uv_mutex_lock(&service->requests_lock);
+    requests_forget(&service->requests, now);
+    uv_mutex_unlock(&service->requests_lock);
+    health_update(service);
+}
+
+void service_begin_stop(struct service *service)
+{
+    service->is_stopping = true;
+    health_update(service);
+}
+
+gpupool_error *service_require_running(const struct service *service)
+{
+    return service->is_stopping ? error_new(STATUS_SHUTTING_DOWN, "the server is shutting down")
+                                : NULL;
+}
+
+gpupool_error *service_select(const struct service *service, const char *name,
+                              struct selection *out)
+{
+    char copy[80];
+    text_copy(copy, sizeof copy, name);
+    const char *wanted = text_trim(copy);
+    if (!*wanted) {
+        *out = (struct selection){0, service->device_count};
+        return NULL;
+    }
+    uint64_t index = UINT64_MAX;
+    parse_u64(wanted, &index);
+    for (size_t i = 0; i < service->device_count; i++) {
+        if (i == index || strcasecmp(wanted, device_uuid(service->devices[i])) == 0) {
+            *out = (struct selection){i, i + 1};
+            return NULL;
+        }
+    }
+    TRY(check_text("the device", name, sizeof copy - 1));
+    return error_new(STATUS_NOT_FOUND,
+                     "there is no device \"%s\"; give a UUID, or an index below %zu", wanted,
+                     service->device_count);
+}
+
+gpupool_error *service_find(const struct service *service, const char *name, struct device **out)
+{
+    struct selection selection = {0};
+    TRY(service_select(service, name, &selection));
+    if (selection.end - selection.first > 1)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "this server has %zu devices; name one by its index or UUID",
+                         service->device_count);
+    *out = service->devices[selection.first];
+    return NULL;
+}

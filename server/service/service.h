@@ -1,0 +1,69 @@
+/* The daemon's RPCs. A handler decodes, validates, calls a device and encodes. */
+#pragma once
+
+#include "common/messages.h"
+#include "common/rpc/server.h"
+#include "server/core/requests.h"
+#include "server/device/device.h"
+
+struct service {
+    struct device *devices[MAX_DEVICES];
+    size_t device_count;
+    struct account account;
+    uint64_t instance_id;
+    char node_name[256];
+    _Atomic bool is_stopping;
+
+    uv_mutex_t requests_lock;
+    struct requests requests;
+
+    uv_mutex_t health_lock;
+    LIST_HEAD(, health_watcher) health_watchers;
+};
+
+/* ---- service.c ---- */
+
+void service_init(struct service *service);
+
+/* Closes the devices. No call may be in progress. */
+void service_destroy(struct service *service);
+
+struct rpc_server_config service_rpc_config(struct service *service);
+
+/* To be called several times a second. It keeps the lease clock going. */
+void service_tick(struct service *service);
+
+/* From now on it takes no new memory, is not ready, and ends its watch streams. */
+void service_begin_stop(struct service *service);
+gpupool_error *service_require_running(const struct service *service);
+
+/* The device that a lease's or an allocation's id belongs to, if it is anyone's. */
+static inline struct device *service_device_of(const struct service *service, uint64_t id)
+{
+    return service->devices[id % service->device_count];
+}
+
+/* Devices by index, from `first` up to but not including `end`. */
+struct selection {
+    size_t first, end;
+};
+
+/* By index or UUID. An empty name selects them all; for `find` it means the only one. */
+gpupool_error *service_select(const struct service *service, const char *name,
+                              struct selection *out);
+gpupool_error *service_find(const struct service *service, const char *name, struct device **out);
+
+static inline char *device_uuid(const struct device *device)
+{
+    return device->backend->properties.uuid;
+}
+
+/* ---- handlers ---- */
+
+#define HANDLER(service, Rpc, rpc) void handle_##rpc(struct rpc_call *call, const void *message);
+RPC_LIST(HANDLER)
+void handle_health_check(struct rpc_call *call, const void *message);
+void handle_health_watch(struct rpc_call *call, const void *message);
+
+/* Tells the health watchers of any change. */
+void health_update(struct service *service);
