@@ -1,0 +1,67 @@
+/* What the commands of gpupool share. */
+#pragma once
+
+#include <gpupool/gpupool.h>
+#include <jansson.h>
+
+#include "client/cli/table.h"
+#include "common/units.h"
+
+enum exit_status { EXIT_OK, EXIT_FAILED, EXIT_USAGE, EXIT_UNREACHED };
+
+struct cli {
+    /* From the command line. */
+    bool json, verify;
+    const char *device;
+    uint64_t lease_id;
+    const char *operand;
+
+    gpupool_client *client;
+    bool has_many_servers;
+
+    /* The result so far. */
+    const char *list_name;
+    struct table table;
+    size_t item_count;
+    json_t *errors;
+    bool has_failed, has_answer, has_silence;
+};
+
+/* ---- output.c ---- */
+
+/* Starts the list that the command prints, as a table or under this key of the JSON object. */
+void output_begin(struct cli *cli, const char *list_name);
+
+/* A table with these headings, after SERVER if there are several. NULL ends them. */
+void output_headings(struct cli *cli, const char *const *headings);
+void output_begin_row(struct cli *cli, const char *server);
+
+/* Takes the item, which starts as output_item gives it. */
+json_t *output_item(const char *server);
+void output_json(struct cli *cli, json_t *item);
+
+/* `server` may be NULL. */
+void output_error(struct cli *cli, const char *server, const gpupool_error *error);
+void output_warning(const char *subject, const char *text);
+
+enum exit_status output_end(struct cli *cli);
+
+void set_text(json_t *object, const char *key, const char *text);
+void set_number(json_t *object, const char *key, uint64_t number);
+
+/* ---- walk.c ---- */
+
+typedef gpupool_error *visit_device(struct cli *cli, const gpupool_server_info *server,
+                                    const gpupool_device_info *device);
+
+/* Visits each device that --device selects, and reports the servers that do not answer. */
+void for_each_device(struct cli *cli, const char *const *headings, visit_device *visit);
+
+/* ---- the commands ---- */
+
+void run_devices(struct cli *cli);
+void run_stats(struct cli *cli);
+void run_health(struct cli *cli);
+void run_leases(struct cli *cli);
+void run_allocations(struct cli *cli);
+void run_replay(struct cli *cli);

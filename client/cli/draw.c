@@ -1,0 +1,68 @@
+#include "client/cli/draw.h"
+
+#include <langinfo.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/units.h"
+
+enum { BAR_COLUMNS = 30, CHART_ROWS = 8 };
+#define REDRAW_INTERVAL (100 * MILLISECOND)
+
+const char *glyph(const char *unicode, const char *ascii)
+{
+    return strcmp(nl_langinfo(CODESET), "UTF-8") == 0 ? unicode : ascii;
+}
+
+void progress_update(struct progress *progress, uint64_t done, uint64_t total, const char *unit)
+{
+    uint64_t now = monotonic_ns();
+    if (now - progress->drawn_at < REDRAW_INTERVAL)
+        return;
+    progress->drawn_at = now;
+    if (!isatty(STDERR_FILENO))
+        return;
+    double share = total ? (double)done / (double)total : 1;
+    (void)fputc('\r', stderr);
+    for (int i = 0; i < BAR_COLUMNS; i++)
+        (void)fputs(i < (int)(share * BAR_COLUMNS) ? glyph("█", "#") : glyph("░", "."), stderr);
+    (void)fprintf(stderr, " %3.0f%%  %s of %s %s", 100 * share, format_count(done).text,
+                  format_count(total).text, unit);
+    (void)fflush(stderr);
+}
+
+void progress_clear(struct progress *progress)
+{
+    if (progress->drawn_at && isatty(STDERR_FILENO)) {
+        (void)fprintf(stderr, "\r%79s\r", "");
+        (void)fflush(stderr);
+    }
+    progress->drawn_at = 0;
+}
+
+void draw_chart(const uint64_t *front, const uint64_t *back, size_t count, const char *front_name,
+                const char *back_name)
+{
+    const char *solid = glyph("█", "#"), *shaded = glyph("░", ".");
+    uint64_t top = 1;
+    for (size_t i = 0; i < count; i++)
+        top = max_u64(top, max_u64(front[i], back[i]));
+
+    for (int row = CHART_ROWS; row > 0; row--) {
+        double level = (double)top * (row - 0.5) / CHART_ROWS;
+        bool has_label = row == CHART_ROWS || row == CHART_ROWS / 2;
+        printf("%9s %s", has_label ? format_size(row == CHART_ROWS ? top : top / 2).text : "",
+               has_label ? glyph("┤", "+") : glyph("│", "|"));
+        for (size_t i = 0; i < count; i++)
+            (void)fputs((double)front[i] >= level  ? solid
+                        : (double)back[i] >= level ? shaded
+                                                   : " ",
+                        stdout);
+        putchar('\n');
+    }
+    printf("%9s %s", "0", glyph("└", "+"));
+    for (size_t i = 0; i < count; i++)
+        (void)fputs(glyph("─", "-"), stdout);
+    printf("\n%11s%s %s  %s %s\n", "", solid, front_name, shaded, back_name);
+}

@@ -1,0 +1,21 @@
+/* Progress bars and charts for the terminal. */
+#pragma once
+
+#include "common/base.h"
+
+/* A bar on stderr, shown only on a terminal. All zero is one that has not been drawn. */
+struct progress {
+    uint64_t drawn_at;
+};
+
+void progress_update(struct progress *progress, uint64_t done, uint64_t total, const char *unit);
+void progress_clear(struct progress *progress);
+
+enum { CHART_COLUMNS = 60 };
+
+/* Two series on stdout, the first drawn in front of the second. */
+void draw_chart(const uint64_t *front, const uint64_t *back, size_t count, const char *front_name,
+                const char *back_name);
+
+/* The first of the two if the terminal takes UTF-8. */
+const char *glyph(const char *unicode, const char *ascii);

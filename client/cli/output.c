@@ -1,0 +1,105 @@
+/* Results go to stdout, as a table or as one JSON object. All else goes to stderr. */
+#include <stdlib.h>
+
+#include "client/cli/cli.h"
+#include "common/text.h"
+
+enum { JSON_STYLE = JSON_ENSURE_ASCII | JSON_REAL_PRECISION(12) };
+
+void output_begin(struct cli *cli, const char *list_name)
+{
+    cli->list_name = list_name;
+    cli->errors = or_exit(json_array());
+    if (cli->json)
+        printf("{\"%s\": [", list_name);
+}
+
+void output_headings(struct cli *cli, const char *const *headings)
+{
+    if (cli->json)
+        return;
+    if (cli->has_many_servers)
+        table_heading(&cli->table, "SERVER");
+    while (*headings)
+        table_heading(&cli->table, *headings++);
+}
+
+void output_begin_row(struct cli *cli, const char *server)
+{
+    cli->item_count++;
+    if (cli->has_many_servers)
+        table_cell(&cli->table, "%s", server);
+}
+
+void set_text(json_t *object, const char *key, const char *text)
+{
+    json_t *value = json_string(text);
+    if (!value) {
+        /* Not UTF-8, like some file names: give it as a terminal would get it. */
+        char *escaped = text_escape(text);
+        value = json_string(or_exit(escaped));
+        free(escaped);
+    }
+    json_object_set_new(object, key, or_exit(value));
+}
+
+void set_number(json_t *object, const char *key, uint64_t number)
+{
+    json_object_set_new(object, key, or_exit(json_integer((json_int_t)number)));
+}
+
+json_t *output_item(const char *server)
+{
+    json_t *item = or_exit(json_object());
+    set_text(item, "server", server);
+    return item;
+}
+
+void output_json(struct cli *cli, json_t *item)
+{
+    (void)fputs(cli->item_count++ ? ",\n  " : "\n  ", stdout);
+    json_dumpf(item, stdout, JSON_STYLE);
+    json_decref(item);
+}
+
+void output_warning(const char *subject, const char *text)
+{
+    (void)fputs("gpupool: ", stderr);
+    if (subject) {
+        text_print_safely(stderr, subject);
+        (void)fputs(": ", stderr);
+    }
+    text_print_safely(stderr, text);
+    (void)fputc('\n', stderr);
+}
+
+void output_error(struct cli *cli, const char *server, const gpupool_error *error)
+{
+    cli->has_failed = true;
+    cli->has_silence |= error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR);
+    output_warning(NULL, gpupool_error_message(error));
+    json_t *item = output_item(server ? server : "");
+    set_text(item, "reason", gpupool_status_name(gpupool_error_status(error)));
+    set_text(item, "message", gpupool_error_message(error));
+    json_array_append_new(cli->errors, item);
+}
+
+enum exit_status output_end(struct cli *cli)
+{
+    if (cli->json) {
+        printf("%s], \"errors\": ", cli->item_count ? "\n" : "");
+        json_dumpf(cli->errors, stdout, JSON_STYLE);
+        puts("}");
+    }
+    table_flush(&cli->table, cli->item_count == 0);
+    if (!cli->json && cli->item_count == 0 && !cli->has_failed)
+        (void)fprintf(stderr, "no %s\n", cli->list_name);
+    json_decref(cli->errors);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        output_warning(NULL, "cannot write the result");
+        return EXIT_FAILED;
+    }
+    if (cli->has_silence && !cli->has_answer)
+        return EXIT_UNREACHED;
+    return cli->has_failed ? EXIT_FAILED : EXIT_OK;
+}

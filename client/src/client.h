@@ -1,0 +1,158 @@
+/* The inside of a client. One mutex guards all that can change, and is never held across a call. */
+#pragma once
+
+#include <gpupool/gpupool.h>
+#include <pthread.h>
+#include <sys/queue.h>
+
+#include "client/src/pointers.h"
+#include "common/limits.h"
+#include "common/messages.h"
+#include "common/rpc/client.h"
+
+/* A thread that starts when it first has work, and waits on the client's mutex. */
+struct background {
+    pthread_t thread;
+    pthread_cond_t wake;
+    bool is_running;
+};
+
+struct server {
+    gpupool_client *client;
+    struct address address;
+    /* Three connections, so that copies hold up neither quick calls nor renewals. */
+    struct rpc_channel *control, *bulk, *renewal;
+    bool has_answered;
+    gpupool_error *last_error; /* Why it last gave no list of devices. */
+
+    LIST_HEAD(, gpupool_lease) leases;
+    struct background keeper;
+    uint64_t keeper_wakes_at;
+
+    STAILQ_HEAD(, chore) chores;
+    size_t undo_count;
+    struct background janitor;
+};
+
+struct known_device {
+    struct server *server;
+    bool is_placeholder; /* It stands for a server that has not answered yet. */
+    gpupool_device_properties properties;
+};
+
+struct gpupool_client {
+    uint64_t timeout, ttl;
+    struct own_labels *labels;
+    struct server *servers;
+    size_t server_count;
+
+    pthread_mutex_t lock;
+    bool is_closing;
+    struct known_device *devices;
+    size_t device_count;
+    struct pointers pointers;
+};
+
+struct gpupool_lease {
+    struct server *server;
+    uint64_t id, instance_id, ttl;
+    uint64_t renewed_at, renew_at;
+    gpupool_error *loss;
+    LIST_HEAD(, block) blocks;
+    LIST_ENTRY(gpupool_lease) in_server;
+};
+
+/* ---- client.c ---- */
+
+/* What every public call starts with: not forked, and `handle` and the other arguments given. */
+gpupool_error *client_enter(const void *handle, bool has_arguments, const char *function);
+#define ENTER(handle, has_arguments) TRY(client_enter(handle, has_arguments, __func__))
+
+static inline void client_lock(gpupool_client *client)
+{
+    pthread_mutex_lock(&client->lock);
+}
+
+static inline void client_unlock(gpupool_client *client)
+{
+    pthread_mutex_unlock(&client->lock);
+}
+
+#define UNARY(rpc, request, timeout) \
+    ((struct rpc_unary){path_##rpc, (request), PB_TYPE(rpc##_response), (timeout)})
+#define CALL(server, rpc, request, out) \
+    rpc_call((server)->control, &UNARY(rpc, request, (server)->client->timeout), out)
+
+/* For a reply that unpacked but cannot be right. */
+gpupool_error *bad_reply(const struct server *server, const char *fault);
+
+struct request_id {
+    char text[33];
+};
+struct request_id request_id_new(void);
+
+/* With the lock held. Starting one that runs wakes it. */
+gpupool_error *background_start(struct background *background, void *(*run)(void *),
+                                void *argument);
+void background_wait(struct background *background, gpupool_client *client, uint64_t until);
+
+/* ---- structs.c: the struct_size rules ---- */
+
+/* Copies the caller's options, which may be NULL, over a zeroed struct of this library's size. */
+gpupool_error *read_options(const void *options, void *out, size_t size);
+gpupool_error *check_result(const void *result);
+void write_result(void *result, const void *value, size_t size);
+
+/* ---- labels.c ---- */
+
+/* The library's own labels, and those of GPUPOOL_LABELS. Freed with free(). */
+gpupool_error *own_labels_new(struct own_labels **out);
+
+struct label_list {
+    size_t count;
+    Gpupool__V1__AcquireLeaseRequest__LabelsEntry entries[MAX_LABELS], *list[MAX_LABELS];
+};
+gpupool_error *labels_merge(const struct own_labels *own, const gpupool_label *given,
+                            size_t given_count, struct label_list *out);
+
+/* ---- devices.c ---- */
+
+/* A device as the wire names it. */
+struct device_name {
+    struct server *server;
+    char text[64];
+};
+gpupool_error *device_resolve(gpupool_client *client, size_t device, struct device_name *out);
+
+/* Whether the ordinal exists. It contacts the servers only if none has been asked yet. */
+gpupool_error *device_require(gpupool_client *client, size_t device);
+
+/* ---- leases.c ---- */
+
+/* Tells the servers that all leases have ended, and marks them lost. The handles stay valid. */
+void leases_end_all(gpupool_client *client, uint64_t timeout);
+
+/* With the lock held. */
+void lease_destroy(gpupool_lease *lease);
+
+/* ---- keeper.c ---- */
+
+/* With the lock held: has the keeper renew a lease that is in the server's list. */
+gpupool_error *keeper_watch(gpupool_lease *lease);
+
+/* Passes on a call's error. For a lost lease it finds out why, and marks the handle. */
+gpupool_error *keeper_explain(struct server *server, const uint64_t *lease_ids, size_t count,
+                              gpupool_error *error);
+
+/* ---- janitor.c ---- */
+
+/* Makes a call that creates or ends something. If the answer does not come, the janitor repeats
+ * the call until it does, and then ends whatever it created. */
+gpupool_error *janitor_call(struct server *server, const struct rpc_unary *call, void *out);
+#define TIDY_CALL(server, rpc, request, out) \
+    janitor_call(server, &UNARY(rpc, request, (server)->client->timeout), out)
+
+/* Ends what a reply says was created. */
+void janitor_undo(struct server *server, const void *request, const void *reply);
+
+void janitor_drop_chores(struct server *server);

@@ -1,0 +1,275 @@
+/* The clika_rt table: one client for the process, and one lease for each device that it uses. */
+#include <gpupool/clika_rt.h>
+#include <stdlib.h>
+
+#include "client/src/client.h"
+#include "common/counters.h"
+#include "common/properties.h"
+#include "common/text.h"
+
+/* A server that is gone must not hold up the process's exit for long. */
+#define EXIT_TIMEOUT SECOND
+
+struct clika_rt_device_properties {
+    gpupool_device_properties all;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static gpupool_client *_Atomic the_client;
+/* By ordinal. A lost lease stays with the client, since its pointers may still be in use. */
+static gpupool_lease **leases;
+static size_t lease_count;
+
+static clika_rt_error *exported(gpupool_error *error)
+{
+    return (clika_rt_error *)error;
+}
+
+/* Other threads may still be calling, so the client is not destroyed. */
+static void release_at_exit(void)
+{
+    if (!rpc_is_forked())
+        leases_end_all(the_client, min_u64(the_client->timeout, EXIT_TIMEOUT));
+}
+
+static gpupool_error *connect_once(void)
+{
+    TRY(rpc_enter());
+    if (the_client)
+        return NULL;
+    pthread_mutex_lock(&lock);
+    gpupool_client *client = NULL;
+    gpupool_error *error = the_client ? NULL : gpupool_connect(NULL, NULL, &client);
+    if (client) {
+        the_client = client;
+        (void)atexit(release_at_exit);
+    }
+    pthread_mutex_unlock(&lock);
+    return error;
+}
+
+/* Runs a call of the library once there is a client. */
+#define CONNECTED(call) \
+    gpupool_error *connect_error = connect_once(); \
+    return exported(connect_error ? connect_error : (call))
+
+/* A handle is the ordinal plus one, so that a zeroed one is refused. */
+static size_t ordinal_of(clika_rt_device device)
+{
+    return (size_t)device - 1;
+}
+
+static gpupool_error *null_output(const char *slot)
+{
+    return error_new(STATUS_INVALID_ARGUMENT, "%s was given NULL for its result", slot);
+}
+
+static clika_rt_status rt_error_status(const clika_rt_error *error)
+{
+    return gpupool_error_status((const gpupool_error *)error);
+}
+
+static const char *rt_error_message(const clika_rt_error *error)
+{
+    return gpupool_error_message((const gpupool_error *)error);
+}
+
+static void rt_error_free(clika_rt_error *error)
+{
+    gpupool_error_free((gpupool_error *)error);
+}
+
+static clika_rt_error *rt_device_count(size_t *out)
+{
+    CONNECTED(gpupool_device_count(the_client, out));
+}
+
+static gpupool_error *device_at(size_t ordinal, clika_rt_device *out)
+{
+    if (!out)
+        return null_output("device_at");
+    TRY(device_require(the_client, ordinal));
+    *out = (clika_rt_device)ordinal + 1;
+    return NULL;
+}
+
+static clika_rt_error *rt_device_at(size_t ordinal, clika_rt_device *out)
+{
+    CONNECTED(device_at(ordinal, out));
+}
+
+static gpupool_error *get_properties(size_t ordinal, clika_rt_device_properties **out)
+{
+    if (!out)
+        return null_output("get_device_properties");
+    gpupool_device_properties all = {.struct_size = sizeof all};
+    TRY(gpupool_get_device_properties(the_client, ordinal, &all));
+    clika_rt_device_properties *properties = malloc(sizeof *properties);
+    if (!properties)
+        return error_no_memory();
+    properties->all = all;
+    *out = properties;
+    return NULL;
+}
+
+static clika_rt_error *rt_get_device_properties(clika_rt_device device,
+                                                clika_rt_device_properties **out)
+{
+    CONNECTED(get_properties(ordinal_of(device), out));
+}
+
+static gpupool_lease *current_lease(size_t ordinal)
+{
+    pthread_mutex_lock(&lock);
+    gpupool_lease *lease = ordinal < lease_count ? leases[ordinal] : NULL;
+    pthread_mutex_unlock(&lock);
+    return lease;
+}
+
+/* Takes a lease in place of `stale`, unless another thread is quicker. No lock is held meanwhile,
+ * so a hung server holds up no other device. */
+static gpupool_error *replace_lease(size_t ordinal, const gpupool_lease *stale)
+{
+    gpupool_lease *fresh = NULL;
+    TRY(gpupool_lease_acquire(the_client, ordinal, NULL, &fresh));
+    pthread_mutex_lock(&lock);
+    gpupool_lease **grown =
+        ordinal < lease_count ? leases : reallocarray(leases, ordinal + 1, sizeof(void *));
+    if (grown) {
+        leases = grown;
+        while (lease_count <= ordinal)
+            leases[lease_count++] = NULL;
+        if (leases[ordinal] == stale) {
+            leases[ordinal] = fresh;
+            fresh = NULL;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    error_free(gpupool_lease_release(fresh));
+    return grown ? NULL : error_no_memory();
+}
+
+static gpupool_error *allocate(size_t ordinal, size_t size, void **out)
+{
+    if (!out)
+        return null_output("allocate");
+    gpupool_lease *lease = current_lease(ordinal);
+    if (lease) {
+        gpupool_error *error = gpupool_alloc(lease, size, NULL, out);
+        if (!error_is(error, STATUS_LEASE_LOST))
+            return error;
+        error_free(error);
+    }
+    TRY(replace_lease(ordinal, lease));
+    return gpupool_alloc(current_lease(ordinal), size, NULL, out);
+}
+
+static clika_rt_error *rt_allocate(clika_rt_device device, size_t size, void **out)
+{
+    CONNECTED(allocate(ordinal_of(device), size, out));
+}
+
+static clika_rt_error *rt_deallocate(void *pointer)
+{
+    CONNECTED(gpupool_free(the_client, pointer));
+}
+
+static clika_rt_error *rt_copy_to_device(void *target, const void *source, size_t size)
+{
+    CONNECTED(gpupool_write(the_client, target, source, size));
+}
+
+static clika_rt_error *rt_copy_to_host(void *target, const void *source, size_t size)
+{
+    CONNECTED(gpupool_read(the_client, target, source, size));
+}
+
+static clika_rt_error *rt_copy_device_to_device(void *target, const void *source, size_t size)
+{
+    CONNECTED(gpupool_copy(the_client, target, source, size));
+}
+
+static clika_rt_error *rt_fill(void *target, uint8_t value, size_t size)
+{
+    CONNECTED(gpupool_fill(the_client, target, value, size));
+}
+
+static gpupool_error *memory_stats(size_t ordinal, clika_rt_memory_stats *to)
+{
+    if (!to)
+        return null_output("memory_stats");
+    gpupool_memory_stats all = {.struct_size = sizeof all}, *from = &all;
+    TRY(gpupool_get_memory_stats(the_client, ordinal, &all));
+    CLIKA_COUNTERS(COUNTER_COPY)
+    return NULL;
+}
+
+static clika_rt_error *rt_memory_stats(clika_rt_device device, clika_rt_memory_stats *out)
+{
+    CONNECTED(memory_stats(ordinal_of(device), out));
+}
+
+static void rt_properties_free(clika_rt_device_properties *p)
+{
+    free(p);
+}
+
+static clika_rt_status give_string(const char *text, char *buf, size_t *len)
+{
+    if (!text || !len)
+        return CLIKA_RT_INVALID_ARGUMENT;
+    size_t room = *len;
+    *len = strlen(text) + 1;
+    if (buf && room)
+        text_copy(buf, min_u64(room, *len), text);
+    return buf && room < *len ? CLIKA_RT_BUFFER_TOO_SMALL : CLIKA_RT_OK;
+}
+
+#define TEXT_GETTER(name, bytes) \
+    static clika_rt_status get_##name(const clika_rt_device_properties *p, char *buf, size_t *len) \
+    { \
+        return give_string(p ? p->all.name : NULL, buf, len); \
+    }
+#define NUMBER_GETTER(name, type) \
+    static type get_##name(const clika_rt_device_properties *p) \
+    { \
+        return p ? (type)p->all.name : 0; \
+    }
+#define FLAG_GETTER(name) NUMBER_GETTER(name, uint8_t)
+
+TEXT_PROPERTIES(TEXT_GETTER)
+TEXT_GETTER(server, 0)
+NUMBER_PROPERTIES(NUMBER_GETTER)
+NUMBER_GETTER(kind, clika_rt_device_kind)
+FLAG_PROPERTIES(FLAG_GETTER)
+
+#define PROPERTY_SLOT(name, ...) .device_properties_##name = get_##name,
+
+/* clang-format off */
+static const clika_rt_api table = {
+    .error_status = rt_error_status,
+    .error_message = rt_error_message,
+    .error_free = rt_error_free,
+    .device_count = rt_device_count,
+    .device_at = rt_device_at,
+    .get_device_properties = rt_get_device_properties,
+    .allocate = rt_allocate,
+    .deallocate = rt_deallocate,
+    .copy_to_device = rt_copy_to_device,
+    .copy_to_host = rt_copy_to_host,
+    .memory_stats = rt_memory_stats,
+    .copy_device_to_device = rt_copy_device_to_device,
+    .fill = rt_fill,
+    .device_properties_free = rt_properties_free,
+    .device_properties_kind = get_kind,
+    .device_properties_server = get_server,
+    TEXT_PROPERTIES(PROPERTY_SLOT)
+    NUMBER_PROPERTIES(PROPERTY_SLOT)
+    FLAG_PROPERTIES(PROPERTY_SLOT)
+};
+/* clang-format on */
+
+const clika_rt_api *gpupool_clika_rt_api(uint32_t version)
+{
+    return version <= CLIKA_RT_API_VERSION ? &table : NULL;
+}

@@ -1,0 +1,358 @@
+/* Device ordinals, properties and statistics. */
+#include <stdlib.h>
+#include <strings.h>
+
+#include "client/src/client.h"
+#include "common/counters.h"
+#include "common/properties.h"
+#include "common/text.h"
+#include "common/units.h"
+
+static void decode_properties(const struct server *server, const PbDeviceProperties *from,
+                              gpupool_device_properties *to)
+{
+#define COPY_TEXT(name, bytes) text_copy(to->name, sizeof to->name, from->name);
+#define COPY_NUMBER(name, type) to->name = from->name;
+#define COPY_FLAG(name) to->name = from->name != 0;
+    *to = (gpupool_device_properties){
+        .struct_size = sizeof *to, .index = from->index, .kind = (gpupool_device_kind)from->kind};
+    text_copy(to->server, sizeof to->server, server->address.text);
+    TEXT_PROPERTIES(COPY_TEXT)
+    NUMBER_PROPERTIES(COPY_NUMBER)
+    FLAG_PROPERTIES(COPY_FLAG)
+}
+
+static void decode_stats(const PbMemoryStats *from, gpupool_memory_stats *to)
+{
+    *to = (gpupool_memory_stats){.struct_size = sizeof *to,
+                                 .sampled_at_ns = (int64_t)PB_NANOSECONDS(from->sampled_at)};
+    DEVICE_COUNTERS(COUNTER_COPY)
+}
+
+/* One server's answer to ListDevices. */
+struct answer {
+    struct server *server;
+    struct rpc_stream *call;
+    gpupool_error *error;
+    PbListDevicesResponse *reply;
+};
+
+struct survey {
+    struct answer *answers;
+    size_t count;
+};
+
+static void survey_destroy(struct survey *survey)
+{
+    for (size_t i = 0; i < survey->count; i++) {
+        error_free(survey->answers[i].error);
+        wire_free(survey->answers[i].reply);
+    }
+    free(survey->answers);
+}
+
+/* The ordinal of a server's device, or the count if it has none. A device that had no UUID, like
+ * a placeholder, passes its ordinal on to whatever now has its index. */
+static size_t ordinal_of(const gpupool_client *client, const struct server *server,
+                         const char *uuid, uint32_t index)
+{
+    size_t heir = client->device_count;
+    for (size_t i = 0; i < client->device_count; i++) {
+        const gpupool_device_properties *known = &client->devices[i].properties;
+        if (client->devices[i].server != server)
+            continue;
+        if (*uuid && strncmp(known->uuid, uuid, sizeof known->uuid - 1) == 0)
+            return i;
+        if (!known->uuid[0] && known->index == index)
+            heir = i;
+    }
+    return heir;
+}
+
+/* There is room in the list for all that the answer can add. */
+static void learn(gpupool_client *client, const struct answer *answer)
+{
+    struct server *server = answer->server;
+    for (size_t i = 0; !answer->error && i < answer->reply->n_devices; i++) {
+        const PbDeviceProperties *properties = answer->reply->devices[i]->properties;
+        size_t ordinal = ordinal_of(client, server, properties->uuid, properties->index);
+        client->device_count += ordinal == client->device_count;
+        client->devices[ordinal] = (struct known_device){.server = server};
+        decode_properties(server, properties, &client->devices[ordinal].properties);
+    }
+    if (answer->error && !server->has_answered && !server->last_error) {
+        struct known_device *device = &client->devices[client->device_count++];
+        *device = (struct known_device){.server = server, .is_placeholder = true};
+        text_copy(device->properties.server, sizeof device->properties.server,
+                  server->address.text);
+    }
+    server->has_answered |= !answer->error;
+    error_free(server->last_error);
+    server->last_error = answer->error ? error_copy(answer->error) : NULL;
+}
+
+static gpupool_error *check_answer(const struct answer *answer)
+{
+    for (size_t i = 0; i < answer->reply->n_devices; i++)
+        if (!answer->reply->devices[i]->properties || !answer->reply->devices[i]->stats)
+            return bad_reply(answer->server, "has an incomplete device");
+    return answer->reply->n_devices ? NULL : bad_reply(answer->server, "lists no device");
+}
+
+/* Asks servers at once, so that hung ones cost one timeout in all, and numbers what is new: one
+ * server, or those that have never answered, or all. */
+static gpupool_error *take_survey(gpupool_client *client, const struct server *only,
+                                  bool only_silent, struct survey *out)
+{
+    PbListDevicesRequest request = pb_list_devices_request();
+    struct rpc_unary call = UNARY(list_devices, &request, client->timeout);
+    *out = (struct survey){calloc(client->server_count, sizeof *out->answers), 0};
+    if (!out->answers)
+        return error_no_memory();
+    client_lock(client);
+    for (struct server *server = client->servers; server < client->servers + client->server_count;
+         server++)
+        if (only ? server == only : !(only_silent && server->has_answered))
+            out->answers[out->count++].server = server;
+    client_unlock(client);
+
+    size_t most_new = 0;
+    for (size_t i = 0; i < out->count; i++)
+        out->answers[i].call = rpc_call_begin(out->answers[i].server->control, &call);
+    for (struct answer *answer = out->answers; answer < out->answers + out->count; answer++) {
+        if (!(answer->error = rpc_call_end(answer->call, &call, &answer->reply)))
+            answer->error = check_answer(answer);
+        most_new += answer->error ? 1 : answer->reply->n_devices;
+    }
+
+    client_lock(client);
+    struct known_device *devices =
+        reallocarray(client->devices, client->device_count + most_new + 1, sizeof *devices);
+    if (devices)
+        client->devices = devices;
+    for (size_t i = 0; devices && i < out->count; i++)
+        learn(client, &out->answers[i]);
+    client_unlock(client);
+    return devices ? NULL : error_no_memory();
+}
+
+static gpupool_error *refresh(gpupool_client *client, const struct server *only)
+{
+    struct survey survey;
+    gpupool_error *error = take_survey(client, only, true, &survey);
+    survey_destroy(&survey);
+    return error;
+}
+
+static size_t known_count(gpupool_client *client)
+{
+    client_lock(client);
+    size_t count = client->device_count;
+    client_unlock(client);
+    return count;
+}
+
+gpupool_error *device_require(gpupool_client *client, size_t device)
+{
+    if (known_count(client) == 0)
+        TRY(refresh(client, NULL));
+    size_t count = known_count(client);
+    if (device >= count)
+        return error_new(STATUS_NOT_FOUND, "there is no such device; this client knows %zu", count);
+    return NULL;
+}
+
+/* What is known of a device. If its server has still not answered, that is the error. */
+static gpupool_error *look_up(gpupool_client *client, size_t ordinal, struct known_device *out)
+{
+    bool has_asked = known_count(client) == 0;
+    *out = (struct known_device){0};
+    TRY(device_require(client, ordinal));
+    for (;; has_asked = true) {
+        client_lock(client);
+        *out = client->devices[ordinal];
+        gpupool_error *error = out->is_placeholder && has_asked && out->server->last_error
+                                   ? error_copy(out->server->last_error)
+                                   : NULL;
+        client_unlock(client);
+        if (!out->is_placeholder || has_asked)
+            return error;
+        TRY(refresh(client, out->server));
+    }
+}
+
+static struct device_name name_of(const struct known_device *device)
+{
+    struct device_name name = {.server = device->server};
+    if (device->properties.uuid[0])
+        text_copy(name.text, sizeof name.text, device->properties.uuid);
+    else
+        (void)snprintf(name.text, sizeof name.text, "%u", device->properties.index);
+    return name;
+}
+
+gpupool_error *device_resolve(gpupool_client *client, size_t device, struct device_name *out)
+{
+    struct known_device known;
+    TRY(look_up(client, device, &known));
+    *out = name_of(&known);
+    return NULL;
+}
+
+gpupool_error *gpupool_device_count(gpupool_client *client, size_t *out)
+{
+    ENTER(client, out);
+    TRY(refresh(client, NULL));
+    *out = known_count(client);
+    return NULL;
+}
+
+/* With the lock held. */
+static gpupool_error *find_known(gpupool_client *client, const char *name, size_t *out)
+{
+    uint64_t index = UINT64_MAX;
+    if (parse_u64(name, &index) && client->server_count > 1)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "with several servers, name a device by its UUID");
+    for (size_t i = client->device_count; i-- > 0;) {
+        const struct known_device *device = &client->devices[i];
+        if (!device->is_placeholder &&
+            (device->properties.index == index ||
+             (*name && strcasecmp(device->properties.uuid, name) == 0))) {
+            *out = i;
+            return NULL;
+        }
+    }
+    for (size_t i = 0; i < client->server_count; i++)
+        if (!client->servers[i].has_answered && client->servers[i].last_error)
+            return error_copy(client->servers[i].last_error);
+    return error_new(STATUS_NOT_FOUND, "there is no device \"%s\"", name);
+}
+
+gpupool_error *gpupool_device_find(gpupool_client *client, const char *uuid_or_index, size_t *out)
+{
+    ENTER(client, uuid_or_index && out);
+    char name[80];
+    text_copy(name, sizeof name, uuid_or_index);
+    for (bool has_asked = false;; has_asked = true) {
+        client_lock(client);
+        gpupool_error *error = find_known(client, text_trim(name), out);
+        client_unlock(client);
+        if (!error || has_asked || error_is(error, STATUS_INVALID_ARGUMENT))
+            return error;
+        error_free(error);
+        TRY(refresh(client, NULL));
+    }
+}
+
+static gpupool_error *fetch_properties(struct known_device *device)
+{
+    struct device_name name = name_of(device);
+    PbGetDevicePropertiesRequest request = pb_get_device_properties_request();
+    PbGetDevicePropertiesResponse *reply = NULL;
+    request.device = name.text;
+    TRY(CALL(device->server, get_device_properties, &request, &reply));
+    gpupool_error *error =
+        reply->properties ? NULL : bad_reply(device->server, "has no properties");
+    if (!error)
+        decode_properties(device->server, reply->properties, &device->properties);
+    wire_free(reply);
+    return error;
+}
+
+gpupool_error *gpupool_get_device_properties(gpupool_client *client, size_t device,
+                                             gpupool_device_properties *out)
+{
+    ENTER(client, out);
+    TRY(check_result(out));
+    struct known_device known;
+    gpupool_error *error = look_up(client, device, &known);
+    if (!known.server)
+        return error;
+    if (error || (error = fetch_properties(&known)))
+        text_copy(known.properties.unavailable_reason, sizeof known.properties.unavailable_reason,
+                  error->message);
+    error_free(error);
+    write_result(out, &known.properties, sizeof known.properties);
+    return NULL;
+}
+
+gpupool_error *gpupool_get_memory_stats(gpupool_client *client, size_t device,
+                                        gpupool_memory_stats *out)
+{
+    ENTER(client, out);
+    TRY(check_result(out));
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    PbGetMemoryStatsRequest request = pb_get_memory_stats_request();
+    PbGetMemoryStatsResponse *reply = NULL;
+    request.device = name.text;
+    TRY(CALL(name.server, get_memory_stats, &request, &reply));
+
+    gpupool_error *error = reply->stats ? NULL : bad_reply(name.server, "has no statistics");
+    if (!error) {
+        gpupool_memory_stats stats;
+        decode_stats(reply->stats, &stats);
+        write_result(out, &stats, sizeof stats);
+    }
+    wire_free(reply);
+    return error;
+}
+
+struct device_view {
+    gpupool_device_info info;
+    gpupool_device_properties properties;
+    gpupool_memory_stats stats;
+};
+
+static gpupool_error *visit_server(gpupool_client *client, const struct answer *answer,
+                                   int (*visit)(const gpupool_server_info *, void *), void *context,
+                                   bool *out_stop)
+{
+    gpupool_server_info info = {.struct_size = sizeof info,
+                                .server = answer->server->address.text,
+                                .error = answer->error,
+                                .node_name = "",
+                                .server_version = ""};
+    size_t count = answer->error ? 0 : answer->reply->n_devices;
+    struct device_view *views = calloc(count + 1, sizeof *views + sizeof(void *));
+    if (!views)
+        return error_no_memory();
+    const gpupool_device_info **list = (void *)&views[count];
+    for (size_t i = 0; i < count; i++) {
+        struct device_view *view = &views[i];
+        decode_properties(answer->server, answer->reply->devices[i]->properties, &view->properties);
+        decode_stats(answer->reply->devices[i]->stats, &view->stats);
+        client_lock(client);
+        size_t ordinal =
+            ordinal_of(client, answer->server, view->properties.uuid, view->properties.index);
+        client_unlock(client);
+        view->info =
+            (gpupool_device_info){sizeof view->info, ordinal, &view->properties, &view->stats};
+        list[i] = &view->info;
+    }
+    if (!answer->error) {
+        info.node_name = answer->reply->node_name;
+        info.server_version = answer->reply->server_version;
+        info.instance_id = answer->reply->instance_id;
+        info.devices = list;
+        info.device_count = count;
+    }
+    *out_stop = visit(&info, context) != 0;
+    free(views);
+    return NULL;
+}
+
+gpupool_error *gpupool_list_servers(gpupool_client *client,
+                                    int (*visit)(const gpupool_server_info *, void *),
+                                    void *context)
+{
+    ENTER(client, visit);
+    struct survey survey;
+    bool stop = false;
+    gpupool_error *error = take_survey(client, NULL, false, &survey);
+    for (size_t i = 0; i < survey.count && !error && !stop; i++)
+        error = visit_server(client, &survey.answers[i], visit, context, &stop);
+    survey_destroy(&survey);
+    return error;
+}

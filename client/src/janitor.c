@@ -1,0 +1,122 @@
+/* Finishes, in the background, the calls whose answer never came, so that they leak nothing. */
+#include <stdlib.h>
+
+#include "client/src/client.h"
+
+#define RETRY_WAIT (250 * MILLISECOND)
+
+/* A program that keeps calling a dead server must not grow without bound. The earliest calls are
+ * the ones that may have arrived, so later ones are dropped. */
+enum { MAX_UNDO_CHORES = 1024 };
+
+struct chore {
+    struct rpc_unary call; /* It owns the request. */
+    STAILQ_ENTRY(chore) in_server;
+};
+
+static bool creates(const struct rpc_unary *call)
+{
+    return call->reply_type == PB_TYPE(allocate_response) ||
+           call->reply_type == PB_TYPE(acquire_lease_response);
+}
+
+static void chore_free(struct chore *chore)
+{
+    if (chore)
+        wire_free((void *)chore->call.request);
+    free(chore);
+}
+
+static void *tidy(void *argument)
+{
+    struct server *server = argument;
+    gpupool_client *client = server->client;
+    client_lock(client);
+    for (uint64_t retry_at = 0; !client->is_closing;) {
+        struct chore *chore = STAILQ_FIRST(&server->chores);
+        if (!chore || monotonic_ns() < retry_at) {
+            background_wait(&server->janitor, client, chore ? retry_at : monotonic_ns() + HOUR);
+            continue;
+        }
+        client_unlock(client);
+        ProtobufCMessage *reply = NULL;
+        gpupool_error *error = rpc_call(server->control, &chore->call, &reply);
+        bool is_done = !error_is_transport(error);
+        if (reply)
+            janitor_undo(server, chore->call.request, reply);
+        wire_free(reply);
+        error_free(error);
+
+        client_lock(client);
+        if (is_done) {
+            STAILQ_REMOVE_HEAD(&server->chores, in_server);
+            server->undo_count -= creates(&chore->call);
+            chore_free(chore);
+        } else {
+            retry_at = monotonic_ns() + RETRY_WAIT;
+        }
+    }
+    client_unlock(client);
+    return NULL;
+}
+
+/* Without host memory the chore is lost, and the memory stays until its lease ends. */
+static void add_chore(struct server *server, const struct rpc_unary *call)
+{
+    struct chore *chore = malloc(sizeof *chore);
+    if (!chore)
+        return;
+    const ProtobufCMessage *request = call->request;
+    struct rpc_buffer packed = rpc_buffer_pack(request);
+    chore->call = *call;
+    chore->call.request = NULL;
+    error_free(rpc_buffer_unpack(&packed, request->descriptor, (void *)&chore->call.request));
+    rpc_buffer_clear(&packed);
+
+    client_lock(server->client);
+    if (chore->call.request && !server->client->is_closing &&
+        (!creates(call) || server->undo_count < MAX_UNDO_CHORES)) {
+        STAILQ_INSERT_TAIL(&server->chores, chore, in_server);
+        server->undo_count += creates(call);
+        error_free(background_start(&server->janitor, tidy, server));
+    } else {
+        chore_free(chore);
+    }
+    client_unlock(server->client);
+}
+
+gpupool_error *janitor_call(struct server *server, const struct rpc_unary *call, void *out)
+{
+    gpupool_error *error = rpc_call(server->control, call, out);
+    if (error_is_transport(error) || error_is(error, STATUS_OUT_OF_HOST_MEMORY))
+        add_chore(server, call);
+    return error;
+}
+
+void janitor_undo(struct server *server, const void *request, const void *reply)
+{
+    const ProtobufCMessageDescriptor *type = ((const ProtobufCMessage *)reply)->descriptor;
+    uint64_t timeout = server->client->timeout;
+    if (type == PB_TYPE(allocate_response)) {
+        const PbAllocateResponse *allocated = reply;
+        uint64_t ids[MAX_BATCH_ITEMS];
+        PbFreeRequest undo = pb_free_request();
+        undo.lease_id = ((const PbAllocateRequest *)request)->lease_id;
+        undo.allocation_ids = ids;
+        undo.n_allocation_ids = min_u64(allocated->n_allocations, MAX_BATCH_ITEMS);
+        for (size_t i = 0; i < undo.n_allocation_ids; i++)
+            ids[i] = allocated->allocations[i]->id;
+        add_chore(server, &UNARY(free, &undo, timeout));
+    } else if (type == PB_TYPE(acquire_lease_response)) {
+        const PbLease *lease = ((const PbAcquireLeaseResponse *)reply)->lease;
+        PbReleaseLeaseRequest undo = pb_release_lease_request();
+        undo.lease_id = lease ? lease->id : 0;
+        add_chore(server, &UNARY(release_lease, &undo, timeout));
+    }
+}
+
+void janitor_drop_chores(struct server *server)
+{
+    for (struct chore *chore; (chore = STAILQ_FIRST(&server->chores)); chore_free(chore))
+        STAILQ_REMOVE_HEAD(&server->chores, in_server);
+}

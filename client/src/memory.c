@@ -1,0 +1,137 @@
+/* Allocating and freeing. */
+#include <stdlib.h>
+
+#include "client/src/client.h"
+
+/* One Allocate call. A size of zero has no spec. */
+struct order {
+    PbAllocateRequest request;
+    struct request_id id;
+    struct item {
+        PbAllocationSpec spec;
+        struct block *block;
+    } items[]; /* The list of specs follows. */
+};
+
+static struct order *order_new(const gpupool_lease *lease, const size_t *sizes, size_t count,
+                               const gpupool_alloc_options *options)
+{
+    struct order *order = malloc(sizeof *order + count * (sizeof(struct item) + sizeof(void *)));
+    if (!order)
+        return NULL;
+    order->id = request_id_new();
+    order->request = pb_allocate_request();
+    order->request.lease_id = lease->id;
+    order->request.request_id = order->id.text;
+    order->request.specs = (void *)&order->items[count];
+    for (size_t i = 0; i < count; i++) {
+        if (sizes[i] == 0)
+            continue;
+        PbAllocationSpec *spec = &order->items[order->request.n_specs].spec;
+        *spec = pb_allocation_spec();
+        spec->size_bytes = sizes[i];
+        spec->alignment = options->alignment;
+        spec->label = (char *)options->label;
+        order->request.specs[order->request.n_specs++] = spec;
+    }
+    return order;
+}
+
+static void drop_block(gpupool_client *client, struct block *block)
+{
+    LIST_REMOVE(block, in_lease);
+    pointers_remove(&client->pointers, block);
+}
+
+/* With the lock held: gives every allocation its pointer, or none. */
+static gpupool_error *add_blocks(gpupool_lease *lease, struct order *order,
+                                 const PbAllocateResponse *reply)
+{
+    gpupool_client *client = lease->server->client;
+    if (reply->n_allocations != order->request.n_specs)
+        return bad_reply(lease->server, "has the wrong number of allocations");
+    for (size_t i = 0; i < reply->n_allocations; i++) {
+        struct item *item = &order->items[i];
+        gpupool_error *error =
+            pointers_add(&client->pointers, item->spec.size_bytes,
+                         max_u64(item->spec.alignment, BLOCK_UNIT_BYTES), &item->block);
+        if (error) {
+            while (i > 0)
+                drop_block(client, order->items[--i].block);
+            return error;
+        }
+        item->block->allocation_id = reply->allocations[i]->id;
+        item->block->lease = lease;
+        LIST_INSERT_HEAD(&lease->blocks, item->block, in_lease);
+    }
+    return NULL;
+}
+
+static gpupool_error *place_order(gpupool_lease *lease, struct order *order)
+{
+    struct server *server = lease->server;
+    PbAllocateResponse *reply = NULL;
+    TRY(gpupool_lease_check(lease));
+    TRY(keeper_explain(server, &lease->id, 1,
+                       TIDY_CALL(server, allocate, &order->request, &reply)));
+    client_lock(server->client);
+    gpupool_error *error = add_blocks(lease, order, reply);
+    client_unlock(server->client);
+    if (error)
+        janitor_undo(server, &order->request, reply);
+    wire_free(reply);
+    return error;
+}
+
+gpupool_error *gpupool_alloc_many(gpupool_lease *lease, const size_t *sizes, size_t count,
+                                  const gpupool_alloc_options *options, void **out)
+{
+    ENTER(lease, count == 0 || (sizes && out));
+    gpupool_alloc_options settings;
+    TRY(read_options(options, &settings, sizeof settings));
+    if (count > MAX_BATCH_ITEMS)
+        return error_new(STATUS_INVALID_ARGUMENT, "a batch of %zu is past the limit of %d", count,
+                         MAX_BATCH_ITEMS);
+    struct order *order = order_new(lease, sizes, count, &settings);
+    if (!order)
+        return error_no_memory();
+    gpupool_error *error = order->request.n_specs ? place_order(lease, order) : NULL;
+    for (size_t i = 0, next = 0; i < count && !error; i++)
+        out[i] = sizes[i] ? block_pointer(order->items[next++].block) : NULL;
+    free(order);
+    return error;
+}
+
+gpupool_error *gpupool_alloc(gpupool_lease *lease, size_t size,
+                             const gpupool_alloc_options *options, void **out)
+{
+    ENTER(lease, out);
+    return gpupool_alloc_many(lease, &size, 1, options, out);
+}
+
+gpupool_error *gpupool_free(gpupool_client *client, void *pointer)
+{
+    ENTER(client, true);
+    if (!pointer)
+        return NULL;
+    client_lock(client);
+    struct block *block = NULL;
+    gpupool_error *error = pointers_require(&client->pointers, pointer, &block);
+    if (!error && pointer != block_pointer(block))
+        error = error_new(STATUS_INVALID_POINTER, "%p is inside the allocation at %p; free that",
+                          pointer, block_pointer(block));
+    if (error) {
+        client_unlock(client);
+        return error;
+    }
+
+    uint64_t id = block->allocation_id;
+    struct server *server = block->lease->loss ? NULL : block->lease->server;
+    PbFreeRequest request = pb_free_request();
+    request.lease_id = block->lease->id;
+    request.allocation_ids = &id;
+    request.n_allocation_ids = 1;
+    drop_block(client, block);
+    client_unlock(client);
+    return server ? TIDY_CALL(server, free, &request, NULL) : NULL;
+}

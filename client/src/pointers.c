@@ -1,0 +1,128 @@
+#include "client/src/pointers.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "common/limits.h"
+#include "common/units.h"
+
+/* Blocks are cut from large regions: a mapping for each would run into vm.max_map_count. */
+#define REGION_BYTES (64 * GIB)
+#define QUARANTINE_BYTES (256 * GIB)
+
+static int compare_blocks(const struct block *a, const struct block *b)
+{
+    return compare_u64(a->addresses->start, b->addresses->start);
+}
+
+TREE_DEFINE(blocks_by_address, block, by_address, compare_blocks)
+
+static void release_oldest(struct pointers *pointers)
+{
+    struct span *oldest = pointers->quarantine[pointers->quarantine_first];
+    pointers->quarantine_first = (pointers->quarantine_first + 1) % QUARANTINE_SPANS;
+    pointers->quarantine_count--;
+    pointers->quarantine_bytes -= oldest->size;
+    ranges_give(&pointers->vacant, oldest);
+}
+
+void pointers_destroy(struct pointers *pointers)
+{
+    while (pointers->quarantine_count)
+        release_oldest(pointers);
+    for (struct span *region = ranges_first(&pointers->regions); region;
+         region = ranges_next(region))
+        munmap((void *)(uintptr_t)region->start, region->size);
+    ranges_clear(&pointers->regions);
+    ranges_clear(&pointers->vacant);
+}
+
+static bool add_region(struct pointers *pointers, uint64_t size)
+{
+    void *base = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (base == MAP_FAILED)
+        return false;
+    struct span *region = span_new((uintptr_t)base, size),
+                *vacant = span_new((uintptr_t)base, size);
+    if (!region || !vacant) {
+        free(region);
+        free(vacant);
+        munmap(base, size);
+        return false;
+    }
+    ranges_give(&pointers->regions, region);
+    ranges_give(&pointers->vacant, vacant);
+    return true;
+}
+
+static struct span *find_addresses(struct pointers *pointers, uint64_t size, uint64_t alignment)
+{
+    struct span *hole = ranges_best_fit(&pointers->vacant, size, alignment);
+    if (hole)
+        return hole;
+    /* Under ulimit -v, take only what is needed, and give up the quarantine before failing. */
+    uint64_t needed = round_up(size + alignment, MAX_ALIGNMENT);
+    if (!add_region(pointers, max_u64(needed, REGION_BYTES)) && !add_region(pointers, needed))
+        while (pointers->quarantine_count)
+            release_oldest(pointers);
+    return ranges_best_fit(&pointers->vacant, size, alignment);
+}
+
+gpupool_error *pointers_add(struct pointers *pointers, uint64_t size, uint64_t alignment,
+                            struct block **out)
+{
+    /* The extra byte keeps one past a block's end from being the next block. */
+    uint64_t span_bytes = round_up(size + 1, BLOCK_UNIT_BYTES);
+    struct span *hole = find_addresses(pointers, span_bytes, alignment);
+    if (!hole)
+        return error_new(STATUS_OUT_OF_HOST_MEMORY,
+                         "this process has no addresses left for a device pointer of %s; check "
+                         "ulimit -v",
+                         format_size(size).text);
+    struct block *block = calloc(1, sizeof *block);
+    if (block)
+        block->addresses =
+            ranges_take(&pointers->vacant, hole, round_up(hole->start, alignment), span_bytes);
+    if (!block || !block->addresses) {
+        free(block);
+        return error_no_memory();
+    }
+    block->size_bytes = size;
+    RB_INSERT(blocks_by_address, &pointers->blocks, block);
+    *out = block;
+    return NULL;
+}
+
+void pointers_remove(struct pointers *pointers, struct block *block)
+{
+    RB_REMOVE(blocks_by_address, &pointers->blocks, block);
+    while (pointers->quarantine_count == QUARANTINE_SPANS ||
+           pointers->quarantine_bytes > QUARANTINE_BYTES)
+        release_oldest(pointers);
+    size_t last = (pointers->quarantine_first + pointers->quarantine_count++) % QUARANTINE_SPANS;
+    pointers->quarantine[last] = block->addresses;
+    pointers->quarantine_bytes += block->addresses->size;
+    free(block);
+}
+
+gpupool_error *pointers_require(const struct pointers *pointers, const void *address,
+                                struct block **out)
+{
+    struct span span = {.start = (uintptr_t)address};
+    struct block key = {.addresses = &span};
+    struct block *block = blocks_by_address_floor(&pointers->blocks, &key);
+    if (block && span.start < span_end(block->addresses)) {
+        *out = block;
+        return NULL;
+    }
+    if (pointers_cover(pointers, address))
+        return error_new(
+            STATUS_INVALID_POINTER,
+            "%p is in no live allocation: was it freed already, or its lease released?", address);
+    return error_new(STATUS_INVALID_POINTER, "%p is not a device pointer of this client", address);
+}
+
+bool pointers_cover(const struct pointers *pointers, const void *address)
+{
+    return ranges_find(&pointers->regions, (uintptr_t)address) != NULL;
+}
