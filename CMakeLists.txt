@@ -1,0 +1,45 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS client/include/gpupool/gpupool.h version_line REGEX "#define GPUPOOL_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(gpupool VERSION ${version} DESCRIPTION "Leased GPU memory over gRPC" LANGUAGES C)
+
+option(GPUPOOL_BUILD_TESTS "Build the examples, the tests and the fake CUDA driver" ON)
+option(GPUPOOL_CHECK_INVARIANTS "Have the daemon recount its books as it runs" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+include(GNUInstallDirs)
+include(cmake/Dependencies.cmake)
+include(cmake/Protos.cmake)
+
+# What all of the project's own code is compiled with.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(settings INTERFACE _GNU_SOURCE PROJECT_VERSION="${PROJECT_VERSION}")
+target_compile_options(settings INTERFACE
+  -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes -fstack-protector-strong)
+target_link_libraries(settings INTERFACE Threads::Threads)
+
+# The C files directly in a folder.
+function(sources_in variable folder)
+  file(GLOB files CONFIGURE_DEPENDS ${folder}/*.c)
+  set(${variable} ${files} PARENT_SCOPE)
+endfunction()
+
+add_subdirectory(common)
+add_subdirectory(server)
+add_subdirectory(client)
+if(GPUPOOL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,5 @@
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+foreach(name hold two_servers)
+  add_executable(${name} ${name}.c)
+  target_link_libraries(${name} PRIVATE gpupool settings)
+endforeach()

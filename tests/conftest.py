@@ -1,0 +1,91 @@
+"""Daemons for the tests. GPUPOOL_TEST_BACKENDS picks among host, fake and gpu (real hardware)."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.paths import GIB  # noqa: E402
+from support.processes import Daemon, fake_driver  # noqa: E402
+
+BACKENDS = os.environ.get("GPUPOOL_TEST_BACKENDS", "host,fake").split(",")
+
+
+@pytest.fixture
+def folder():
+    """Short enough for a socket's path, which pytest's own folders are not."""
+    with tempfile.TemporaryDirectory(prefix="gp-", dir="/tmp") as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def launch(folder):
+    """Starts daemons with the given flags and environment, and checks that each ends cleanly."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*flags, **settings):
+            daemon = Daemon(Path(tempfile.mkdtemp(dir=folder)), flags, settings)
+            stack.callback(daemon.stop)
+            return daemon.start()
+
+        yield start
+
+
+@pytest.fixture
+def host(launch):
+    return launch("--backend", "host", "--host-memory", "1GiB")
+
+
+@pytest.fixture
+def fake(launch):
+    """Starts daemons on the fake driver."""
+    return lambda devices, *flags, **settings: launch(*flags, **fake_driver(devices, **settings))
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def cuda_settings(backend):
+    """The environment in which a process sees one GPU."""
+    if backend == "gpu":
+        return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    return fake_driver("h100")
+
+
+FREE_BYTES = {}
+
+
+@pytest.fixture
+def start(backend, launch, cuda_settings):
+    """Starts a daemon with one device that has `size` bytes to give, or with None plenty."""
+
+    def start(size, *flags):
+        if backend == "host":
+            return launch("--backend", "host", "--host-memory", size or 64 * GIB, *flags)
+        if backend not in FREE_BYTES:
+            probe = launch("--backend", "cuda", **cuda_settings)
+            FREE_BYTES[backend] = probe.api.stats().device_free_bytes
+            probe.stop()
+        headroom = FREE_BYTES[backend] - size if size else GIB
+        if headroom < GIB // 2:
+            pytest.skip("the GPU is too small")
+        return launch("--backend", "cuda", "--headroom", headroom, *flags, **cuda_settings)
+
+    return start
+
+
+@pytest.fixture
+def daemon(start):
+    return start(GIB)
+
+
+@pytest.fixture
+def api(daemon):
+    return daemon.api

@@ -1,0 +1,264 @@
+/* Start-up, devices and contexts. */
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/text.h"
+#include "common/units.h"
+#include "tests/fake_cuda/fake.h"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic pid_t initialised_in;
+static CUresult sticky;
+static const char *function_in_progress;
+static struct CUctx_st contexts[MAX_GPUS];
+static int visible_count;
+static _Thread_local struct CUctx_st *current;
+
+static bool is_forked(void)
+{
+    return initialised_in && initialised_in != getpid();
+}
+
+void *must_allocate(size_t size)
+{
+    void *block = calloc(1, size);
+    if (!block)
+        abort();
+    return block;
+}
+
+CUresult violation(CUresult code, const char *format, ...)
+{
+    char text[256];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    machine_report("violation in %s: %s", function_in_progress, text);
+    return code;
+}
+
+CUresult become_sticky(CUresult code)
+{
+    return sticky = sticky ? sticky : code;
+}
+
+static CUresult admit(enum needs needs, CUresult injected)
+{
+    if (machine_has_mode("stub"))
+        return CUDA_ERROR_STUB_LIBRARY;
+    if (sticky)
+        return sticky;
+    if (injected)
+        return injected >= 700 && injected <= 719 ? become_sticky(injected) : injected;
+    if (needs != NEEDS_NOTHING && !initialised_in)
+        return violation(CUDA_ERROR_NOT_INITIALIZED, "cuInit has not succeeded");
+    if (needs == NEEDS_CONTEXT && (!current || current->retain_count == 0))
+        return violation(CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context");
+    return CUDA_SUCCESS;
+}
+
+struct entry fake_enter(const char *function, enum needs needs)
+{
+    /* A child may have inherited the lock taken. */
+    if (is_forked())
+        return (struct entry){CUDA_ERROR_NOT_INITIALIZED};
+    CUresult injected = (CUresult)faults_inject(function);
+    pthread_mutex_lock(&lock);
+    function_in_progress = function;
+    return (struct entry){admit(needs, injected)};
+}
+
+void fake_leave(struct entry *entry)
+{
+    (void)entry;
+    if (!is_forked())
+        pthread_mutex_unlock(&lock);
+}
+
+struct CUctx_st *current_context(void)
+{
+    return current;
+}
+
+struct CUctx_st *context_of(int ordinal)
+{
+    return ordinal >= 0 && ordinal < visible_count ? &contexts[ordinal] : NULL;
+}
+
+static int find_visible(const char *name)
+{
+    uint64_t number;
+    if (parse_u64(name, &number))
+        return number < (uint64_t)machine_gpu_count() ? (int)number : -1;
+    for (int gpu = 0; gpu < machine_gpu_count(); gpu++)
+        if (strncmp(machine_gpu(gpu)->uuid_text, name, strlen(name)) == 0)
+            return gpu;
+    return -1;
+}
+
+/* As on hardware, the list ends at its first entry that names no GPU. */
+static void choose_visible(void)
+{
+    const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
+    char text[1024], *list = text;
+    text_copy(text, sizeof text, wanted ? wanted : "");
+    for (char *item; visible_count < machine_gpu_count(); visible_count++) {
+        int gpu = !wanted                          ? visible_count
+                  : (item = text_next_item(&list)) ? find_visible(item)
+                                                   : -1;
+        if (gpu < 0)
+            break;
+        contexts[visible_count].gpu = gpu;
+    }
+}
+
+CUresult cuInit(unsigned int flags)
+{
+    ENTER(NEEDS_NOTHING);
+    REQUIRE(flags == 0, "flags must be 0");
+    if (!initialised_in && !machine_has_mode("no-device"))
+        choose_visible();
+    if (visible_count == 0)
+        return CUDA_ERROR_NO_DEVICE;
+    initialised_in = getpid();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDriverGetVersion(int *version)
+{
+    ENTER(NEEDS_NOTHING);
+    *version = machine_has_mode("old-driver") ? 11080 : 13000;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count)
+{
+    ENTER(NEEDS_INIT);
+    *count = visible_count;
+    return CUDA_SUCCESS;
+}
+
+#define ENTER_DEVICE(ordinal) \
+    ENTER(NEEDS_INIT); \
+    struct CUctx_st *context = context_of(ordinal); \
+    if (!context) \
+        return violation(CUDA_ERROR_INVALID_DEVICE, "there is no device %d", ordinal); \
+    __attribute__((unused)) const struct fake_gpu *gpu = machine_gpu(context->gpu)
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    ENTER_DEVICE(ordinal);
+    *device = ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char *name, int length, CUdevice device)
+{
+    ENTER_DEVICE(device);
+    REQUIRE(length > 0, "the buffer is empty");
+    text_copy(name, (size_t)length, gpu->name);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
+{
+    ENTER_DEVICE(device);
+    memcpy(uuid->bytes, gpu->uuid, sizeof gpu->uuid);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device)
+{
+    ENTER_DEVICE(device);
+    *bytes = gpu->model.total_bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    ENTER_DEVICE(device);
+    const struct {
+        CUdevice_attribute attribute;
+        int value;
+    } known[] = {
+        {CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 1024},
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, 49152},
+        {CU_DEVICE_ATTRIBUTE_WARP_SIZE, 32},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->model.sm_count},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->model.major},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->model.minor},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE,
+         machine_has_mode("prohibited") ? CU_COMPUTEMODE_PROHIBITED : 0},
+        {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1},
+        {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, !machine_has_mode("no-vmm")},
+    };
+    for (size_t i = 0; i < COUNT_OF(known); i++) {
+        if (known[i].attribute == attribute) {
+            *value = known[i].value;
+            return CUDA_SUCCESS;
+        }
+    }
+    return violation(CUDA_ERROR_INVALID_VALUE, "the fake has no attribute %d", attribute);
+}
+
+CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice device, unsigned int flags)
+{
+    ENTER_DEVICE(device);
+    REQUIRE((flags & ~(unsigned)CU_CTX_SCHED_MASK) == 0, "unknown flags");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device)
+{
+    ENTER_DEVICE(device);
+    if (machine_has_mode("prohibited"))
+        return CUDA_ERROR_UNKNOWN;
+    if (context->retain_count == 0 && !ledger_charge(context->gpu, gpu->model.context_bytes, 0))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    context->retain_count++;
+    *out = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
+{
+    ENTER_DEVICE(device);
+    if (context->retain_count == 0)
+        return violation(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+    if (--context->retain_count == 0)
+        ledger_refund(context->gpu, gpu->model.context_bytes);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context)
+{
+    ENTER(NEEDS_INIT);
+    if (context && context->retain_count == 0)
+        return violation(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+    current = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
+{
+    ENTER(NEEDS_CONTEXT);
+    *free_bytes = ledger_free_bytes(current->gpu);
+    *total_bytes = machine_gpu(current->gpu)->model.total_bytes;
+    return CUDA_SUCCESS;
+}
+
+/* After a sticky error nothing can be given back, so nothing counts as leaked. */
+__attribute__((destructor)) static void report_leaks(void)
+{
+    if (!initialised_in || is_forked() || sticky)
+        return;
+    for (int i = 0; i < visible_count; i++)
+        if (contexts[i].retain_count)
+            machine_report("leak: the context of device %d", i);
+    memory_report_leaks();
+    streams_report_leaks();
+}

@@ -1,0 +1,45 @@
+/* The simulated machine that the fake libcuda and the fake NVML both describe. */
+#pragma once
+
+#include "common/base.h"
+#include "common/error.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { MAX_GPUS = 16 };
+
+struct gpu_model {
+    const char *key, *name;
+    int major, minor, sm_count;
+    uint64_t total_bytes, driver_reserved_bytes, bar1_bytes, context_bytes;
+    bool is_mig;
+};
+
+struct fake_gpu {
+    struct gpu_model model;
+    char name[128];
+    uint8_t uuid[16];
+    char uuid_text[48];
+};
+
+/* ---- machine.c: FAKE_CUDA_DEVICES, FAKE_CUDA_MODE and FAKE_CUDA_LABEL ---- */
+
+EXPORT int machine_gpu_count(void);
+EXPORT const struct fake_gpu *machine_gpu(int number);
+EXPORT bool machine_has_mode(const char *mode);
+EXPORT const char *machine_driver_version(void);
+
+/* A misuse, or a fault in the fake's own settings. Tests fail on any "fake_cuda:" line. */
+EXPORT PRINTF_LIKE(1) void machine_report(const char *format, ...);
+
+/* ---- ledger.c: FAKE_CUDA_STATE ---- */
+
+/* Fails if less than `margin_bytes` would be left. */
+EXPORT bool ledger_charge(int gpu, uint64_t bytes, uint64_t margin_bytes);
+EXPORT void ledger_refund(int gpu, uint64_t bytes);
+EXPORT uint64_t ledger_free_bytes(int gpu);
+
+/* ---- faults.c: FAKE_CUDA_FAULTS ---- */
+
+/* Counts a call, waits if told to, and gives the code that it must fail with, or 0. */
+EXPORT int faults_inject(const char *function);

@@ -1,0 +1,30 @@
+/* Names that a real driver exports with another ABI than the header's macros suggest. Resolving
+ * one works, as on hardware, and calling it ends the program. */
+#include <stdlib.h>
+
+#include "tests/fake_cuda/machine.h"
+
+#define TRAPS(X) \
+    X(cuDeviceGetUuid) \
+    X(cuDeviceTotalMem) \
+    X(cuDevicePrimaryCtxRelease) \
+    X(cuDevicePrimaryCtxSetFlags) \
+    X(cuCtxSynchronize_v2) \
+    X(cuCtxPushCurrent) \
+    X(cuCtxPopCurrent) \
+    X(cuMemGetInfo) \
+    X(cuMemAlloc) \
+    X(cuMemFree) \
+    X(cuMemcpyHtoDAsync) \
+    X(cuMemcpyDtoHAsync) \
+    X(cuMemcpyDtoDAsync) \
+    X(cuStreamDestroy)
+
+#define TRAP(name) \
+    EXPORT void name(void); \
+    void name(void) \
+    { \
+        machine_report("violation: %s is the wrong version of that call", #name); \
+        abort(); \
+    }
+TRAPS(TRAP)

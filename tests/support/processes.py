@@ -1,0 +1,141 @@
+"""The daemon, the CLI and the scenarios, as a test runs them."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+from support.paths import BUILD, CLI, DAEMON, FAKE_CUDA
+from support.wire import Api
+
+
+def wait_until(condition, what="the condition", timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def environment(**settings):
+    """Without the settings that whoever runs the tests has for their own servers."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("GPUPOOL_", "FAKE_CUDA_"))}
+    return kept | {key: str(value) for key, value in settings.items()}
+
+
+def fake_driver(devices, **settings):
+    """The environment that puts a process on the fake driver."""
+    visible = ",".join(str(i) for i in range(len(devices.split(","))))
+    return {
+        "LD_LIBRARY_PATH": FAKE_CUDA,
+        "FAKE_CUDA_DEVICES": devices,
+        "CUDA_VISIBLE_DEVICES": visible,
+    } | settings
+
+
+def run(*command, timeout=300, stdin_text=None, **settings):
+    return subprocess.run(
+        [str(word) for word in command],
+        env=environment(**settings),
+        input=stdin_text,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def pause(process):
+    """Returns once every thread has stopped."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+
+
+class Daemon:
+    def __init__(self, folder: Path, flags, settings):
+        self.folder = folder
+        self.address = f"unix:{folder}/sock"
+        self.command = [str(word) for word in (DAEMON, "--listen", self.address, *flags)]
+        self.settings = settings
+        self.process = self.api = None
+
+    def start(self):
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                self.command, env=environment(**self.settings), stderr=log
+            )
+        wait_until(lambda: "is ready" in self.log or self.process.poll() is not None, "the daemon")
+        assert self.process.poll() is None, self.log
+        self.api = Api(self.address)
+        return self
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    @property
+    def tcp_address(self):
+        return re.search(r"listening on (127[\d.:]+)", self.log)[1]
+
+    def kill(self):
+        self.api.channel.close()
+        self.process.kill()
+        self.process.wait()
+
+    def stop(self, allow_leaks=False):
+        """A clean end: status 0, so no sanitizer report, and no complaint from the fake."""
+        if self.process is None or self.process.returncode is not None:
+            return
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            assert self.process.wait(timeout=60) == 0, self.log
+        finally:
+            self.kill()
+        assert "fake_cuda: violation" not in self.log, self.log
+        assert allow_leaks or "fake_cuda:" not in self.log, self.log
+
+    def cli(self, *words, **settings):
+        return run(CLI, *words, GPUPOOL_SERVERS=self.address, **settings)
+
+    def json(self, *words):
+        result = self.cli(*words, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+
+def run_scenario(name, daemon, actions=None, **settings):
+    """Runs a scenario of tests/programs. An action gets its process and its output so far."""
+
+    def restart_server(*_):
+        daemon.kill()
+        daemon.start()
+
+    actions = {
+        "pause_server": lambda *_: pause(daemon.process),
+        "resume_server": lambda *_: daemon.process.send_signal(signal.SIGCONT),
+        "kill_server": lambda *_: daemon.kill(),
+        "restart_server": restart_server,
+    } | (actions or {})
+    with subprocess.Popen(
+        [BUILD / "tests/scenarios", name],
+        env=environment(**{"GPUPOOL_SERVERS": daemon.address} | settings),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            printed = []
+            for line in map(str.strip, process.stdout):
+                if "=" in line:
+                    printed.append(line)
+                    continue
+                actions[line](process, printed)
+                print(file=process.stdin, flush=True)
+            # The library never prints.
+            assert (process.stderr.read(), process.wait()) == ("", 0)
+        finally:
+            process.kill()

@@ -1,0 +1,301 @@
+/* The core on one thread, with plans carried out on a driver that only counts. */
+#include "common/limits.h"
+#include "server/core/books.h"
+#include "tests/unit/unit.h"
+
+static struct books books;
+static struct account account;
+static uint64_t driver_free_bytes, last_handle;
+static uint64_t failure_odds; /* One step in this many fails; 0 for none. */
+
+static void open_books(uint64_t total_bytes, uint64_t headroom_bytes)
+{
+    struct books_config config = {total_bytes, headroom_bytes, 2 * MIB, 1,
+                                  3,           next_random,    &account};
+    assert_ok(books_init(&books, &config));
+    books_set_driver_free(&books, driver_free_bytes = total_bytes);
+    failure_odds = 0;
+}
+
+static void check(void)
+{
+    const char *fault = books_check(&books, 0);
+    if (fault)
+        fail_msg("%s", fault);
+    assert_int_equal(books.pool.reserved_bytes + driver_free_bytes, books.config.total_bytes);
+    assert_true(driver_free_bytes >= books.config.headroom_bytes);
+}
+
+static void close_books(void)
+{
+    check();
+    books_destroy(&books);
+    assert_int_equal(account.leases + account.allocations, 0);
+}
+
+static bool run_plan(struct plan *plan)
+{
+    bool succeeded = true;
+    for (struct step *step = plan->steps; step < plan->steps + plan->count && succeeded; step++) {
+        uint64_t size = (step->from ? step->from : step->to)->size;
+        succeeded = !failure_odds || random_below(failure_odds);
+        step->outcome = succeeded
+                            ? STEP_DONE
+                            : (enum step_outcome[]){STEP_NOT_RUN, STEP_STUCK,
+                                                    STEP_DROPPED}[random_below(step->to ? 3 : 2)];
+        if (!step->from && step->outcome != STEP_NOT_RUN) {
+            assert_true(driver_free_bytes >= size + books.config.headroom_bytes);
+            driver_free_bytes -= size;
+            step->handle = ++last_handle;
+        }
+        if (step->outcome == STEP_DROPPED || (step->outcome == STEP_DONE && !step->to))
+            driver_free_bytes += size;
+    }
+    books_commit_plan(&books, plan);
+    return succeeded;
+}
+
+static void settle(void)
+{
+    lease_reclaim(&books, UINT64_MAX);
+    while (books.retired_count)
+        allocation_settle(&books, true);
+}
+
+static struct lease *acquire(uint64_t ttl)
+{
+    struct lease *lease = NULL;
+    assert_ok(lease_acquire(&books, ttl, labels_new(NULL, 0), 0, &lease));
+    assert_int_equal(lease->id % 3, 1);
+    return lease;
+}
+
+/* NULL if it is refused. */
+static struct allocation *allocate_aligned(struct lease *lease, uint64_t size, uint64_t alignment)
+{
+    struct batch batch;
+    struct plan plan;
+    uint64_t id = 0;
+    assert_ok(batch_init(&batch, lease->id, &(struct allocation_spec){size, alignment, ""}, 1));
+    assert_ok(batch_place(&books, &batch));
+    if (!batch.placed) {
+        settle();
+        assert_ok(batch_place(&books, &batch));
+    }
+    if (!batch.placed) {
+        error_free(batch_plan(&books, &batch, &plan));
+        if (plan.count && run_plan(&plan)) {
+            assert_ok(batch_place(&books, &batch));
+            assert_int_equal(batch.placed, 1);
+        }
+    }
+    if (batch.placed)
+        assert_ok(batch_commit(&books, &batch, &id));
+    batch_destroy(&batch);
+    return allocation_find(lease, id);
+}
+
+static struct allocation *allocate(struct lease *lease, uint64_t size)
+{
+    return allocate_aligned(lease, size, BLOCK_UNIT_BYTES);
+}
+
+static struct counters counters(void)
+{
+    struct counters result;
+    books_read_counters(&books, &result);
+    return result;
+}
+
+static size_t trim(uint64_t idle_since)
+{
+    struct plan plan;
+    assert_ok(plan_trim(&books.pool, idle_since, SIZE_MAX, &plan));
+    size_t count = plan.count;
+    run_plan(&plan);
+    return count;
+}
+
+static void check_the_largest_block(struct lease *lease)
+{
+    uint64_t largest = counters().largest_block_bytes;
+    bool tries_more = random_below(2);
+    uint64_t size = tries_more        ? largest + 32 * MIB
+                    : random_below(2) ? largest
+                                      : random_below(largest + 1);
+    struct allocation *block = size ? allocate(lease, size) : NULL;
+    assert_int_equal(block != NULL, size && !tries_more);
+    if (block)
+        allocation_free(&books, block);
+}
+
+static void churn(uint64_t odds)
+{
+    struct allocation *live[150] = {0};
+    uint64_t requested = 0;
+    open_books(1001 * MIB + 12345, 37 * MIB);
+    failure_odds = odds;
+    struct lease *lease = acquire(HOUR);
+    for (int step = 0; step < 1500; step++) {
+        struct allocation **slot = &live[random_below(COUNT_OF(live))];
+        if (*slot) {
+            requested -= (*slot)->size_bytes;
+            dirty_mark(&(*slot)->dirty, (struct interval){0, random_below(2)});
+            allocation_free(&books, *slot);
+            *slot = NULL;
+        } else {
+            uint64_t size = 1 + random_below(UINT64_C(1) << (17 + random_below(12)));
+            uint64_t alignment = BLOCK_UNIT_BYTES << (random_below(4) ? 0 : random_below(14));
+            requested += (*slot = allocate_aligned(lease, size, alignment)) ? size : 0;
+        }
+        if (random_below(100) == 0)
+            trim(UINT64_MAX);
+        if (!odds && random_below(5) == 0)
+            check_the_largest_block(lease);
+        assert_int_equal(counters().requested_bytes, requested);
+        check();
+    }
+    lease_end(&books, lease);
+    settle();
+    failure_odds = 0;
+    trim(UINT64_MAX);
+    assert_int_equal(counters().reserved_bytes, books.pool.spoiled_bytes);
+    assert_int_equal(counters().num_allocs, counters().num_frees);
+    close_books();
+}
+
+TEST(the_books_balance_and_the_largest_block_is_a_promise)
+{
+    for (uint64_t run = 1; run <= 12; run++) {
+        seed = run;
+        churn(0);
+    }
+}
+
+TEST(the_books_balance_when_the_driver_fails)
+{
+    for (uint64_t run = 1; run <= 12; run++) {
+        seed = run;
+        churn(40);
+    }
+}
+
+TEST(the_checker_finds_a_wrong_count)
+{
+    open_books(GIB, 0);
+    struct allocation *block = allocate(acquire(HOUR), 3 * MIB);
+    require(block);
+    uint64_t *figures[] = {&books.usage.active_bytes, &books.pool.reserved_bytes,
+                           &books.pool.out_bytes,     &block->lease->usage.requested_bytes,
+                           &block->block->start,      &books.retired_count};
+    for (size_t i = 0; i < COUNT_OF(figures); i++) {
+        *figures[i] += 256;
+        assert_non_null(books_check(&books, 0));
+        *figures[i] -= 256;
+    }
+    close_books();
+}
+
+TEST(an_expired_lease_stays_ended_and_frees_all)
+{
+    open_books(GIB, 0);
+    struct lease *lease = acquire(2 * SECOND);
+    uint64_t id = lease->id;
+    for (int i = 0; i < 1000; i++)
+        require(allocate(lease, 1000));
+    books_advance(&books, SECOND);
+    lease_renew(&books, lease);
+    books_advance(&books, 3 * SECOND - 1);
+    assert_non_null(lease_find(&books, id));
+    books_advance(&books, 3 * SECOND);
+    books_advance(&books, SECOND);
+    assert_fails(lease_require(&books, id, &lease), LEASE_LOST, "expired");
+
+    assert_int_equal(counters().num_frees, 1000);
+    assert_int_equal(counters().active_bytes, 0);
+    lease_reclaim(&books, 600);
+    assert_int_equal(books.unreclaimed_count, 400);
+    close_books();
+}
+
+TEST(a_batch_does_not_commit_to_a_lease_that_ended_meanwhile)
+{
+    struct batch batch;
+    struct plan plan;
+    uint64_t id;
+    open_books(GIB, 0);
+    assert_ok(batch_init(&batch, acquire(SECOND)->id, &(struct allocation_spec){MIB, 256, ""}, 1));
+    assert_ok(batch_plan(&books, &batch, &plan));
+    run_plan(&plan);
+    assert_ok(batch_place(&books, &batch));
+    books_advance(&books, SECOND);
+    assert_fails(batch_commit(&books, &batch, &id), LEASE_LOST, "no lease");
+    batch_abort(&books, &batch);
+    batch_destroy(&batch);
+    assert_int_equal(counters().num_allocs, 0);
+    close_books();
+}
+
+TEST(dirty_or_pinned_memory_serves_no_hit)
+{
+    open_books(8 * MIB, 0);
+    struct lease *lease = acquire(HOUR);
+    for (uint32_t pins = 0; pins < 2; pins++) {
+        struct allocation *block = allocate(lease, 8 * MIB);
+        struct span *span;
+        require(block);
+        block->pins = pins;
+        dirty_mark(&block->dirty, (struct interval){0, 1 - pins});
+        allocation_free(&books, block);
+        assert_ok(pool_take(&books.pool, 256, 256, true, &span));
+        assert_null(span);
+        assert_int_equal(trim(UINT64_MAX), 0);
+    }
+    allocation_settle(&books, false);
+    assert_null(allocate(lease, 256));
+    assert_int_equal(counters().available_bytes, 0);
+    close_books();
+}
+
+TEST(only_idle_cache_is_trimmed)
+{
+    open_books(GIB, 0);
+    struct lease *lease = acquire(HOUR);
+    struct allocation *early = allocate(lease, 16 * MIB), *late = allocate(lease, 32 * MIB);
+    books_advance(&books, 10 * SECOND);
+    allocation_free(&books, early);
+    books_advance(&books, 20 * SECOND);
+    allocation_free(&books, late);
+    assert_int_equal(trim(9 * SECOND), 0);
+    trim(15 * SECOND);
+    assert_int_equal(counters().reserved_bytes, 32 * MIB);
+    close_books();
+}
+
+TEST(a_roomy_pool_moves_extents_before_it_outgrows_its_peak)
+{
+    open_books(64 * GIB, 0);
+    struct lease *lease = acquire(HOUR);
+    for (uint64_t size = 256 * MIB; size < GIB; size += 64 * MIB) {
+        struct allocation *block = allocate(lease, size);
+        require(block && allocate(lease, 2 * MIB));
+        allocation_free(&books, block);
+    }
+    assert_true(counters().peak_reserved_bytes <= counters().peak_active_bytes / 4 * 5);
+    close_books();
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_books_balance_and_the_largest_block_is_a_promise),
+        cmocka_unit_test(the_books_balance_when_the_driver_fails),
+        cmocka_unit_test(the_checker_finds_a_wrong_count),
+        cmocka_unit_test(an_expired_lease_stays_ended_and_frees_all),
+        cmocka_unit_test(a_batch_does_not_commit_to_a_lease_that_ended_meanwhile),
+        cmocka_unit_test(dirty_or_pinned_memory_serves_no_hit),
+        cmocka_unit_test(only_idle_cache_is_trimmed),
+        cmocka_unit_test(a_roomy_pool_moves_extents_before_it_outgrows_its_peak),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,68 @@
+# Installs what is missing, and says what it installs. Sourced by ./run, in the project's root.
+
+DEPS=$PWD/.deps
+VENV=$DEPS/venv
+
+BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
+    protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
+    libcmocka-dev)
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() { printf 'run: %s\n' "$*" >&2; exit 1; }
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+need_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "Not Debian: make sure that the equivalents of these are installed: $*"
+        return
+    fi
+    local package missing=()
+    for package in "$@"; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} = 0 ] && return
+    say "Installing Debian packages: ${missing[*]}"
+    as_root apt-get update -qq >&2
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_venv() {
+    "$VENV/bin/python" -m pip --version >/dev/null 2>&1 && return
+    need_packages python3-venv ca-certificates
+    say "Making a Python environment in .deps/venv"
+    python3 -m venv --clear "$VENV"
+}
+
+need_python_tools() {
+    need_venv
+    cmp -s requirements-dev.txt "$VENV/requirements.txt" && return
+    say "Installing into .deps/venv:" $(cat requirements-dev.txt)
+    "$VENV/bin/python" -m pip install -q -r requirements-dev.txt >&2
+    cp requirements-dev.txt "$VENV/requirements.txt"
+}
+
+# need_cuda_header HEADER WHEEL. The folders are those that cmake/Dependencies.cmake searches.
+need_cuda_header() {
+    local folder
+    for folder in "${CUDA_HOME:-/usr}" /usr/local/cuda /usr "$DEPS/nvidia/cu13"; do
+        [ -f "$folder/include/$1" ] && return
+    done
+    need_venv
+    say "Taking $1 from NVIDIA's wheel $2, into .deps/nvidia"
+    rm -rf "$DEPS/wheel"
+    "$VENV/bin/python" -m pip install -q --no-deps --target "$DEPS/wheel" "$2" >&2
+    mkdir -p "$DEPS/nvidia/cu13"
+    cp -r "$DEPS/wheel/nvidia/cu13/include" "$DEPS/nvidia/cu13/"
+    rm -rf "$DEPS/wheel"
+}
+
+need_build_tools() {
+    need_packages "${BUILD_PACKAGES[@]}"
+    need_cuda_header cuda.h nvidia-cuda-runtime==13.0.96
+    need_cuda_header nvml.h nvidia-nvml-dev==13.0.87
+}
