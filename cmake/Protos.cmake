@@ -5,7 +5,8 @@ set(descriptor_set ${generated_dir}/gpupool.binpb)
 
 set(proto_names
   google/protobuf/any google/protobuf/duration google/protobuf/timestamp
-  google/rpc/status grpc/health/v1/health)
+  google/rpc/status google/rpc/error_details grpc/health/v1/health
+  grpc/reflection/v1/reflection grpc/reflection/v1alpha/reflection)
 foreach(proto IN LISTS own_protos)
   get_filename_component(name ${proto} NAME_WE)
   list(APPEND proto_names gpupool/v1/${name})
@@ -15,13 +16,19 @@ list(TRANSFORM proto_names PREPEND ${generated_dir}/ OUTPUT_VARIABLE stems)
 list(TRANSFORM stems APPEND .pb-c.c OUTPUT_VARIABLE generated_sources)
 list(TRANSFORM stems APPEND .pb-c.h OUTPUT_VARIABLE generated_headers)
 
+set(protoc ${PROTOC_C} -I${PROJECT_SOURCE_DIR}/proto -I${PROJECT_SOURCE_DIR}/common/rpc
+  -I${GRPC_PROTO_DIR} -I${PROTOBUF_PROTO_DIR} --c_out=${generated_dir})
+file(GLOB error_protos ${PROJECT_SOURCE_DIR}/common/rpc/google/rpc/*.proto)
+# Reflection reads the descriptor set with these messages, which the set itself does not need.
+list(APPEND generated_sources ${generated_dir}/google/protobuf/descriptor.pb-c.c)
+
 file(MAKE_DIRECTORY ${generated_dir})
 add_custom_command(
   OUTPUT ${generated_sources} ${generated_headers} ${descriptor_set}
-  COMMAND ${PROTOC_C} -I${PROJECT_SOURCE_DIR}/proto -I${PROJECT_SOURCE_DIR}/common/rpc
-    -I${GRPC_PROTO_DIR} -I${PROTOBUF_PROTO_DIR} --c_out=${generated_dir}
-    --include_imports --descriptor_set_out=${descriptor_set} ${proto_files}
-  DEPENDS ${own_protos} ${PROJECT_SOURCE_DIR}/common/rpc/google/rpc/status.proto
+  COMMAND ${protoc} google/protobuf/descriptor.proto
+  COMMAND ${protoc} --include_imports --include_source_info --descriptor_set_out=${descriptor_set}
+    ${proto_files}
+  DEPENDS ${own_protos} ${error_protos}
   COMMENT "Compiling the protos")
 
 add_library(messages STATIC ${generated_sources})

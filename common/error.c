@@ -13,12 +13,12 @@ enum { MAX_TEXT_BYTES = 1400 };
 
 static gpupool_error no_memory = {STATUS_OUT_OF_HOST_MEMORY, "out of host memory"};
 
-gpupool_error *error_no_memory(void)
+gpupool_error *(error_no_memory)(void)
 {
     return &no_memory;
 }
 
-gpupool_error *error_new(enum status status, const char *format, ...)
+gpupool_error *(error_new)(enum status status, const char *format, ...)
 {
     char text[MAX_TEXT_BYTES];
     va_list arguments;
@@ -36,7 +36,7 @@ gpupool_error *error_new(enum status status, const char *format, ...)
     return error;
 }
 
-gpupool_error *error_copy(const gpupool_error *error)
+gpupool_error *(error_copy)(const gpupool_error *error)
 {
     return error_new(error->status, "%s", error->message);
 }

@@ -44,6 +44,19 @@ NEVER_NULL PRINTF_LIKE(2) gpupool_error *error_new(enum status status, const cha
 NEVER_NULL gpupool_error *error_copy(const gpupool_error *error);
 NEVER_NULL gpupool_error *error_no_memory(void);
 
+/* clang's analyzer ignores the attribute, and would follow paths that cannot happen. */
+#ifdef __clang_analyzer__
+static inline gpupool_error *error_is_there(gpupool_error *error)
+{
+    if (!error)
+        __builtin_unreachable();
+    return error;
+}
+#define error_new(...) error_is_there(error_new(__VA_ARGS__))
+#define error_copy(error) error_is_there(error_copy(error))
+#define error_no_memory() error_is_there(error_no_memory())
+#endif
+
 /* Takes `error` and gives "CONTEXT: its message". NULL stays NULL. */
 PRINTF_LIKE(2) gpupool_error *error_wrap(gpupool_error *error, const char *format, ...);
 

@@ -104,6 +104,7 @@ struct span *ranges_take(struct ranges *set, struct span *hole, uint64_t start, 
         }
         link_span(set, tail);
     }
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the tree has the tail. */
     if (leaves_head)
         reshape(set, hole, hole->start, start);
     else

@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "common/text.h"
@@ -98,6 +99,7 @@ static gpupool_error *start(struct daemon *daemon)
     for (size_t i = 0; i < daemon->listeners.count; i++)
         log_info("listening on %s", daemon->listeners.items[i].address.text);
     log_info("gpupoold " PROJECT_VERSION " is ready");
+    sd_notify(0, "READY=1");
     return NULL;
 }
 
@@ -112,6 +114,7 @@ static void on_tick(uv_timer_t *timer)
 static void on_stop_signal(uv_signal_t *watcher, int number)
 {
     log_info("stopping on %s", number == SIGTERM ? "SIGTERM" : "SIGINT");
+    sd_notify(0, "STOPPING=1");
     uv_stop(watcher->loop);
 }
 

@@ -11,21 +11,6 @@
 #define DEFAULT_TIMEOUT (10 * SECOND)
 #define MAX_TIMEOUT (24 * HOUR * 365)
 
-gpupool_error *client_enter(const void *handle, bool has_arguments, const char *function)
-{
-    TRY(rpc_enter());
-    if (!handle || !has_arguments)
-        return error_new(STATUS_INVALID_ARGUMENT, "%s was given NULL for an argument that it needs",
-                         function);
-    return NULL;
-}
-
-gpupool_error *bad_reply(const struct server *server, const char *fault)
-{
-    return error_new(STATUS_PROTOCOL_ERROR, "%s: the server's reply %s", server->address.text,
-                     fault);
-}
-
 struct request_id request_id_new(void)
 {
     struct request_id id;

@@ -65,7 +65,15 @@ struct gpupool_lease {
 /* ---- client.c ---- */
 
 /* What every public call starts with: not forked, and `handle` and the other arguments given. */
-gpupool_error *client_enter(const void *handle, bool has_arguments, const char *function);
+static inline gpupool_error *client_enter(const void *handle, bool has_arguments,
+                                          const char *function)
+{
+    TRY(rpc_enter());
+    if (!handle || !has_arguments)
+        return error_new(STATUS_INVALID_ARGUMENT, "%s was given NULL for an argument that it needs",
+                         function);
+    return NULL;
+}
 #define ENTER(handle, has_arguments) TRY(client_enter(handle, has_arguments, __func__))
 
 static inline void client_lock(gpupool_client *client)
@@ -84,7 +92,11 @@ static inline void client_unlock(gpupool_client *client)
     rpc_call((server)->control, &UNARY(rpc, request, (server)->client->timeout), out)
 
 /* For a reply that unpacked but cannot be right. */
-gpupool_error *bad_reply(const struct server *server, const char *fault);
+static inline gpupool_error *bad_reply(const struct server *server, const char *fault)
+{
+    return error_new(STATUS_PROTOCOL_ERROR, "%s: the server's reply %s", server->address.text,
+                     fault);
+}
 
 struct request_id {
     char text[33];

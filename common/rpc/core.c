@@ -5,6 +5,7 @@
 
 #include "common/rpc/wire.h"
 #include "common/text.h"
+#include "google/rpc/error_details.pb-c.h"
 #include "google/rpc/status.pb-c.h"
 
 #define DETAILS_KEY "grpc-status-details-bin"

@@ -33,7 +33,7 @@
         INTEGER_ARG("grpc.http2.ping_timeout_ms", 10000), \
         INTEGER_ARG(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0)
 
-#define TARGET_BYTES (3 * ADDRESS_BYTES)
+#define TARGET_BYTES ((size_t)3 * ADDRESS_BYTES)
 
 /* The address as gRPC reads it, which is as a URI. */
 void core_format_target(const struct address *address, char out[TARGET_BYTES]);

@@ -64,6 +64,7 @@ static inline char *device_uuid(const struct device *device)
 RPC_LIST(HANDLER)
 void handle_health_check(struct rpc_call *call, const void *message);
 void handle_health_watch(struct rpc_call *call, const void *message);
+void handle_reflection(struct rpc_call *call, const void *message);
 
 /* Tells the health watchers of any change. */
 void health_update(struct service *service);

@@ -11,14 +11,14 @@
 
 /* Sizes are those of published deviceQuery and nvidia-smi output, so not multiples of 2 MiB. */
 static const struct gpu_model models[] = {
-    {"h100", "NVIDIA H100 80GB HBM3", 9, 0, 132, 84942979072, 551 * MIB, 128 * GIB, 520 * MIB,
-     false},
-    {"a100", "NVIDIA A100-SXM4-80GB", 8, 0, 108, 84987740160, 869 * MIB, 128 * GIB, 416 * MIB,
-     false},
-    {"t4", "Tesla T4", 7, 5, 40, 15843721216, 388 * MIB, 256 * MIB, 104 * MIB, false},
-    {"gtx1650", "NVIDIA GeForce GTX 1650", 7, 5, 14, 4093509632, 192 * MIB, 256 * MIB, 64 * MIB,
-     false},
-    {"mig", "NVIDIA A100-SXM4-80GB MIG 1g.10gb", 8, 0, 14, 9728 * MIB, 0, 16 * GIB, 64 * MIB, true},
+    {"h100", "NVIDIA H100 80GB HBM3", 9, 0, 132, false, 84942979072, 551 * MIB, 128 * GIB,
+     520 * MIB},
+    {"a100", "NVIDIA A100-SXM4-80GB", 8, 0, 108, false, 84987740160, 869 * MIB, 128 * GIB,
+     416 * MIB},
+    {"t4", "Tesla T4", 7, 5, 40, false, 15843721216, 388 * MIB, 256 * MIB, 104 * MIB},
+    {"gtx1650", "NVIDIA GeForce GTX 1650", 7, 5, 14, false, 4093509632, 192 * MIB, 256 * MIB,
+     64 * MIB},
+    {"mig", "NVIDIA A100-SXM4-80GB MIG 1g.10gb", 8, 0, 14, true, 9728 * MIB, 0, 16 * GIB, 64 * MIB},
 };
 
 static struct fake_gpu gpus[MAX_GPUS];

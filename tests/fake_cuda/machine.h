@@ -11,8 +11,8 @@ enum { MAX_GPUS = 16 };
 struct gpu_model {
     const char *key, *name;
     int major, minor, sm_count;
-    uint64_t total_bytes, driver_reserved_bytes, bar1_bytes, context_bytes;
     bool is_mig;
+    uint64_t total_bytes, driver_reserved_bytes, bar1_bytes, context_bytes;
 };
 
 struct fake_gpu {

@@ -1,0 +1,36 @@
+# What cmake --install gives, and the Debian package. An installed tree can be moved as a whole.
+include(CMakePackageConfigHelpers)
+set(packaging ${PROJECT_SOURCE_DIR}/packaging)
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/gpupool)
+
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+install(TARGETS gpupoold cli)
+install(TARGETS gpupool EXPORT gpupool)
+install(DIRECTORY client/include/gpupool TYPE INCLUDE)
+install(DIRECTORY proto/gpupool DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool/proto)
+install(FILES examples/train-step.trace DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool)
+install(FILES README.md LICENSE TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+install(FILES ${packaging}/gpupoold.service DESTINATION lib/systemd/system)
+
+install(EXPORT gpupool NAMESPACE gpupool:: FILE gpupoolConfig.cmake DESTINATION ${package_dir})
+# Releases only add, so any later one will do.
+write_basic_package_version_file(gpupoolConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/gpupoolConfigVersion.cmake DESTINATION ${package_dir})
+
+file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+file(RELATIVE_PATH pc_to_data ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_DATADIR})
+configure_file(${packaging}/gpupool.pc.in gpupool.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/gpupool.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_PACKAGE_CONTACT "The gpupool maintainers")
+set(CPACK_PACKAGE_DESCRIPTION "The daemon gpupoold, the gpupool command, and libgpupool with its headers.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION admin)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS passwd)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${packaging}/debian/postinst ${packaging}/debian/prerm)
+include(CPack)

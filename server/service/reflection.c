@@ -1,0 +1,218 @@
+/* Server reflection, v1 and v1alpha, which have the same messages. */
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "google/protobuf/descriptor.pb-c.h"
+#include "grpc/reflection/v1/reflection.pb-c.h"
+#include "server/service/service.h"
+
+typedef Google__Protobuf__FileDescriptorProto File;
+typedef Google__Protobuf__DescriptorProto MessageType;
+typedef Google__Protobuf__EnumDescriptorProto EnumType;
+typedef Grpc__Reflection__V1__ServerReflectionRequest Request;
+typedef Grpc__Reflection__V1__ServerReflectionResponse Response;
+
+#define ASKS_FOR(name) GRPC__REFLECTION__V1__SERVER_REFLECTION_REQUEST__MESSAGE_REQUEST_##name
+#define ANSWERS(name) GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__MESSAGE_RESPONSE_##name
+
+enum { MAX_FILES = 32, MAX_SERVICES = 16, CODE_NOT_FOUND = 5 };
+
+__asm__(".pushsection .rodata\n"
+        "descriptor_set: .incbin \"" DESCRIPTOR_SET_PATH "\"\n"
+        "descriptor_set_end:\n"
+        ".popsection");
+__attribute__((visibility("hidden"))) extern const uint8_t descriptor_set[], descriptor_set_end[];
+
+/* Unpacked at the first call, and kept. Each file comes after those that it imports. */
+static Google__Protobuf__FileDescriptorSet *files;
+static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static bool load_files(void)
+{
+    pthread_mutex_lock(&files_lock);
+    if (!files)
+        files = google__protobuf__file_descriptor_set__unpack(
+            NULL, (uintptr_t)descriptor_set_end - (uintptr_t)descriptor_set, descriptor_set);
+    bool is_loaded = files && files->n_file <= MAX_FILES;
+    pthread_mutex_unlock(&files_lock);
+    return is_loaded;
+}
+
+/* What follows `scope` in a dotted symbol: "" if it is the scope itself, NULL if it is outside. */
+static const char *within(const char *symbol, const char *scope)
+{
+    size_t length = strlen(scope);
+    if (!symbol || strncmp(symbol, scope, length) != 0)
+        return NULL;
+    return symbol[length] == '.' ? symbol + length + 1 : symbol[length] ? NULL : "";
+}
+
+static bool names(const char *symbol, const char *name)
+{
+    return symbol && (!*symbol || strcmp(symbol, name) == 0);
+}
+
+/* An enum's values are its siblings. */
+static bool enums_define(EnumType *const *types, size_t count, const char *symbol)
+{
+    for (size_t i = 0; i < count; i++)
+        for (size_t k = 0; k < types[i]->n_value; k++)
+            if (strcmp(symbol, types[i]->name) == 0 ||
+                strcmp(symbol, types[i]->value[k]->name) == 0)
+                return true;
+    return false;
+}
+
+static bool messages_define(MessageType *const *types, size_t count, const char *symbol)
+{
+    for (size_t i = 0; i < count; i++) {
+        const MessageType *type = types[i];
+        const char *rest = within(symbol, type->name);
+        if (!rest)
+            continue;
+        for (size_t k = 0; k < type->n_field; k++)
+            if (names(rest, type->field[k]->name))
+                return true;
+        return !*rest || enums_define(type->enum_type, type->n_enum_type, rest) ||
+               messages_define(type->nested_type, type->n_nested_type, rest);
+    }
+    return false;
+}
+
+static bool file_defines(const File *file, const char *full_symbol)
+{
+    const char *symbol = within(full_symbol, file->package);
+    if (!symbol)
+        return false;
+    for (size_t i = 0; i < file->n_service; i++)
+        for (size_t k = 0; k < file->service[i]->n_method; k++)
+            if (names(within(symbol, file->service[i]->name), file->service[i]->method[k]->name))
+                return true;
+    return enums_define(file->enum_type, file->n_enum_type, symbol) ||
+           messages_define(file->message_type, file->n_message_type, symbol);
+}
+
+static bool is_asked_for(const File *file, const Request *request)
+{
+    if (request->message_request_case == ASKS_FOR(FILE_BY_FILENAME))
+        return strcmp(file->name, request->file_by_filename) == 0;
+    return request->message_request_case == ASKS_FOR(FILE_CONTAINING_SYMBOL) &&
+           file_defines(file, request->file_containing_symbol);
+}
+
+static bool is_imported(const File *file, File *const *importers, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        for (size_t k = 0; k < importers[i]->n_dependency; k++)
+            if (strcmp(importers[i]->dependency[k], file->name) == 0)
+                return true;
+    return false;
+}
+
+/* The file that was asked for and all that it imports, or no message if there is none. */
+static struct rpc_buffer answer_with_files(const Request *request, Response reply)
+{
+    File *chosen[MAX_FILES];
+    struct rpc_buffer answer = {0};
+    ProtobufCBinaryData list[MAX_FILES];
+    size_t count = 0;
+    for (size_t i = files->n_file; i-- > 0;)
+        if (count ? is_imported(files->file[i], chosen, count)
+                  : is_asked_for(files->file[i], request))
+            chosen[count++] = files->file[i];
+
+    bool is_complete = count > 0;
+    for (size_t i = 0; i < count; i++) {
+        list[i].data = malloc(google__protobuf__file_descriptor_proto__get_packed_size(chosen[i]));
+        list[i].len = list[i].data
+                          ? google__protobuf__file_descriptor_proto__pack(chosen[i], list[i].data)
+                          : 0;
+        is_complete &= list[i].data != NULL;
+    }
+    Grpc__Reflection__V1__FileDescriptorResponse found =
+        GRPC__REFLECTION__V1__FILE_DESCRIPTOR_RESPONSE__INIT;
+    found.file_descriptor_proto = list;
+    found.n_file_descriptor_proto = count;
+    reply.message_response_case = ANSWERS(FILE_DESCRIPTOR_RESPONSE);
+    reply.file_descriptor_response = &found;
+    if (is_complete)
+        answer = rpc_buffer_pack(&reply);
+    for (size_t i = 0; i < count; i++)
+        free(list[i].data);
+    return answer;
+}
+
+static struct rpc_buffer answer_with_services(Response reply)
+{
+    char full_names[MAX_SERVICES][128];
+    Grpc__Reflection__V1__ServiceResponse services[MAX_SERVICES], *list[MAX_SERVICES];
+    Grpc__Reflection__V1__ListServiceResponse found =
+        GRPC__REFLECTION__V1__LIST_SERVICE_RESPONSE__INIT;
+    for (size_t i = 0; i < files->n_file; i++) {
+        const File *file = files->file[i];
+        for (size_t k = 0; k < file->n_service && found.n_service < MAX_SERVICES; k++) {
+            size_t at = found.n_service++;
+            (void)snprintf(full_names[at], sizeof full_names[at], "%s.%s", file->package,
+                           file->service[k]->name);
+            grpc__reflection__v1__service_response__init(list[at] = &services[at]);
+            services[at].name = full_names[at];
+        }
+    }
+    found.service = list;
+    reply.message_response_case = ANSWERS(LIST_SERVICES_RESPONSE);
+    reply.list_services_response = &found;
+    return rpc_buffer_pack(&reply);
+}
+
+static struct rpc_buffer answer(Request *request)
+{
+    Response reply = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
+    reply.valid_host = request->host;
+    reply.original_request = request;
+    if (request->message_request_case == ASKS_FOR(LIST_SERVICES))
+        return answer_with_services(reply);
+    struct rpc_buffer found = answer_with_files(request, reply);
+    if (found.bytes)
+        return found;
+
+    Grpc__Reflection__V1__ErrorResponse failure = GRPC__REFLECTION__V1__ERROR_RESPONSE__INIT;
+    failure.error_code = CODE_NOT_FOUND;
+    failure.error_message = "no such file, symbol or extension";
+    reply.message_response_case = ANSWERS(ERROR_RESPONSE);
+    reply.error_response = &failure;
+    return rpc_buffer_pack(&reply);
+}
+
+static void on_request(void *call, struct rpc_buffer message);
+
+static void on_answered(void *call, bool is_sent)
+{
+    if (is_sent)
+        rpc_call_receive(call, on_request, call);
+    else
+        rpc_call_reply(call, NULL, NULL);
+}
+
+static void on_request(void *call, struct rpc_buffer message)
+{
+    Request *request = NULL;
+    gpupool_error *error = NULL;
+    if (message.bytes)
+        error = rpc_buffer_unpack(
+            &message, &grpc__reflection__v1__server_reflection_request__descriptor, &request);
+    rpc_buffer_clear(&message);
+    if (request)
+        rpc_call_send(call, answer(request), on_answered, call);
+    else
+        rpc_call_reply(call, error, NULL);
+    wire_free(request);
+}
+
+void handle_reflection(struct rpc_call *call, const void *message)
+{
+    (void)message;
+    if (load_files())
+        rpc_call_receive(call, on_request, call);
+    else
+        rpc_call_reply(call, error_no_memory(), NULL);
+}
