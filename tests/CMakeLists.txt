@@ -15,3 +15,8 @@ endforeach()
 sources_in(scenario_sources programs)
 add_executable(scenarios ${scenario_sources})
 target_link_libraries(scenarios PRIVATE gpupool settings)
+
+add_executable(conformance gpu/conformance.c)
+target_link_libraries(conformance PRIVATE backend core)
+add_executable(probe gpu/probe.c)
+target_link_libraries(probe PRIVATE cuda_loader)

@@ -15,6 +15,19 @@ from support.processes import Daemon, fake_driver  # noqa: E402
 BACKENDS = os.environ.get("GPUPOOL_TEST_BACKENDS", "host,fake").split(",")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend-tests-only",
+        action="store_true",
+        help="leave out the tests that are the same whatever GPUPOOL_TEST_BACKENDS says",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--backend-tests-only"):
+        items[:] = [item for item in items if "backend" in item.fixturenames]
+
+
 @pytest.fixture
 def folder():
     """Short enough for a socket's path, which pytest's own folders are not."""

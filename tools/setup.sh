@@ -5,7 +5,8 @@ VENV=$DEPS/venv
 
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
     protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
-    libcmocka-dev)
+    libsystemd-dev libcmocka-dev)
+TEST_PACKAGES=(g++ patchelf dpkg-dev file)
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'run: %s\n' "$*" >&2; exit 1; }
@@ -65,4 +66,16 @@ need_build_tools() {
     need_packages "${BUILD_PACKAGES[@]}"
     need_cuda_header cuda.h nvidia-cuda-runtime==13.0.96
     need_cuda_header nvml.h nvidia-nvml-dev==13.0.87
+}
+
+# Debian has neither, so without them or micromamba their tests are skipped.
+need_grpc_tools() {
+    PATH=$PATH:$DEPS/conda/bin
+    command -v grpcurl >/dev/null && command -v buf >/dev/null && return
+    if command -v micromamba >/dev/null; then
+        say "Installing grpcurl and buf from conda-forge, into .deps/conda"
+        micromamba create -q -y -p "$DEPS/conda" -c conda-forge grpcurl buf >&2
+    else
+        say "Skipping the tests of grpcurl and buf: install those two, or micromamba"
+    fi
 }

@@ -3,10 +3,13 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
 from pathlib import Path
+
+import pytest
 
 from support.paths import BUILD, CLI, DAEMON, FAKE_CUDA
 from support.wire import Api
@@ -47,6 +50,17 @@ def run(*command, timeout=300, stdin_text=None, **settings):
     )
 
 
+def check(*command, **settings):
+    """The output of a command that must succeed."""
+    result = run(*command, **settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def tool(name):
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
 def pause(process):
     """Returns once every thread has stopped."""
     process.send_signal(signal.SIGSTOP)
@@ -80,7 +94,8 @@ class Daemon:
         return re.search(r"listening on (127[\d.:]+)", self.log)[1]
 
     def kill(self):
-        self.api.channel.close()
+        if self.api:
+            self.api.channel.close()
         self.process.kill()
         self.process.wait()
 

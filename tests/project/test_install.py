@@ -1,0 +1,90 @@
+"""Building on an installed gpupool, the Debian package, the bundle and the demo."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from support.paths import BUILD, CLI, ROOT
+from support.processes import check, run, wait_until
+
+
+def test_the_installed_programs_run(prefix, host):
+    trace = prefix / "share/gpupool/train-step.trace"
+    assert "peak live" in check(prefix / "bin/gpupool", "replay", trace, "--server", host.address)
+    assert check(prefix / "bin/gpupoold", "--version").startswith("gpupoold ")
+
+
+def test_pkg_config_finds_the_protos(installed):
+    protos = Path(check("pkg-config", "--variable=protodir", "gpupool", **installed).strip())
+    assert "service LeaseService" in (protos / "gpupool/v1/lease.proto").read_text()
+
+
+def test_a_c_program_builds_with_pkg_config(installed, launch, tmp_path):
+    source = shutil.copy(ROOT / "examples/two_servers.c", tmp_path)
+    flags = check("pkg-config", "--cflags", "--libs", "gpupool", **installed).split()
+    check("cc", "-std=c99", "-pedantic-errors", "-O2", source, *flags, "-o", tmp_path / "program")
+    servers = launch("--backend", "host", "--host-memory", "2GiB").address
+    assert "unchanged" in check(tmp_path / "program", GPUPOOL_SERVERS=servers, **installed)
+
+
+def test_a_cpp_program_builds_with_find_package(prefix, host, tmp_path):
+    source = shutil.copytree(ROOT / "tests/project/outside", tmp_path / "source")
+    check("cmake", "-G", "Ninja", "-S", source, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    check("cmake", "--build", tmp_path)
+    assert check(tmp_path / "outside", GPUPOOL_SERVERS=host.address) == "from C++\n"
+
+
+def test_the_package_has_a_unit_and_its_dependencies(tmp_path):
+    check("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
+    (package,) = tmp_path.glob("gpupool_*.deb")
+    assert "./usr/lib/systemd/system/gpupoold.service" in check("dpkg-deb", "-c", package)
+    depends = check("dpkg-deb", "-f", package, "Depends")
+    assert "libgrpc" in depends and "cuda" not in depends
+
+
+def test_the_daemon_tells_systemd_when_it_is_ready(launch, folder):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(str(folder / "notify"))
+        systemd.settimeout(60)
+        daemon = launch("--backend", "host", NOTIFY_SOCKET=folder / "notify")
+        assert systemd.recv(100) == b"READY=1"
+        daemon.stop()
+        assert systemd.recv(100) == b"STOPPING=1"
+
+
+def test_the_bundle_runs_after_a_move(tmp_path):
+    check(sys.executable, ROOT / "tools/gpu_bundle.py", "--output", tmp_path / "first")
+    bundle = (tmp_path / "first").rename(tmp_path / "moved here")
+    assert f"=> {bundle}" in re.search("libgrpc.*", check("ldd", bundle / "build/bin/gpupool"))[0]
+
+    def report(*flags):
+        command = [bundle / "run", "--fake", "--report", tmp_path / "report", *flags]
+        return run(*command, PYTHON=sys.executable).returncode, (tmp_path / "report").read_text()
+
+    status, text = report("-k", "conformance or health")
+    assert status == 0 and "**PASSED**" in text and "FAKE driver" in text
+    assert re.search(r"\n[1-9]\d* passed, 0 failed", text) and "Nowhere." in text
+
+    with (bundle / "tests/gpu/test_conformance.py").open("a") as tests:
+        tests.write("def test_planted(backend):\n    assert backend == 'other'\n")
+    status, text = report("-k", "planted")
+    assert status == 1 and "**FAILED**" in text and "test_planted[fake] failed" in text
+
+
+def test_the_demo_can_leave_simulated_gpus_running():
+    output = check(ROOT / "tools/demo.sh", "--simulate", "h100,h100,t4", "--keep")
+    pid, folder = re.search(r"kill (\d+) && rm -r (\S+)", output).groups()
+    try:
+        assert "verified" in output and "SIMULATED" in output
+        before, after = re.findall(r"^0 +(?:\S+GiB +){3}(\S+)", output, re.M)
+        assert (before, after) == ("512MiB", "0B")
+        rows = check(CLI, "devices", "--server", f"{folder}/gpupool.sock").splitlines()[1:]
+        assert len(rows) == 3 and all(row.endswith("(simulated)") for row in rows)
+    finally:
+        os.kill(int(pid), signal.SIGTERM)
+        wait_until(lambda: not Path(folder, "gpupool.sock.lock").exists())
+        shutil.rmtree(folder)

@@ -1,0 +1,161 @@
+"""Compares the public interface of a build with its record. Only additions pass.
+
+The interface is a list of facts, one a line: exported symbols and their signatures, struct layouts
+(which include the table's slots), constants, proto fields and RPCs, flags and commands.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from elftools.elf.elffile import ELFFile
+from google.protobuf import descriptor_pb2
+
+ROOT = Path(__file__).resolve().parents[1]
+PUBLIC = re.compile(r"gpupool_|clika_rt_", re.IGNORECASE)
+
+
+def output(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def name_of(entry: Any) -> str:
+    name = entry.attributes.get("DW_AT_name")
+    return str(name.value.decode()) if name else ""
+
+
+def type_of(entry: Any) -> str:
+    """The type that a DWARF entry refers to, much as C would spell it."""
+    if "DW_AT_type" not in entry.attributes:
+        return "void"
+    target = entry.get_DIE_from_attribute("DW_AT_type")
+    match target.tag:
+        case "DW_TAG_pointer_type":
+            return f"{type_of(target)}*"
+        case "DW_TAG_const_type":
+            return f"{type_of(target)} const"
+        case "DW_TAG_array_type":
+            bound = next(target.iter_children()).attributes["DW_AT_upper_bound"]
+            return f"{type_of(target)}[{bound.value + 1}]"
+        case "DW_TAG_subroutine_type":
+            return f"{type_of(target)}({', '.join(map(type_of, target.iter_children()))})"
+    return name_of(target)
+
+
+def struct_facts(struct: Any) -> Iterator[str]:
+    members = list(struct.iter_children())
+    for member in members:
+        offset = member.attributes["DW_AT_data_member_location"].value
+        yield f"struct {name_of(struct)} +{offset:04} {name_of(member)}: {type_of(member)}"
+    # Callers make the others themselves and do not say how large, so those can never grow.
+    if members and name_of(members[0]) != "struct_size" and name_of(struct) != "clika_rt_api":
+        yield f"struct {name_of(struct)} has {struct.attributes['DW_AT_byte_size'].value} bytes"
+
+
+def declaration_facts(entry: Any) -> Iterator[str]:
+    if entry.tag == "DW_TAG_enumeration_type":
+        for constant in entry.iter_children():
+            if PUBLIC.match(name_of(constant)):
+                value = constant.attributes["DW_AT_const_value"].value
+                yield f"constant {name_of(constant)} = {value}"
+    elif PUBLIC.match(name_of(entry)):
+        if entry.tag == "DW_TAG_structure_type":
+            yield from struct_facts(entry)
+        elif entry.tag == "DW_TAG_typedef":
+            yield f"typedef {name_of(entry)}: {type_of(entry)}"
+        elif entry.tag == "DW_TAG_variable":
+            yield f"function {name_of(entry).removesuffix('_')}: {type_of(entry)[:-1]}"
+
+
+def c_facts(library: Path, include: Path) -> Iterator[str]:
+    yield from (
+        f"soname {name}" for name in re.findall(r"SONAME\s+(\S+)", output("objdump", "-p", library))
+    )
+    symbols = re.findall(r" [^A] (\S+)$", output("nm", "-D", "--defined-only", library), re.M)
+    yield from (f"symbol {symbol}" for symbol in symbols)
+
+    # Each exported symbol must be declared in the headers, or this does not compile.
+    source = "#include <gpupool/clika_rt.h>\n"
+    for name in (symbol.split("@")[0] for symbol in symbols):
+        source += f"__typeof__({name}) *{name}_;\n"
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "all.c").write_text(source)
+        flags = ["-c", "-g", "-fno-eliminate-unused-debug-types", f"-I{include}"]
+        output("cc", *flags, path, "-o", path.with_suffix(".o"))
+        with path.with_suffix(".o").open("rb") as file:
+            dwarf: Any = ELFFile(file).get_dwarf_info()
+            for entry in next(dwarf.iter_CUs()).get_top_DIE().iter_children():
+                yield from declaration_facts(entry)
+
+
+def proto_type_facts(scope: str, messages: Iterable[Any], enums: Iterable[Any]) -> Iterator[str]:
+    for enum in enums:
+        yield from (f"enum {scope}.{enum.name}.{v.name} = {v.number}" for v in enum.value)
+    for message in messages:
+        name = f"{scope}.{message.name}"
+        yield f"message {name}"
+        for field in message.field:
+            kind = field.type_name[1:] or field.Type.Name(field.type)[5:].lower()
+            label = "repeated " if field.label == field.LABEL_REPEATED else ""
+            label += "oneof " if field.HasField("oneof_index") else ""
+            yield f"field {name}.{field.name} = {field.number}: {label}{kind}"
+        yield from proto_type_facts(name, message.nested_type, message.enum_type)
+
+
+def proto_facts(descriptor_set: Path) -> Iterator[str]:
+    for file in descriptor_pb2.FileDescriptorSet.FromString(descriptor_set.read_bytes()).file:
+        if not file.package.startswith("gpupool."):
+            continue
+        yield f"proto {file.name}"
+        yield from proto_type_facts(file.package, file.message_type, file.enum_type)
+        for service in file.service:
+            for rpc in service.method:
+                request = "stream " * rpc.client_streaming + rpc.input_type[1:]
+                reply = "stream " * rpc.server_streaming + rpc.output_type[1:]
+                yield f"rpc {file.package}.{service.name}.{rpc.name}: {request} -> {reply}"
+
+
+def command_facts(programs: Path) -> Iterator[str]:
+    commands = re.findall(r"^  ([a-z]+) ", output(programs / "gpupool", "--help"), re.M)
+    for program, *words in [["gpupoold"], ["gpupool"], *(["gpupool", name] for name in commands)]:
+        text = output(programs / program, *words, "--help")
+        for flag in re.findall(r"^  (--[a-z-]+)", text, re.M):
+            yield " ".join(["flag", program, *words, flag])
+
+
+def facts(build: Path, include: Path) -> set[str]:
+    return {
+        *c_facts(build / "lib/libgpupool.so", include),
+        *proto_facts(build / "generated/gpupool.binpb"),
+        *command_facts(build / "bin"),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--include", type=Path, default=ROOT / "client/include")
+    parser.add_argument("--record", type=Path, default=ROOT / "tests/project/interface.txt")
+    parser.add_argument("--update", action="store_true", help="add what is new to the record")
+    options = parser.parse_args()
+
+    found = facts(options.build, options.include)
+    recorded = set(options.record.read_text().splitlines())
+    for fact in sorted(recorded - found):
+        print(f"changed or removed: {fact}")
+    if recorded - found:
+        return 1
+    if options.update:
+        options.record.write_text("".join(f"{fact}\n" for fact in sorted(found)))
+    elif found - recorded:
+        print(f"{len(found - recorded)} additions are not yet guarded; run ./run record-interface")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
