@@ -12,4 +12,7 @@ set_target_properties(gpupool PROPERTIES
 sources_in(cli_sources cli)
 add_executable(cli ${cli_sources})
 target_link_libraries(cli PRIVATE gpupool common PkgConfig::jansson)
+set(map_page ${CMAKE_CURRENT_SOURCE_DIR}/cli/map.html)
+set_source_files_properties(cli/map_html.c PROPERTIES
+  COMPILE_DEFINITIONS MAP_PAGE_PATH="${map_page}" OBJECT_DEPENDS ${map_page})
 set_target_properties(cli PROPERTIES OUTPUT_NAME gpupool)

@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <libgen.h>
+#include <netdb.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
@@ -89,6 +90,17 @@ gpupool_error *address_parse(const char *text, struct address *out)
     if (*at == '/' || *at == '.')
         return set_unix(out, at);
     return parse_tcp(text, at, out);
+}
+
+gpupool_error *address_resolve(const struct address *address, struct addrinfo **out)
+{
+    char port[8];
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    (void)snprintf(port, sizeof port, "%u", address->port);
+    int result = getaddrinfo(address->host, port, &hints, out);
+    return result ? error_new(STATUS_UNAVAILABLE, "cannot look up %s: %s", address->host,
+                              gai_strerror(result))
+                  : NULL;
 }
 
 gpupool_error *address_default_listener(struct address *out)

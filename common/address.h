@@ -23,6 +23,10 @@ static inline bool address_is_unix(const struct address *address)
     return address->path[0] != '\0';
 }
 
+/* A TCP address's socket addresses, for freeaddrinfo. */
+struct addrinfo;
+gpupool_error *address_resolve(const struct address *address, struct addrinfo **out);
+
 /* The socket that this user's daemon listens on by default. */
 gpupool_error *address_default_listener(struct address *out);
 

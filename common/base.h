@@ -88,3 +88,9 @@ static inline uint64_t wall_ns(void)
 {
     return clock_ns(CLOCK_REALTIME);
 }
+
+/* Puts a file into the program as `name`, which ends at `name_end` and is followed by a NUL. */
+#define EMBED_FILE(name, path) \
+    __asm__(".pushsection .rodata\n" #name ": .incbin \"" path "\"\n" #name \
+            "_end: .byte 0\n.popsection"); \
+    __attribute__((visibility("hidden"))) extern const uint8_t name[], name##_end[]

@@ -1,14 +1,31 @@
-/* Each counter of a device, once. The wire, the C structs and the CLI all expand these lists. */
+/* Each counter, once. The wire, the C structs, the CLI and the metrics all expand these lists. */
 #pragma once
 
 #include <stdint.h>
 
-/* X(name, kind, help). BYTES and ITEMS go up and down; TOTAL only grows. */
+/* One less than on the wire and in the public header, where 0 stands for the default. */
+enum heap_kind { HEAP_DEVICE, HEAP_PINNED, HEAP_WRITE_COMBINED, HEAP_MANAGED, HEAP_COUNT };
 
-/* clika_rt's 13, in its order. */
-#define CLIKA_COUNTERS(X) \
+static inline const char *heap_name(uint64_t heap)
+{
+    static const char *const names[] = {"device", "pinned", "write_combined", "managed"};
+    return heap < HEAP_COUNT ? names[heap] : "unspecified";
+}
+
+/* X(name, kind, help). BYTES and ITEMS go up and down; the others only grow. */
+enum counter_kind {
+    COUNTER_BYTES,
+    COUNTER_ITEMS,
+    COUNTER_TOTAL,
+    COUNTER_TOTAL_BYTES,
+    COUNTER_NANOSECONDS
+};
+
+#define DRIVER_COUNTERS(X) \
     X(device_free_bytes, BYTES, "What the driver has free") \
-    X(device_total_bytes, BYTES, "The device's size") \
+    X(device_total_bytes, BYTES, "The device's size")
+
+#define USAGE_COUNTERS(X) \
     X(active_bytes, BYTES, "Live allocations, as rounded") \
     X(requested_bytes, BYTES, "Live allocations, as asked for") \
     X(reserved_bytes, BYTES, "Physical memory held, live or cached") \
@@ -17,21 +34,49 @@
     X(peak_reserved_bytes, BYTES, "The most that was held") \
     X(num_allocs, TOTAL, "Allocations made") \
     X(num_frees, TOTAL, "Allocations ended") \
-    X(num_oom, TOTAL, "Requests refused for lack of memory") \
+    X(num_oom, TOTAL, "Requests refused for lack of memory")
+
+#define WRAPPED_COUNTERS(X) \
     X(wrapped_bytes, BYTES, "Memory adopted from clients") \
     X(wrapped_allocs, ITEMS, "Blocks adopted from clients")
 
-#define DEVICE_COUNTERS(X) \
-    CLIKA_COUNTERS(X) \
-    X(available_bytes, BYTES, "Free plus cached memory, less headroom") \
-    X(largest_block_bytes, BYTES, "The largest allocation that is sure to succeed") \
-    X(extents_created, TOTAL, "Pieces of physical memory asked of the driver")
+/* What each heap has. A device gives its device heap's as its own. */
+#define POOL_COUNTERS(X) \
+    USAGE_COUNTERS(X) \
+    X(available_bytes, BYTES, "What could be had, in many pieces") \
+    X(largest_block_bytes, BYTES, "What is sure to fit in one block") \
+    X(extents_created, TOTAL, "Extents asked of the driver") \
+    X(pool_hits, TOTAL, "Allocations that needed no driver call") \
+    X(pool_misses, TOTAL, "Allocations that needed the driver")
 
-enum counter_kind { COUNTER_BYTES, COUNTER_ITEMS, COUNTER_TOTAL };
+#define ACTIVITY_COUNTERS(X) \
+    WRAPPED_COUNTERS(X) \
+    X(host_to_device_transfers, TOTAL, "Write calls") \
+    X(device_to_host_transfers, TOTAL, "Read calls") \
+    X(total_transferred_bytes, TOTAL_BYTES, "Bytes written and read") \
+    X(transfer_nanoseconds, NANOSECONDS, "Time the device spent on those bytes") \
+    X(bar1_free_bytes, BYTES, "What is free of the GPU's BAR1 window") \
+    X(live_leases, ITEMS, "Leases now") \
+    X(leases_granted, TOTAL, "Leases granted") \
+    X(leases_expired, TOTAL, "Leases that were not renewed in time")
+
+#define CLIKA_COUNTERS(X) DRIVER_COUNTERS(X) USAGE_COUNTERS(X) WRAPPED_COUNTERS(X)
+#define DEVICE_COUNTERS(X) DRIVER_COUNTERS(X) POOL_COUNTERS(X) ACTIVITY_COUNTERS(X)
+#define HEAP_COUNTERS(X) X(total_bytes, BYTES, "The heap's budget") POOL_COUNTERS(X)
 
 #define COUNTER_MEMBER(name, kind, help) uint64_t name;
+
+struct heap_counters {
+    HEAP_COUNTERS(COUNTER_MEMBER)
+};
+
+struct activity {
+    ACTIVITY_COUNTERS(COUNTER_MEMBER)
+};
+
 struct counters {
     DEVICE_COUNTERS(COUNTER_MEMBER)
+    struct heap_counters heaps[HEAP_COUNT];
 };
 
 /* Copies one counter between two structs that the caller names `from` and `to`. */

@@ -12,6 +12,11 @@
     X(DeviceService, ListDevices, list_devices) \
     X(DeviceService, GetDeviceProperties, get_device_properties) \
     X(DeviceService, GetMemoryStats, get_memory_stats) \
+    X(DeviceService, WatchMemoryStats, watch_memory_stats) \
+    X(DeviceService, TrimPool, trim_pool) \
+    X(DeviceService, ResetPeakStats, reset_peak_stats) \
+    X(DeviceService, GetPoolLayout, get_pool_layout) \
+    X(DeviceService, ListEvents, list_events) \
     X(LeaseService, AcquireLease, acquire_lease) \
     X(LeaseService, RenewLeases, renew_leases) \
     X(LeaseService, ReleaseLease, release_lease) \
@@ -44,11 +49,21 @@ RPC_LIST(PB_RPC)
 PB_MESSAGE(Device, device)
 PB_MESSAGE(DeviceProperties, device_properties)
 PB_MESSAGE(MemoryStats, memory_stats)
+PB_MESSAGE(HeapStats, heap_stats)
+PB_MESSAGE(ExtendedStats, extended_stats)
+PB_MESSAGE(CalStatus, cal_status)
+PB_MESSAGE(Extent, extent)
+PB_MESSAGE(Block, block)
+PB_MESSAGE(Event, event)
+PB_MESSAGE(Holder, holder)
 PB_MESSAGE(Lease, lease)
 PB_MESSAGE(Allocation, allocation)
 PB_MESSAGE(AllocationSpec, allocation_spec)
 PB_MESSAGE(Range, range)
 
+/* Every map of labels has entries of this shape, on the wire and in C. */
+typedef Gpupool__V1__Lease__LabelsEntry PbLabel;
+typedef Gpupool__V1__Heap PbHeap;
 typedef Google__Protobuf__Duration PbDuration;
 typedef Google__Protobuf__Timestamp PbTimestamp;
 typedef Grpc__Health__V1__HealthCheckRequest PbHealthRequest;

@@ -15,7 +15,7 @@ endif()
 
 sources_in(service_sources service)
 add_executable(gpupoold main.c options.c listeners.c ${service_sources})
-target_link_libraries(gpupoold PRIVATE device rpc PkgConfig::jansson PkgConfig::systemd)
+target_link_libraries(gpupoold PRIVATE device rpc PkgConfig::jansson PkgConfig::systemd PkgConfig::http)
 set_source_files_properties(service/reflection.c PROPERTIES
   COMPILE_DEFINITIONS DESCRIPTOR_SET_PATH="${descriptor_set}" OBJECT_DEPENDS ${descriptor_set})
 target_link_options(gpupoold PRIVATE LINKER:--as-needed)

@@ -176,14 +176,8 @@ static gpupool_error *listen_on_all(struct listeners *listeners, const struct ad
 static gpupool_error *listen_on_tcp(struct listeners *listeners, const struct address *address,
                                     bool insecure, struct rpc_server *server)
 {
-    char port[8];
-    struct addrinfo *all, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
-    (void)snprintf(port, sizeof port, "%u", address->port);
-    int result = getaddrinfo(address->host, port, &hints, &all);
-    if (result != 0)
-        return error_new(STATUS_UNAVAILABLE, "cannot look up %s: %s", address->host,
-                         gai_strerror(result));
-
+    struct addrinfo *all;
+    TRY(address_resolve(address, &all));
     gpupool_error *error = NULL;
     for (const struct addrinfo *info = all; info && !error && !insecure; info = info->ai_next)
         if (!is_loopback(info))

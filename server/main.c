@@ -9,7 +9,7 @@
 #include "common/units.h"
 #include "server/listeners.h"
 #include "server/log.h"
-#include "server/service/service.h"
+#include "server/service/http.h"
 
 enum { EXIT_USAGE = 2, TICK_MS = 100, TICKS_PER_SWEEP = 10 };
 #define STALL_LIMIT (30 * SECOND)
@@ -20,6 +20,7 @@ struct daemon {
     struct service service;
     struct rpc_server *server;
     struct listeners listeners;
+    struct http *http;
     uint64_t tick_count;
 };
 
@@ -80,6 +81,7 @@ static gpupool_error *open_devices(struct daemon *daemon)
             .idle_trim = daemon->options.idle_trim,
             .account = &service->account,
         };
+        memcpy(config.heap_bytes, daemon->options.heap_bytes, sizeof config.heap_bytes);
         if (error)
             backends[i]->ops->close(backends[i]);
         else if (!(error = device_open(backends[i], &config, &service->devices[i])))
@@ -95,6 +97,10 @@ static gpupool_error *start(struct daemon *daemon)
     TRY(rpc_server_new(&config, &daemon->server));
     TRY(listeners_open(&daemon->listeners, &daemon->options, daemon->server));
     TRY(open_devices(daemon));
+    if (daemon->options.metrics.text[0]) {
+        TRY(http_start(&daemon->service, &daemon->options.metrics, &daemon->http));
+        log_info("serving metrics at http://%s/metrics", daemon->options.metrics.text);
+    }
     TRY(rpc_server_start(daemon->server));
     for (size_t i = 0; i < daemon->listeners.count; i++)
         log_info("listening on %s", daemon->listeners.items[i].address.text);
@@ -166,6 +172,7 @@ static void stop(struct daemon *daemon)
         listeners_close(&daemon->listeners);
         _exit(EXIT_SUCCESS);
     }
+    http_stop(daemon->http);
     service_destroy(&daemon->service);
     rpc_server_free(daemon->server);
     listeners_close(&daemon->listeners);

@@ -64,6 +64,39 @@ static gpupool_error *set_headroom(struct options *options, const char *value)
     return parse_size(value, &options->headroom_bytes);
 }
 
+static gpupool_error *set_budget(uint64_t *budget, const char *value)
+{
+    TRY(parse_size(value, budget));
+    if (*budget > MAX_HOST_MEMORY_BYTES || (*budget && *budget < MIN_HOST_MEMORY_BYTES))
+        return error_new(STATUS_INVALID_ARGUMENT, "%s is not 0, or from %s to %s",
+                         format_size(*budget).text, format_size(MIN_HOST_MEMORY_BYTES).text,
+                         format_size(MAX_HOST_MEMORY_BYTES).text);
+    return NULL;
+}
+
+static gpupool_error *set_pinned(struct options *options, const char *value)
+{
+    return set_budget(&options->heap_bytes[HEAP_PINNED], value);
+}
+
+static gpupool_error *set_write_combined(struct options *options, const char *value)
+{
+    return set_budget(&options->heap_bytes[HEAP_WRITE_COMBINED], value);
+}
+
+static gpupool_error *set_managed(struct options *options, const char *value)
+{
+    return set_budget(&options->heap_bytes[HEAP_MANAGED], value);
+}
+
+static gpupool_error *set_metrics(struct options *options, const char *value)
+{
+    TRY(address_parse(value, &options->metrics));
+    if (address_is_unix(&options->metrics) || !strchr(value, ':'))
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not HOST:PORT", value);
+    return NULL;
+}
+
 static gpupool_error *set_idle_trim(struct options *options, const char *value)
 {
     return parse_duration(value, &options->idle_trim);
@@ -88,6 +121,14 @@ static const struct setting {
      "the host device's size. Default: half of RAM or of the cgroup's limit"},
     {"headroom", "SIZE", set_headroom, 0,
      "memory that the pool leaves free on a GPU. Default: 1GiB"},
+    {"pinned-memory", "SIZE", set_pinned, 0,
+     "each GPU's budget of pinned host memory. Default: 1GiB"},
+    {"write-combined-memory", "SIZE", set_write_combined, 0,
+     "each GPU's budget of write-combined host memory. Default: 1GiB"},
+    {"managed-memory", "SIZE", set_managed, 0,
+     "each GPU's budget of managed memory. Default: 1GiB"},
+    {"metrics", "HOST:PORT", set_metrics, 0,
+     "serve Prometheus /metrics, /healthz and /readyz over HTTP"},
     {"idle-trim", "DURATION", set_idle_trim, 0,
      "give the driver back cache that is unused for this long. Default: 60s"},
     {"version", NULL, NULL, offsetof(struct options, wants_version), "print the version"},
@@ -117,6 +158,7 @@ gpupool_error *options_parse(int argc, char **argv, struct options *out)
     *out = (struct options){
         .socket_group = NO_GROUP,
         .host_memory_bytes = host_backend_default_bytes(),
+        .heap_bytes = {[HEAP_PINNED] = GIB, [HEAP_WRITE_COMBINED] = GIB, [HEAP_MANAGED] = GIB},
         .headroom_bytes = GIB,
         .idle_trim = MINUTE,
     };

@@ -5,7 +5,7 @@ VENV=$DEPS/venv
 
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
     protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
-    libsystemd-dev libcmocka-dev)
+    libsystemd-dev libmicrohttpd-dev libcmocka-dev)
 TEST_PACKAGES=(g++ patchelf dpkg-dev file)
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -78,4 +78,16 @@ need_grpc_tools() {
     else
         say "Skipping the tests of grpcurl and buf: install those two, or micromamba"
     fi
+}
+
+# Unpacked, not installed: the package would start a server.
+need_prometheus() {
+    PATH=$PATH:$DEPS/prometheus/usr/bin
+    command -v prometheus >/dev/null && command -v promtool >/dev/null && return
+    command -v apt-get >/dev/null || return 0
+    say "Unpacking Debian's prometheus and promtool into .deps/prometheus"
+    as_root apt-get update -qq >&2
+    mkdir -p "$DEPS/prometheus"
+    (cd "$DEPS/prometheus" && apt-get download -qq prometheus promtool &&
+        for package in *.deb; do dpkg-deb -x "$package" . && rm "$package"; done)
 }

@@ -5,14 +5,20 @@
 #include <jansson.h>
 
 #include "client/cli/table.h"
+#include "common/counters.h"
 #include "common/units.h"
 
 enum exit_status { EXIT_OK, EXIT_FAILED, EXIT_USAGE, EXIT_UNREACHED };
 
+enum view { VIEW_ALL, VIEW_CLIKA, VIEW_EXTENDED, VIEW_CAL };
+
 struct cli {
     /* From the command line. */
-    bool json, verify;
-    const char *device;
+    bool json, verify, reset_peaks;
+    const char *device, *html_path;
+    enum view view;
+    gpupool_heap heap; /* 0 for all. */
+    uint64_t interval;
     uint64_t lease_id;
     const char *operand;
 
@@ -42,17 +48,32 @@ void output_json(struct cli *cli, json_t *item);
 
 /* `server` may be NULL. */
 void output_error(struct cli *cli, const char *server, const gpupool_error *error);
+/* Takes the error, which may be NULL, of a step that belongs to no one server. */
+void output_failure(struct cli *cli, gpupool_error *error);
 void output_warning(const char *subject, const char *text);
 
 enum exit_status output_end(struct cli *cli);
 
+json_t *text_json(const char *text);
 void set_text(json_t *object, const char *key, const char *text);
 void set_number(json_t *object, const char *key, uint64_t number);
+
+json_t *labels_json(const gpupool_label *labels, size_t count);
+
+/* "key=value,...", from malloc. */
+NEVER_NULL char *labels_text(const gpupool_label *labels, size_t count);
+
+static inline const char *name_of_heap(gpupool_heap heap)
+{
+    return heap_name(heap - 1);
+}
 
 /* ---- walk.c ---- */
 
 typedef gpupool_error *visit_device(struct cli *cli, const gpupool_server_info *server,
                                     const gpupool_device_info *device);
+
+bool is_selected(const struct cli *cli, const gpupool_device_properties *properties);
 
 /* Visits each device that --device selects, and reports the servers that do not answer. */
 void for_each_device(struct cli *cli, const char *const *headings, visit_device *visit);
@@ -65,3 +86,7 @@ void run_health(struct cli *cli);
 void run_leases(struct cli *cli);
 void run_allocations(struct cli *cli);
 void run_replay(struct cli *cli);
+void run_events(struct cli *cli);
+void run_trim(struct cli *cli);
+void run_top(struct cli *cli);
+void run_map(struct cli *cli);

@@ -1,7 +1,7 @@
-/* gpupool devices, stats and health. */
+/* gpupool devices, stats, trim and health. */
 #include "client/cli/cli.h"
-#include "common/counters.h"
 #include "common/properties.h"
+#include "common/views.h"
 
 static void set_properties(json_t *item, const gpupool_device_properties *properties)
 {
@@ -18,13 +18,46 @@ static void set_properties(json_t *item, const gpupool_device_properties *proper
     FLAG_PROPERTIES(SET_FLAG)
 }
 
+#define SET_COUNTER(name, kind, help) set_number(item, #name, from->name);
+
+static json_t *heap_json(const gpupool_heap_stats *from)
+{
+    json_t *item = or_exit(json_object());
+    set_text(item, "heap", name_of_heap(from->heap));
+    HEAP_COUNTERS(SET_COUNTER)
+    return item;
+}
+
 static void set_stats(json_t *item, const gpupool_device_info *device)
 {
-#define SET_COUNTER(name, kind, help) set_number(item, #name, device->stats->name);
+    const gpupool_memory_stats *from = device->stats;
+    json_t *heaps = or_exit(json_array());
     set_number(item, "index", device->properties->index);
     set_text(item, "uuid", device->properties->uuid);
-    set_text(item, "sampled_at", format_time((uint64_t)device->stats->sampled_at_ns).text);
+    set_text(item, "sampled_at", format_time((uint64_t)from->sampled_at_ns).text);
     DEVICE_COUNTERS(SET_COUNTER)
+    for (size_t i = 0; i < device->heap_count; i++)
+        json_array_append_new(heaps, heap_json(device->heaps[i]));
+    json_object_set_new(item, "heaps", heaps);
+}
+
+static void set_view(json_t *item, const gpupool_device_info *device, enum view view)
+{
+#define SET_EXTENDED(name, wire_name) set_number(item, #name, device->extended->name);
+#define SET_REAL(name, wire_name) \
+    json_object_set_new(item, #name, json_real(device->extended->name));
+#define SET_CAL(name, wire_name) set_number(item, #name, device->cal->name);
+    const gpupool_memory_stats *from = device->stats;
+    if (view == VIEW_CLIKA) {
+        CLIKA_COUNTERS(SET_COUNTER)
+    } else if (view == VIEW_EXTENDED) {
+        EXTENDED_INTEGERS(SET_EXTENDED)
+        EXTENDED_REALS(SET_REAL)
+        set_text(item, "LastUpdate", device->extended->LastUpdate);
+    } else {
+        SET_CAL(struct_size, struct_size)
+        CAL_FIELDS(SET_CAL)
+    }
 }
 
 static void warn_if_unavailable(const gpupool_device_properties *properties)
@@ -66,49 +99,127 @@ void run_devices(struct cli *cli)
     for_each_device(cli, (const char *[]){"DEVICE", "UUID", "TOTAL", "NAME", NULL}, show_device);
 }
 
-static void show_counter(struct cli *cli, const char *server, const char *name,
+static void show_counter(struct cli *cli, const char *server, const char *prefix, const char *name,
                          enum counter_kind kind, uint64_t value, const char *help)
 {
     output_begin_row(cli, server);
-    table_cell(&cli->table, "%s", name);
-    table_cell(&cli->table, "%s", (kind == COUNTER_BYTES ? format_size : format_count)(value).text);
+    table_cell(&cli->table, "%s%s%s", prefix, *prefix ? "." : "", name);
+    table_cell(&cli->table, "%s",
+               (kind == COUNTER_NANOSECONDS                            ? format_duration
+                : kind == COUNTER_BYTES || kind == COUNTER_TOTAL_BYTES ? format_size
+                                                                       : format_count)(value)
+                   .text);
     table_cell(&cli->table, "%s", help);
+}
+
+static void show_every_counter(struct cli *cli, const char *server,
+                               const gpupool_device_info *device)
+{
+#define SHOW_COUNTER(name, kind, help) \
+    show_counter(cli, server, "", #name, COUNTER_##kind, device->stats->name, help);
+#define SHOW_OF_HEAP(name, kind, help) \
+    show_counter(cli, server, name_of_heap(heap->heap), #name, COUNTER_##kind, heap->name, help);
+    DEVICE_COUNTERS(SHOW_COUNTER)
+    for (size_t i = 1; i < device->heap_count; i++) {
+        const gpupool_heap_stats *heap = device->heaps[i];
+        if (heap->num_allocs || heap->num_oom) {
+            HEAP_COUNTERS(SHOW_OF_HEAP)
+        }
+    }
+}
+
+/* The device heap, and the others while they hold anything. */
+static void show_heaps(struct cli *cli, const char *server, const gpupool_device_info *device)
+{
+    for (size_t i = 0; i < device->heap_count; i++) {
+        const gpupool_heap_stats *heap = device->heaps[i];
+        uint64_t sizes[] = {heap->total_bytes, heap->available_bytes, heap->largest_block_bytes,
+                            heap->active_bytes, heap->cached_bytes};
+        if (heap->heap != GPUPOOL_HEAP_DEVICE && heap->reserved_bytes == 0)
+            continue;
+        output_begin_row(cli, server);
+        table_cell(&cli->table, "%u", device->properties->index);
+        for (size_t k = 0; k < COUNT_OF(sizes); k++)
+            table_cell(&cli->table, "%s", format_size(sizes[k]).text);
+        table_cell(&cli->table, "%" PRIu64, heap->num_allocs - heap->num_frees);
+        table_cell(&cli->table, "%" PRIu64, heap->num_oom);
+        table_cell(&cli->table, "%s", name_of_heap(heap->heap));
+    }
+}
+
+/* In the view's own units. */
+static void show_view(struct cli *cli, const char *server, const gpupool_device_info *device)
+{
+    json_t *fields = or_exit(json_object());
+    set_view(fields, device, cli->view);
+    for (void *at = json_object_iter(fields); at; at = json_object_iter_next(fields, at)) {
+        const json_t *value = json_object_iter_value(at);
+        output_begin_row(cli, server);
+        table_cell(&cli->table, "%u", device->properties->index);
+        table_cell(&cli->table, "%s", json_object_iter_key(at));
+        if (json_is_string(value))
+            table_cell(&cli->table, "%s", json_string_value(value));
+        else
+            table_cell(&cli->table, "%.*f", json_is_real(value) ? 3 : 0, json_number_value(value));
+    }
+    json_decref(fields);
 }
 
 static gpupool_error *show_stats(struct cli *cli, const gpupool_server_info *server,
                                  const gpupool_device_info *device)
 {
-    const gpupool_memory_stats *stats = device->stats;
     warn_if_unavailable(device->properties);
-    if (cli->json) {
-        json_t *item = output_item(server->server);
-        set_stats(item, device);
-        output_json(cli, item);
-    } else if (cli->device) {
-#define SHOW_COUNTER(name, kind, help) \
-    show_counter(cli, server->server, #name, COUNTER_##kind, stats->name, help);
-        DEVICE_COUNTERS(SHOW_COUNTER)
-    } else {
-        uint64_t sizes[] = {stats->device_total_bytes,  stats->available_bytes,
-                            stats->largest_block_bytes, stats->active_bytes,
-                            stats->cached_bytes,        stats->peak_active_bytes};
-        output_begin_row(cli, server->server);
-        table_cell(&cli->table, "%u", device->properties->index);
-        for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            table_cell(&cli->table, "%s", format_size(sizes[i]).text);
-        table_cell(&cli->table, "%" PRIu64, stats->num_allocs - stats->num_frees);
-        table_cell(&cli->table, "%" PRIu64, stats->num_oom);
+    if (!cli->json) {
+        (cli->view     ? show_view
+         : cli->device ? show_every_counter
+                       : show_heaps)(cli, server->server, device);
+        return NULL;
     }
+    json_t *item = output_item(server->server);
+    set_text(item, "uuid", device->properties->uuid);
+    if (cli->view)
+        set_view(item, device, cli->view);
+    else
+        set_stats(item, device);
+    output_json(cli, item);
     return NULL;
 }
 
 void run_stats(struct cli *cli)
 {
-    static const char *const summary[] = {"DEVICE", "TOTAL", "AVAILABLE", "LARGEST", "ACTIVE",
-                                          "CACHED", "PEAK",  "BLOCKS",    "OOM",     NULL};
+    static const char *const summary[] = {"DEVICE", "TOTAL",  "AVAILABLE", "LARGEST", "ACTIVE",
+                                          "CACHED", "BLOCKS", "OOM",       "HEAP",    NULL};
     static const char *const detail[] = {"COUNTER", "VALUE", "MEANING", NULL};
+    static const char *const view[] = {"DEVICE", "FIELD", "VALUE", NULL};
     output_begin(cli, "devices");
-    for_each_device(cli, cli->device ? detail : summary, show_stats);
+    for_each_device(cli, cli->view ? view : cli->device ? detail : summary, show_stats);
+}
+
+static gpupool_error *trim_device(struct cli *cli, const gpupool_server_info *server,
+                                  const gpupool_device_info *device)
+{
+    uint64_t released_bytes = 0;
+    TRY(gpupool_trim(cli->client, device->device, &released_bytes));
+    if (cli->reset_peaks)
+        TRY(gpupool_reset_peak_stats(cli->client, device->device));
+    if (cli->json) {
+        json_t *item = output_item(server->server);
+        set_number(item, "index", device->properties->index);
+        set_text(item, "uuid", device->properties->uuid);
+        set_number(item, "released_bytes", released_bytes);
+        output_json(cli, item);
+    } else {
+        output_begin_row(cli, server->server);
+        table_cell(&cli->table, "%u", device->properties->index);
+        table_cell(&cli->table, "%s", format_size(released_bytes).text);
+    }
+    return NULL;
+}
+
+void run_trim(struct cli *cli)
+{
+    output_begin(cli, "devices");
+    for_each_device(cli, (const char *[]){"DEVICE", "RELEASED", NULL}, trim_device);
 }
 
 static int show_health(const gpupool_health_info *health, void *context)
@@ -141,7 +252,5 @@ void run_health(struct cli *cli)
     cli->has_many_servers = true; /* Here the server is the subject, so it is always shown. */
     output_headings(cli, (const char *[]){"STATUS", "LIVENESS", NULL});
     gpupool_error *error = gpupool_list_health(cli->client, show_health, cli);
-    if (error)
-        output_error(cli, NULL, error);
-    gpupool_error_free(error);
+    output_failure(cli, error);
 }

@@ -1,11 +1,14 @@
 #include "client/cli/draw.h"
 
 #include <langinfo.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
+#include <wchar.h>
 
-#include "common/units.h"
+#include "client/cli/table.h"
+#include "common/text.h"
 
 enum { BAR_COLUMNS = 30, CHART_ROWS = 8 };
 #define REDRAW_INTERVAL (100 * MILLISECOND)
@@ -65,4 +68,40 @@ void draw_chart(const uint64_t *front, const uint64_t *back, size_t count, const
     for (size_t i = 0; i < count; i++)
         (void)fputs(glyph("─", "-"), stdout);
     printf("\n%11s%s %s  %s %s\n", "", solid, front_name, shaded, back_name);
+}
+
+struct formatted colour(const char *code)
+{
+    const char *term = getenv("TERM"), *refusal = getenv("NO_COLOR");
+    struct formatted out = {{0}};
+    if (isatty(STDOUT_FILENO) && !(refusal && *refusal) && !(term && strcmp(term, "dumb") == 0))
+        (void)snprintf(out.text, sizeof out.text, "\x1b[%sm", code);
+    return out;
+}
+
+struct screen screen_size(void)
+{
+    struct winsize size;
+    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_col == 0 || size.ws_row == 0)
+        return (struct screen){80, 24};
+    return (struct screen){size.ws_col, size.ws_row};
+}
+
+int print_cut(FILE *stream, const char *text, int columns)
+{
+    char *safe = or_exit(text_escape(text));
+    int used = 0;
+    size_t length = 0, total = strlen(safe);
+    while (length < total) {
+        wchar_t character = L'?';
+        size_t bytes = mbrtowc(&character, safe + length, total - length, &(mbstate_t){0});
+        int width = wcwidth(character) < 0 ? 1 : wcwidth(character);
+        if (used + width > columns)
+            break;
+        used += width;
+        length += bytes > total ? 1 : bytes;
+    }
+    (void)fwrite(safe, 1, length, stream);
+    free(safe);
+    return used;
 }

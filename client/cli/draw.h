@@ -1,7 +1,9 @@
 /* Progress bars and charts for the terminal. */
 #pragma once
 
-#include "common/base.h"
+#include <stdio.h>
+
+#include "common/units.h"
 
 /* A bar on stderr, shown only on a terminal. All zero is one that has not been drawn. */
 struct progress {
@@ -19,3 +21,15 @@ void draw_chart(const uint64_t *front, const uint64_t *back, size_t count, const
 
 /* The first of the two if the terminal takes UTF-8. */
 const char *glyph(const char *unicode, const char *ascii);
+
+/* An escape that sets colour `code`, or "" where colour is not wanted. "0" resets it. */
+struct formatted colour(const char *code);
+
+/* The terminal's size; 80 by 24 where stdout is not one. */
+struct screen {
+    int columns, rows;
+};
+struct screen screen_size(void);
+
+/* Prints text safely, cut to a number of columns, and returns how many it took. */
+int print_cut(FILE *stream, const char *text, int columns);

@@ -1,7 +1,8 @@
-/* gpupool leases and allocations. */
+/* gpupool leases, allocations and events. */
 #include <stdlib.h>
 
 #include "client/cli/cli.h"
+#include "common/text.h"
 
 struct listing {
     struct cli *cli;
@@ -26,13 +27,8 @@ static struct table *begin_row(const struct listing *listing, uint64_t id)
 
 static void labels_cell(struct table *table, const gpupool_label *labels, size_t count)
 {
-    char *text = NULL;
-    size_t size;
-    FILE *stream = or_exit(open_memstream(&text, &size));
-    for (size_t i = 0; i < count; i++)
-        (void)fprintf(stream, "%s%s=%s", i ? "," : "", labels[i].key, labels[i].value);
-    (void)fclose(stream);
-    table_cell(table, "%s", (char *)or_exit(text));
+    char *text = labels_text(labels, count);
+    table_cell(table, "%s", text);
     free(text);
 }
 
@@ -40,13 +36,11 @@ static int show_lease(const gpupool_lease_info *lease, void *context)
 {
     struct listing *listing = context;
     if (listing->cli->json) {
-        json_t *item = begin_item(listing, lease->id), *labels = or_exit(json_object());
+        json_t *item = begin_item(listing, lease->id);
         json_object_set_new(item, "ttl", json_real((double)lease->ttl_ms / 1000));
         json_object_set_new(item, "expires_in", json_real((double)lease->expires_in_ms / 1000));
         set_text(item, "created_at", format_time((uint64_t)lease->created_at_ns).text);
-        for (size_t i = 0; i < lease->label_count; i++)
-            set_text(labels, lease->labels[i].key, lease->labels[i].value);
-        json_object_set_new(item, "labels", labels);
+        json_object_set_new(item, "labels", labels_json(lease->labels, lease->label_count));
         set_number(item, "active_bytes", lease->active_bytes);
         set_number(item, "requested_bytes", lease->requested_bytes);
         set_number(item, "allocation_count", lease->allocation_count);
@@ -86,6 +80,9 @@ static int show_allocation(const gpupool_allocation_info *allocation, void *cont
         set_number(item, "active_bytes", allocation->active_bytes);
         set_number(item, "alignment", allocation->alignment);
         set_text(item, "label", allocation->label);
+        set_text(item, "heap", name_of_heap(allocation->heap));
+        set_text(item, "element_type", allocation->element_type);
+        set_number(item, "element_size", allocation->element_size);
         for (size_t i = 0; i < allocation->lease_count; i++)
             json_array_append_new(leases, json_integer((json_int_t)allocation->lease_ids[i]));
         json_object_set_new(item, "lease_ids", leases);
@@ -95,6 +92,12 @@ static int show_allocation(const gpupool_allocation_info *allocation, void *cont
     struct table *table = begin_row(listing, allocation->id);
     table_cell(table, "%s", format_size(allocation->size_bytes).text);
     table_cell(table, "%" PRIu64, allocation->lease_count ? allocation->lease_ids[0] : 0);
+    table_cell(table, "%s", name_of_heap(allocation->heap));
+    if (allocation->element_size)
+        table_cell(table, "%s[%" PRIu64 "]", allocation->element_type,
+                   allocation->size_bytes / allocation->element_size);
+    else
+        table_cell(table, "%s", allocation->element_type);
     table_cell(table, "%s", allocation->label);
     return 0;
 }
@@ -119,12 +122,87 @@ static gpupool_error *list_allocations(struct cli *cli, const gpupool_server_inf
 void run_allocations(struct cli *cli)
 {
     output_begin(cli, "allocations");
-    for_each_device(cli, (const char *[]){"DEVICE", "ALLOCATION", "SIZE", "LEASE", "LABEL", NULL},
-                    list_allocations);
+    for_each_device(
+        cli,
+        (const char *[]){"DEVICE", "ALLOCATION", "SIZE", "LEASE", "HEAP", "TYPE", "LABEL", NULL},
+        list_allocations);
     if (is_lease_known || cli->has_failed)
         return;
     gpupool_error *error = error_new(
         STATUS_LEASE_LOST, "there is no lease %" PRIu64 "; see gpupool leases", cli->lease_id);
-    output_error(cli, NULL, error);
-    gpupool_error_free(error);
+    output_failure(cli, error);
+}
+
+static json_t *event_json(const struct listing *listing, const gpupool_event_info *event,
+                          const char *kind)
+{
+    json_t *item = begin_item(listing, event->id), *holders = or_exit(json_array());
+    set_text(item, "time", format_time((uint64_t)event->time_ns).text);
+    set_text(item, "kind", kind);
+    set_text(item, "reason", event->reason);
+    set_text(item, "message", event->message);
+    set_number(item, "lease_id", event->lease_id);
+    json_object_set_new(item, "labels", labels_json(event->labels, event->label_count));
+    set_number(item, "size_bytes", event->size_bytes);
+    set_text(item, "heap", name_of_heap(event->heap));
+    for (size_t i = 0; i < event->holder_count; i++) {
+        const gpupool_lease_info *lease = event->holders[i];
+        json_t *holder = or_exit(json_object());
+        set_number(holder, "lease_id", lease->id);
+        set_number(holder, "active_bytes", lease->active_bytes);
+        json_object_set_new(holder, "labels", labels_json(lease->labels, lease->label_count));
+        json_array_append_new(holders, holder);
+    }
+    json_object_set_new(item, "holders", holders);
+    return item;
+}
+
+static void print_with_labels(const gpupool_label *labels, size_t count)
+{
+    char *text = labels_text(labels, count);
+    text_print_safely(stdout, text);
+    putchar('\n');
+    free(text);
+}
+
+/* An event is too much for a row, so it gets a paragraph. */
+static int show_event(const gpupool_event_info *event, void *context)
+{
+    struct listing *listing = context;
+    const char *kind = event->kind == GPUPOOL_EVENT_REFUSED      ? "refused"
+                       : event->kind == GPUPOOL_EVENT_LEASE_LOST ? "lease_lost"
+                                                                 : "unspecified";
+    if (listing->cli->json) {
+        output_json(listing->cli, event_json(listing, event, kind));
+        return 0;
+    }
+    printf("%s%s  %s  %s  device %u  ", listing->cli->item_count++ ? "\n" : "",
+           format_time((uint64_t)event->time_ns).text, kind, format_size(event->size_bytes).text,
+           listing->device->index);
+    text_print_safely(stdout, listing->cli->has_many_servers ? listing->device->server : "");
+    printf("\n  lease   %-16" PRIu64 "  ", event->lease_id);
+    print_with_labels(event->labels, event->label_count);
+    (void)fputs("  why     ", stdout);
+    text_print_safely(stdout, event->message);
+    putchar('\n');
+    for (size_t i = 0; i < event->holder_count; i++) {
+        const gpupool_lease_info *lease = event->holders[i];
+        printf("  holder  %-16" PRIu64 "  %s  ", lease->id, format_size(lease->active_bytes).text);
+        print_with_labels(lease->labels, lease->label_count);
+    }
+    return 0;
+}
+
+static gpupool_error *list_events(struct cli *cli, const gpupool_server_info *server,
+                                  const gpupool_device_info *device)
+{
+    struct listing listing = {cli, device->properties};
+    (void)server;
+    return gpupool_list_events(cli->client, device->device, show_event, &listing);
+}
+
+void run_events(struct cli *cli)
+{
+    output_begin(cli, "events");
+    for_each_device(cli, NULL, list_events);
 }

@@ -16,6 +16,11 @@ enum flag {
     FLAG_DEVICE,
     FLAG_LEASE,
     FLAG_VERIFY,
+    FLAG_VIEW,
+    FLAG_HEAP,
+    FLAG_HTML,
+    FLAG_INTERVAL,
+    FLAG_RESET_PEAKS,
     FLAG_COUNT
 };
 
@@ -34,6 +39,11 @@ static const struct {
     [FLAG_VERSION] = {"version", NULL, "print the version"},
     [FLAG_DEVICE] = {"device", "DEVICE", "a UUID or, with one server, an index"},
     [FLAG_LEASE] = {"lease", "ID", "only this lease's"},
+    [FLAG_VIEW] = {"view", "VIEW", "clika, extended or cal: the fields of that interface"},
+    [FLAG_HEAP] = {"heap", "HEAP", "device, pinned, write_combined or managed"},
+    [FLAG_HTML] = {"html", "FILE", "write a page that needs nothing else"},
+    [FLAG_INTERVAL] = {"interval", "DURATION", "the time between two frames (default 1s)"},
+    [FLAG_RESET_PEAKS] = {"reset-peaks", NULL, "then set the peaks to the present figures"},
     [FLAG_VERIFY] = {"verify", NULL, "write to both ends of every block, and check them"},
 };
 
@@ -44,10 +54,17 @@ static const struct command {
     const char *help;
 } commands[] = {
     {"devices", NULL, run_devices, TAKES(DEVICE), "list the devices"},
-    {"stats", NULL, run_stats, TAKES(DEVICE),
+    {"stats", NULL, run_stats, TAKES(DEVICE) | TAKES(VIEW),
      "show how full they are; with --device, every counter"},
     {"leases", NULL, run_leases, TAKES(DEVICE), "list the leases and who holds them"},
     {"allocations", NULL, run_allocations, TAKES(DEVICE) | TAKES(LEASE), "list the allocations"},
+    {"events", NULL, run_events, TAKES(DEVICE), "list recent refusals and lost leases"},
+    {"top", NULL, run_top, TAKES(DEVICE) | TAKES(INTERVAL),
+     "watch all devices and their biggest holders"},
+    {"map", NULL, run_map, TAKES(DEVICE) | TAKES(HEAP) | TAKES(HTML),
+     "draw the pools' extents and blocks"},
+    {"trim", NULL, run_trim, TAKES(DEVICE) | TAKES(RESET_PEAKS),
+     "give cached memory back to the driver"},
     {"health", NULL, run_health, 0, "check that the servers are serving"},
     {"replay", "TRACE", run_replay, TAKES(DEVICE) | TAKES(VERIFY),
      "run a recorded workload on a device"},
@@ -101,15 +118,38 @@ static gpupool_error *add_server(struct invocation *invocation, const char *addr
     return NULL;
 }
 
+static gpupool_error *parse_wait(const char *text, uint64_t *out)
+{
+    TRY(parse_duration(text, out));
+    return *out < MILLISECOND ? error_new(STATUS_INVALID_ARGUMENT, "it must be 1ms or more") : NULL;
+}
+
 /* Through the environment, which is the only way to reach the clika_rt table's client. */
 static gpupool_error *set_timeout(const char *text)
 {
     uint64_t timeout;
-    TRY(parse_duration(text, &timeout));
-    if (timeout < MILLISECOND)
-        return error_new(STATUS_INVALID_ARGUMENT, "it must be 1ms or more");
+    TRY(parse_wait(text, &timeout));
     setenv("GPUPOOL_TIMEOUT", text, 1);
     return NULL;
+}
+
+static gpupool_error *set_view(struct cli *cli, const char *text)
+{
+    static const char *const names[] = {[VIEW_CLIKA] = "clika", "extended", "cal"};
+    for (cli->view = VIEW_CLIKA; cli->view < COUNT_OF(names); cli->view++)
+        if (strcasecmp(text, names[cli->view]) == 0)
+            return NULL;
+    return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not clika, extended or cal", text);
+}
+
+static gpupool_error *set_heap(struct cli *cli, char *text)
+{
+    for (char *dash; (dash = strchr(text, '-'));)
+        *dash = '_';
+    for (cli->heap = GPUPOOL_HEAP_DEVICE; cli->heap <= HEAP_COUNT; cli->heap++)
+        if (strcasecmp(text, name_of_heap(cli->heap)) == 0)
+            return NULL;
+    return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not %s", text, flags[FLAG_HEAP].help);
 }
 
 static gpupool_error *apply_flag(struct cli *cli, struct invocation *invocation, enum flag flag,
@@ -124,6 +164,15 @@ static gpupool_error *apply_flag(struct cli *cli, struct invocation *invocation,
     case FLAG_DEVICE:
         cli->device = text_trim(value);
         return NULL;
+    case FLAG_VIEW:
+        return set_view(cli, text_trim(value));
+    case FLAG_HEAP:
+        return set_heap(cli, text_trim(value));
+    case FLAG_HTML:
+        cli->html_path = value;
+        return NULL;
+    case FLAG_INTERVAL:
+        return parse_wait(value, &cli->interval);
     case FLAG_LEASE:
         if (!parse_u64(value, &cli->lease_id) || cli->lease_id == 0)
             return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not a lease's id", value);
@@ -150,6 +199,7 @@ static gpupool_error *parse_flags(int argc, char **argv, struct cli *cli,
         TRY(error_wrap(apply_flag(cli, invocation, flag, optarg), "--%s", flags[flag].name));
     }
     cli->json = invocation->given & TAKES(JSON);
+    cli->reset_peaks = invocation->given & TAKES(RESET_PEAKS);
     cli->verify = invocation->given & TAKES(VERIFY);
     return NULL;
 }
@@ -183,9 +233,13 @@ static gpupool_error *parse_command(char **words, struct cli *cli, struct invoca
     return NULL;
 }
 
-static gpupool_error *connect_to_servers(struct cli *cli, const char *servers)
+static gpupool_error *connect_to_servers(struct cli *cli, const struct command *command,
+                                         const char *servers)
 {
     uint64_t index;
+    /* A hung server would freeze the live view for as long as the timeout. */
+    if (command->run == run_top)
+        setenv("GPUPOOL_TIMEOUT", "1s", 0);
     TRY(gpupool_connect(servers, NULL, &cli->client));
     cli->has_many_servers = gpupool_server_count(cli->client) > 1;
     if (cli->has_many_servers && cli->device && parse_u64(cli->device, &index))
@@ -213,7 +267,7 @@ int main(int argc, char **argv)
     } else if (!invocation.command) {
         print_help(stderr, NULL);
         status = EXIT_USAGE;
-    } else if (!(error = connect_to_servers(&cli, invocation.servers))) {
+    } else if (!(error = connect_to_servers(&cli, invocation.command, invocation.servers))) {
         invocation.command->run(&cli);
         status = output_end(&cli);
     }

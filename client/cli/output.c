@@ -31,7 +31,7 @@ void output_begin_row(struct cli *cli, const char *server)
         table_cell(&cli->table, "%s", server);
 }
 
-void set_text(json_t *object, const char *key, const char *text)
+json_t *text_json(const char *text)
 {
     json_t *value = json_string(text);
     if (!value) {
@@ -40,7 +40,12 @@ void set_text(json_t *object, const char *key, const char *text)
         value = json_string(or_exit(escaped));
         free(escaped);
     }
-    json_object_set_new(object, key, or_exit(value));
+    return or_exit(value);
+}
+
+void set_text(json_t *object, const char *key, const char *text)
+{
+    json_object_set_new(object, key, text_json(text));
 }
 
 void set_number(json_t *object, const char *key, uint64_t number)
@@ -84,6 +89,13 @@ void output_error(struct cli *cli, const char *server, const gpupool_error *erro
     json_array_append_new(cli->errors, item);
 }
 
+void output_failure(struct cli *cli, gpupool_error *error)
+{
+    if (error)
+        output_error(cli, NULL, error);
+    gpupool_error_free(error);
+}
+
 enum exit_status output_end(struct cli *cli)
 {
     if (cli->json) {
@@ -102,4 +114,23 @@ enum exit_status output_end(struct cli *cli)
     if (cli->has_silence && !cli->has_answer)
         return EXIT_UNREACHED;
     return cli->has_failed ? EXIT_FAILED : EXIT_OK;
+}
+
+json_t *labels_json(const gpupool_label *labels, size_t count)
+{
+    json_t *object = or_exit(json_object());
+    for (size_t i = 0; i < count; i++)
+        set_text(object, labels[i].key, labels[i].value);
+    return object;
+}
+
+char *labels_text(const gpupool_label *labels, size_t count)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *stream = or_exit(open_memstream(&text, &size));
+    for (size_t i = 0; i < count; i++)
+        (void)fprintf(stream, "%s%s=%s", i ? "," : "", labels[i].key, labels[i].value);
+    (void)fclose(stream);
+    return or_exit(text);
 }

@@ -116,7 +116,7 @@ static gpupool_error *sample(size_t column, uint64_t earlier_peak)
     return NULL;
 }
 
-static gpupool_error *run_events(const char *path, uint64_t earlier_peak)
+static gpupool_error *run_trace(const char *path, uint64_t earlier_peak)
 {
     size_t count = replay.trace.event_count;
     replay.column_count = min_u64(count, CHART_COLUMNS);
@@ -192,7 +192,7 @@ static gpupool_error *replay_on(struct cli *cli, const gpupool_server_info *serv
         return NULL;
     setenv("GPUPOOL_SERVERS", server->server, 1);
     TRY(imported(replay.rt->device_at(device->properties->index, &replay.device)));
-    TRY(run_events(cli->operand, device->stats->peak_reserved_bytes));
+    TRY(run_trace(cli->operand, device->stats->peak_reserved_bytes));
     report(cli, device->properties);
     return NULL;
 }
@@ -219,9 +219,7 @@ void run_replay(struct cli *cli)
         if (!replay.device && !cli->has_failed)
             error = error_new(STATUS_DEVICE_FAILED, "no device is available; see gpupool devices");
     }
-    if (error)
-        output_error(cli, NULL, error);
-    gpupool_error_free(error);
+    output_failure(cli, error);
     free(replay.trace.events);
     free(replay.blocks);
 }

@@ -9,7 +9,7 @@ struct walk {
     bool has_found;
 };
 
-static bool is_selected(const struct cli *cli, const gpupool_device_properties *properties)
+bool is_selected(const struct cli *cli, const gpupool_device_properties *properties)
 {
     uint64_t index;
     if (!cli->device)
@@ -45,7 +45,5 @@ void for_each_device(struct cli *cli, const char *const *headings, visit_device 
     if (!error && !walk.has_found && cli->has_answer)
         error = error_new(STATUS_NOT_FOUND, "there is no device \"%s\"; see gpupool devices",
                           cli->device);
-    if (error)
-        output_error(cli, NULL, error);
-    gpupool_error_free(error);
+    output_failure(cli, error);
 }

@@ -115,6 +115,9 @@ gpupool_error *read_options(const void *options, void *out, size_t size);
 gpupool_error *check_result(const void *result);
 void write_result(void *result, const void *value, size_t size);
 
+/* *size goes in as the buffer's and comes out as the size needed. False if the buffer is short. */
+bool write_string(const char *text, char *buffer, size_t *size);
+
 /* ---- labels.c ---- */
 
 /* The library's own labels, and those of GPUPOOL_LABELS. Freed with free(). */

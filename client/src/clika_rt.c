@@ -5,7 +5,6 @@
 #include "client/src/client.h"
 #include "common/counters.h"
 #include "common/properties.h"
-#include "common/text.h"
 
 /* A server that is gone must not hold up the process's exit for long. */
 #define EXIT_TIMEOUT SECOND
@@ -149,24 +148,93 @@ static gpupool_error *replace_lease(size_t ordinal, const gpupool_lease *stale)
     return grown ? NULL : error_no_memory();
 }
 
-static gpupool_error *allocate(size_t ordinal, size_t size, void **out)
+/* An array of `count` elements, or `count` bytes with options. */
+struct wish {
+    const gpupool_alloc_options *options;
+    bool is_array;
+    const char *label, *type;
+    size_t element_size, count;
+};
+
+static gpupool_error *allocate_under(gpupool_lease *lease, const struct wish *wish, void **out)
+{
+    return wish->is_array ? gpupool_alloc_array(lease, wish->label, wish->type, wish->element_size,
+                                                wish->count, NULL, out)
+                          : gpupool_alloc(lease, wish->count, wish->options, out);
+}
+
+static gpupool_error *allocate(size_t ordinal, struct wish wish, void **out)
 {
     if (!out)
         return null_output("allocate");
     gpupool_lease *lease = current_lease(ordinal);
     if (lease) {
-        gpupool_error *error = gpupool_alloc(lease, size, NULL, out);
+        gpupool_error *error = allocate_under(lease, &wish, out);
         if (!error_is(error, STATUS_LEASE_LOST))
             return error;
         error_free(error);
     }
     TRY(replace_lease(ordinal, lease));
-    return gpupool_alloc(current_lease(ordinal), size, NULL, out);
+    return allocate_under(current_lease(ordinal), &wish, out);
+}
+
+static clika_rt_error *rt_allocate_with(clika_rt_device device, size_t size,
+                                        const gpupool_alloc_options *options, void **out)
+{
+    CONNECTED(allocate(ordinal_of(device), (struct wish){.options = options, .count = size}, out));
 }
 
 static clika_rt_error *rt_allocate(clika_rt_device device, size_t size, void **out)
 {
-    CONNECTED(allocate(ordinal_of(device), size, out));
+    return rt_allocate_with(device, size, NULL, out);
+}
+
+static clika_rt_error *rt_allocate_tracked(clika_rt_device device, const char *label,
+                                           const char *type, size_t scalar_size,
+                                           size_t scalar_count, void **out)
+{
+    CONNECTED(allocate(ordinal_of(device),
+                       (struct wish){NULL, true, label, type, scalar_size, scalar_count}, out));
+}
+
+static clika_rt_error *rt_increment(const void *pointer)
+{
+    CONNECTED(gpupool_increment(the_client, pointer));
+}
+
+static clika_rt_error *rt_decrement(const void *pointer)
+{
+    CONNECTED(gpupool_decrement(the_client, pointer));
+}
+
+static size_t rt_count(const void *pointer)
+{
+    return gpupool_count(the_client, pointer);
+}
+
+static clika_rt_status rt_query_label(const void *pointer, char *buf, size_t *len)
+{
+    gpupool_error *error = connect_once();
+    if (!error)
+        error = gpupool_query_label(the_client, pointer, buf, len);
+    clika_rt_status status = gpupool_error_status(error);
+    error_free(error);
+    return status;
+}
+
+static clika_rt_error *rt_print_memory_view(FILE *stream)
+{
+    CONNECTED(gpupool_print_memory_view(the_client, stream));
+}
+
+static clika_rt_error *rt_empty_cache(clika_rt_device device)
+{
+    CONNECTED(gpupool_trim(the_client, ordinal_of(device), NULL));
+}
+
+static clika_rt_error *rt_reset_peak_stats(clika_rt_device device)
+{
+    CONNECTED(gpupool_reset_peak_stats(the_client, ordinal_of(device)));
 }
 
 static clika_rt_error *rt_deallocate(void *pointer)
@@ -194,19 +262,33 @@ static clika_rt_error *rt_fill(void *target, uint8_t value, size_t size)
     CONNECTED(gpupool_fill(the_client, target, value, size));
 }
 
-static gpupool_error *memory_stats(size_t ordinal, clika_rt_memory_stats *to)
+/* Passes on the error of the call that filled `from`, or else gives its first 13 counters. */
+static gpupool_error *narrow(gpupool_error *error, const gpupool_memory_stats *from,
+                             clika_rt_memory_stats *to)
 {
-    if (!to)
-        return null_output("memory_stats");
-    gpupool_memory_stats all = {.struct_size = sizeof all}, *from = &all;
-    TRY(gpupool_get_memory_stats(the_client, ordinal, &all));
+    if (error || !to)
+        return error ? error : null_output("memory_stats");
     CLIKA_COUNTERS(COUNTER_COPY)
     return NULL;
 }
 
 static clika_rt_error *rt_memory_stats(clika_rt_device device, clika_rt_memory_stats *out)
 {
-    CONNECTED(memory_stats(ordinal_of(device), out));
+    gpupool_memory_stats all = {.struct_size = sizeof all};
+    CONNECTED(narrow(gpupool_get_memory_stats(the_client, ordinal_of(device), &all), &all, out));
+}
+
+static clika_rt_error *rt_watch_open(clika_rt_device device, uint64_t min_interval_ms,
+                                     gpupool_watch **out)
+{
+    CONNECTED(gpupool_watch_open(the_client, ordinal_of(device), min_interval_ms, out));
+}
+
+static clika_rt_error *rt_watch_next(gpupool_watch *watch, uint64_t timeout_ms,
+                                     clika_rt_memory_stats *out)
+{
+    gpupool_memory_stats all = {.struct_size = sizeof all};
+    return exported(narrow(gpupool_watch_next(watch, timeout_ms, &all), &all, out));
 }
 
 static void rt_properties_free(clika_rt_device_properties *p)
@@ -218,11 +300,7 @@ static clika_rt_status give_string(const char *text, char *buf, size_t *len)
 {
     if (!text || !len)
         return CLIKA_RT_INVALID_ARGUMENT;
-    size_t room = *len;
-    *len = strlen(text) + 1;
-    if (buf && room)
-        text_copy(buf, min_u64(room, *len), text);
-    return buf && room < *len ? CLIKA_RT_BUFFER_TOO_SMALL : CLIKA_RT_OK;
+    return write_string(text, buf, len) ? CLIKA_RT_OK : CLIKA_RT_BUFFER_TOO_SMALL;
 }
 
 #define TEXT_GETTER(name, bytes) \
@@ -260,6 +338,18 @@ static const clika_rt_api table = {
     .memory_stats = rt_memory_stats,
     .copy_device_to_device = rt_copy_device_to_device,
     .fill = rt_fill,
+    .empty_cache = rt_empty_cache,
+    .reset_peak_stats = rt_reset_peak_stats,
+    .allocate_tracked = rt_allocate_tracked,
+    .increment = rt_increment,
+    .decrement = rt_decrement,
+    .count = rt_count,
+    .query_label = rt_query_label,
+    .print_memory_view = rt_print_memory_view,
+    .allocate_with = rt_allocate_with,
+    .watch_open = rt_watch_open,
+    .watch_next = rt_watch_next,
+    .watch_close = gpupool_watch_close,
     .device_properties_free = rt_properties_free,
     .device_properties_kind = get_kind,
     .device_properties_server = get_server,

@@ -1,33 +1,10 @@
-/* Device ordinals, properties and statistics. */
+/* Device ordinals and properties. */
 #include <stdlib.h>
 #include <strings.h>
 
-#include "client/src/client.h"
-#include "common/counters.h"
-#include "common/properties.h"
+#include "client/src/decode.h"
 #include "common/text.h"
 #include "common/units.h"
-
-static void decode_properties(const struct server *server, const PbDeviceProperties *from,
-                              gpupool_device_properties *to)
-{
-#define COPY_TEXT(name, bytes) text_copy(to->name, sizeof to->name, from->name);
-#define COPY_NUMBER(name, type) to->name = from->name;
-#define COPY_FLAG(name) to->name = from->name != 0;
-    *to = (gpupool_device_properties){
-        .struct_size = sizeof *to, .index = from->index, .kind = (gpupool_device_kind)from->kind};
-    text_copy(to->server, sizeof to->server, server->address.text);
-    TEXT_PROPERTIES(COPY_TEXT)
-    NUMBER_PROPERTIES(COPY_NUMBER)
-    FLAG_PROPERTIES(COPY_FLAG)
-}
-
-static void decode_stats(const PbMemoryStats *from, gpupool_memory_stats *to)
-{
-    *to = (gpupool_memory_stats){.struct_size = sizeof *to,
-                                 .sampled_at_ns = (int64_t)PB_NANOSECONDS(from->sampled_at)};
-    DEVICE_COUNTERS(COUNTER_COPY)
-}
 
 /* One server's answer to ListDevices. */
 struct answer {
@@ -93,9 +70,11 @@ static void learn(gpupool_client *client, const struct answer *answer)
 
 static gpupool_error *check_answer(const struct answer *answer)
 {
-    for (size_t i = 0; i < answer->reply->n_devices; i++)
-        if (!answer->reply->devices[i]->properties || !answer->reply->devices[i]->stats)
+    for (size_t i = 0; i < answer->reply->n_devices; i++) {
+        const PbDevice *device = answer->reply->devices[i];
+        if (!device->properties || !device->stats || !device->extended || !device->cal)
             return bad_reply(answer->server, "has an incomplete device");
+    }
     return answer->reply->n_devices ? NULL : bad_reply(answer->server, "lists no device");
 }
 
@@ -105,6 +84,7 @@ static gpupool_error *take_survey(gpupool_client *client, const struct server *o
                                   bool only_silent, struct survey *out)
 {
     PbListDevicesRequest request = pb_list_devices_request();
+    request.largest_lease_count = only_silent ? 0 : VIEW_LEASES;
     struct rpc_unary call = UNARY(list_devices, &request, client->timeout);
     *out = (struct survey){calloc(client->server_count, sizeof *out->answers), 0};
     if (!out->answers)
@@ -277,34 +257,6 @@ gpupool_error *gpupool_get_device_properties(gpupool_client *client, size_t devi
     return NULL;
 }
 
-gpupool_error *gpupool_get_memory_stats(gpupool_client *client, size_t device,
-                                        gpupool_memory_stats *out)
-{
-    ENTER(client, out);
-    TRY(check_result(out));
-    struct device_name name;
-    TRY(device_resolve(client, device, &name));
-    PbGetMemoryStatsRequest request = pb_get_memory_stats_request();
-    PbGetMemoryStatsResponse *reply = NULL;
-    request.device = name.text;
-    TRY(CALL(name.server, get_memory_stats, &request, &reply));
-
-    gpupool_error *error = reply->stats ? NULL : bad_reply(name.server, "has no statistics");
-    if (!error) {
-        gpupool_memory_stats stats;
-        decode_stats(reply->stats, &stats);
-        write_result(out, &stats, sizeof stats);
-    }
-    wire_free(reply);
-    return error;
-}
-
-struct device_view {
-    gpupool_device_info info;
-    gpupool_device_properties properties;
-    gpupool_memory_stats stats;
-};
-
 static gpupool_error *visit_server(gpupool_client *client, const struct answer *answer,
                                    int (*visit)(const gpupool_server_info *, void *), void *context,
                                    bool *out_stop)
@@ -321,14 +273,11 @@ static gpupool_error *visit_server(gpupool_client *client, const struct answer *
     const gpupool_device_info **list = (void *)&views[count];
     for (size_t i = 0; i < count; i++) {
         struct device_view *view = &views[i];
-        decode_properties(answer->server, answer->reply->devices[i]->properties, &view->properties);
-        decode_stats(answer->reply->devices[i]->stats, &view->stats);
+        view_device(view, answer->server, answer->reply->devices[i]);
         client_lock(client);
-        size_t ordinal =
+        view->info.device =
             ordinal_of(client, answer->server, view->properties.uuid, view->properties.index);
         client_unlock(client);
-        view->info =
-            (gpupool_device_info){sizeof view->info, ordinal, &view->properties, &view->stats};
         list[i] = &view->info;
     }
     if (!answer->error) {

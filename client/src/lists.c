@@ -1,76 +1,101 @@
-/* Lists of leases, allocations and servers' health. */
+/* Lists of leases, allocations, extents, events and servers' health. */
 #include <stdlib.h>
 
-#include "client/src/client.h"
+#include "client/src/decode.h"
 
-/* A server that sent the same token again would be listed for ever. */
-static gpupool_error *check_progress(const struct server *server, const char *sent,
-                                     const char *next)
+/* The caller's visitor, whose item type depends on the list. */
+struct visitor {
+    union {
+        int (*lease)(const gpupool_lease_info *, void *);
+        int (*allocation)(const gpupool_allocation_info *, void *);
+        int (*layout)(const gpupool_layout_info *, void *);
+        int (*event)(const gpupool_event_info *, void *);
+    };
+    void *context;
+};
+
+/* A list request's own fields, and what visits one page of its reply and says whether to stop. */
+struct pager {
+    char **device, **page_token;
+    bool (*visit_page)(const void *page, const struct visitor *visitor);
+};
+
+static char *next_token_of(const ProtobufCMessage *page)
 {
-    return *next && strcmp(sent, next) == 0 ? bad_reply(server, "repeats a page") : NULL;
+    const ProtobufCFieldDescriptor *field =
+        protobuf_c_message_descriptor_get_field_by_name(page->descriptor, "next_page_token");
+    return *(char *const *)((const char *)page + field->offset);
 }
 
-static int visit_lease(const PbLease *lease, int (*visit)(const gpupool_lease_info *, void *),
-                       void *context)
+static gpupool_error *visit_pages(gpupool_client *client, size_t device,
+                                  const struct rpc_unary *call, struct pager pager,
+                                  struct visitor visitor)
 {
-    gpupool_label labels[4 * MAX_LABELS];
-    gpupool_lease_info info = {
-        .struct_size = sizeof info,
-        .id = lease->id,
-        .ttl_ms = PB_NANOSECONDS(lease->ttl) / MILLISECOND,
-        .expires_in_ms = PB_NANOSECONDS(lease->expires_in) / MILLISECOND,
-        .created_at_ns = (int64_t)PB_NANOSECONDS(lease->created_at),
-        .labels = labels,
-        .label_count = min_u64(lease->n_labels, COUNT_OF(labels)),
-        .active_bytes = lease->active_bytes,
-        .requested_bytes = lease->requested_bytes,
-        .allocation_count = lease->allocation_count,
-    };
-    for (size_t i = 0; i < info.label_count; i++)
-        labels[i] = (gpupool_label){lease->labels[i]->key, lease->labels[i]->value};
-    return visit(&info, context);
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    ProtobufCMessage *page = NULL;
+    gpupool_error *error = NULL;
+    *pager.device = name.text;
+    for (bool stop = false; !stop;) {
+        ProtobufCMessage *next = NULL;
+        error = rpc_call(name.server->control, call, &next);
+        if (!error && page && strcmp(next_token_of(next), *pager.page_token) == 0)
+            error = bad_reply(name.server, "repeats a page");
+        wire_free(page);
+        page = next;
+        stop = error || pager.visit_page(page, &visitor) ||
+               !*(*pager.page_token = next_token_of(page));
+    }
+    *pager.device = NULL;
+    wire_free(page);
+    return error;
+}
+
+#define VISIT_PAGES(rpc, request, visit_page, member) \
+    visit_pages(client, device, &UNARY(rpc, &(request), client->timeout), \
+                (struct pager){&(request).device, &(request).page_token, visit_page}, \
+                (struct visitor){.member = visit, .context = context})
+
+static bool visit_leases(const void *reply, const struct visitor *visitor)
+{
+    const PbListLeasesResponse *page = reply;
+    struct lease_view view;
+    for (size_t i = 0; i < page->n_leases; i++)
+        if (visitor->lease(view_lease(&view, page->leases[i]), visitor->context))
+            return true;
+    return false;
 }
 
 gpupool_error *gpupool_list_leases(gpupool_client *client, size_t device,
                                    int (*visit)(const gpupool_lease_info *, void *), void *context)
 {
     ENTER(client, visit);
-    struct device_name name;
-    TRY(device_resolve(client, device, &name));
     PbListLeasesRequest request = pb_list_leases_request();
-    PbListLeasesResponse *page = NULL;
-    gpupool_error *error = NULL;
-    request.device = name.text;
-    for (bool stop = false; !stop;) {
-        PbListLeasesResponse *next = NULL;
-        if (!(error = CALL(name.server, list_leases, &request, &next)))
-            error = check_progress(name.server, request.page_token, next->next_page_token);
-        wire_free(page);
-        page = next;
-        if (error)
-            break;
-        for (size_t i = 0; i < page->n_leases && !stop; i++)
-            stop = visit_lease(page->leases[i], visit, context) != 0;
-        stop |= !*(request.page_token = page->next_page_token);
-    }
-    wire_free(page);
-    return error;
+    return VISIT_PAGES(list_leases, request, visit_leases, lease);
 }
 
-static int visit_allocation(const PbAllocation *allocation,
-                            int (*visit)(const gpupool_allocation_info *, void *), void *context)
+static bool visit_allocations(const void *reply, const struct visitor *visitor)
 {
-    gpupool_allocation_info info = {
-        .struct_size = sizeof info,
-        .id = allocation->id,
-        .size_bytes = allocation->size_bytes,
-        .active_bytes = allocation->active_bytes,
-        .alignment = allocation->alignment,
-        .label = allocation->label,
-        .lease_ids = allocation->lease_ids,
-        .lease_count = allocation->n_lease_ids,
-    };
-    return visit(&info, context);
+    const PbListAllocationsResponse *page = reply;
+    for (size_t i = 0; i < page->n_allocations; i++) {
+        const PbAllocation *allocation = page->allocations[i];
+        gpupool_allocation_info info = {
+            .struct_size = sizeof info,
+            .id = allocation->id,
+            .size_bytes = allocation->size_bytes,
+            .active_bytes = allocation->active_bytes,
+            .alignment = allocation->alignment,
+            .label = allocation->label,
+            .lease_ids = allocation->lease_ids,
+            .lease_count = allocation->n_lease_ids,
+            .heap = allocation->heap,
+            .element_type = allocation->element_type,
+            .element_size = allocation->element_size,
+        };
+        if (visitor->allocation(&info, visitor->context))
+            return true;
+    }
+    return false;
 }
 
 gpupool_error *gpupool_list_allocations(gpupool_client *client, size_t device, uint64_t lease_id,
@@ -78,27 +103,87 @@ gpupool_error *gpupool_list_allocations(gpupool_client *client, size_t device, u
                                         void *context)
 {
     ENTER(client, visit);
-    struct device_name name;
-    TRY(device_resolve(client, device, &name));
     PbListAllocationsRequest request = pb_list_allocations_request();
-    PbListAllocationsResponse *page = NULL;
-    gpupool_error *error = NULL;
-    request.device = name.text;
     request.lease_id = lease_id;
-    for (bool stop = false; !stop;) {
-        PbListAllocationsResponse *next = NULL;
-        if (!(error = CALL(name.server, list_allocations, &request, &next)))
-            error = check_progress(name.server, request.page_token, next->next_page_token);
-        wire_free(page);
-        page = next;
-        if (error)
-            break;
-        for (size_t i = 0; i < page->n_allocations && !stop; i++)
-            stop = visit_allocation(page->allocations[i], visit, context) != 0;
-        stop |= !*(request.page_token = page->next_page_token);
+    return VISIT_PAGES(list_allocations, request, visit_allocations, allocation);
+}
+
+static bool visit_layout(const void *reply, const struct visitor *visitor)
+{
+    const PbGetPoolLayoutResponse *page = reply;
+    for (size_t e = 0, b = 0; e < page->n_extents || b < page->n_blocks;) {
+        gpupool_layout_info info;
+        if (b == page->n_blocks ||
+            (e < page->n_extents && page->extents[e]->offset <= page->blocks[b]->offset)) {
+            const PbExtent *extent = page->extents[e++];
+            info =
+                (gpupool_layout_info){sizeof info, extent->offset, extent->size_bytes, .label = ""};
+        } else {
+            const PbBlock *block = page->blocks[b++];
+            info = (gpupool_layout_info){sizeof info,          block->offset,   block->size_bytes,
+                                         block->allocation_id, block->lease_id, block->label};
+        }
+        if (visitor->layout(&info, visitor->context))
+            return true;
     }
-    wire_free(page);
-    return error;
+    return false;
+}
+
+gpupool_error *gpupool_list_layout(gpupool_client *client, size_t device, gpupool_heap heap,
+                                   int (*visit)(const gpupool_layout_info *, void *), void *context)
+{
+    ENTER(client, visit);
+    PbGetPoolLayoutRequest request = pb_get_pool_layout_request();
+    request.heap = encode_heap(heap);
+    return VISIT_PAGES(get_pool_layout, request, visit_layout, layout);
+}
+
+static int visit_event(const PbEvent *event, const struct visitor *visitor)
+{
+    gpupool_label labels[VIEW_LABELS];
+    struct lease_view holders[VIEW_LEASES];
+    const gpupool_lease_info *holder_list[VIEW_LEASES];
+    gpupool_event_info info = {
+        .struct_size = sizeof info,
+        .id = event->id,
+        .time_ns = (int64_t)PB_NANOSECONDS(event->time),
+        .kind = event->kind,
+        .reason = event->reason,
+        .message = event->message,
+        .lease_id = event->lease_id,
+        .labels = labels,
+        .label_count = decode_labels(event->labels, event->n_labels, labels),
+        .size_bytes = event->size_bytes,
+        .heap = event->heap,
+        .holders = holder_list,
+        .holder_count = min_u64(event->n_holders, VIEW_LEASES),
+    };
+    for (size_t i = 0; i < info.holder_count; i++) {
+        PbLease lease = pb_lease();
+        lease.id = event->holders[i]->lease_id;
+        lease.active_bytes = event->holders[i]->active_bytes;
+        lease.labels = (void *)event->holders[i]->labels;
+        lease.n_labels = event->holders[i]->n_labels;
+        holder_list[i] = view_lease(&holders[i], &lease);
+    }
+    return visitor->event(&info, visitor->context);
+}
+
+static bool visit_events(const void *reply, const struct visitor *visitor)
+{
+    const PbListEventsResponse *page = reply;
+    for (size_t i = 0; i < page->n_events; i++)
+        if (visit_event(page->events[i], visitor))
+            return true;
+    return false;
+}
+
+gpupool_error *gpupool_list_events(gpupool_client *client, size_t device,
+                                   int (*visit)(const gpupool_event_info *, void *), void *context)
+{
+    ENTER(client, visit);
+    PbListEventsRequest request = pb_list_events_request();
+    return VISIT_PAGES(list_events, request, visit_events, event);
 }
 
 enum { READINESS, LIVENESS, CHECK_COUNT };

@@ -1,7 +1,7 @@
 /* Allocating and freeing. */
 #include <stdlib.h>
 
-#include "client/src/client.h"
+#include "client/src/decode.h"
 
 /* One Allocate call. A size of zero has no spec. */
 struct order {
@@ -32,6 +32,9 @@ static struct order *order_new(const gpupool_lease *lease, const size_t *sizes, 
         spec->size_bytes = sizes[i];
         spec->alignment = options->alignment;
         spec->label = (char *)options->label;
+        spec->heap = encode_heap(options->heap);
+        spec->element_type = (char *)options->element_type;
+        spec->element_size = options->element_size;
         order->request.specs[order->request.n_specs++] = spec;
     }
     return order;
@@ -52,15 +55,12 @@ static gpupool_error *add_blocks(gpupool_lease *lease, struct order *order,
         return bad_reply(lease->server, "has the wrong number of allocations");
     for (size_t i = 0; i < reply->n_allocations; i++) {
         struct item *item = &order->items[i];
-        gpupool_error *error =
-            pointers_add(&client->pointers, item->spec.size_bytes,
-                         max_u64(item->spec.alignment, BLOCK_UNIT_BYTES), &item->block);
+        gpupool_error *error = pointers_add(&client->pointers, reply->allocations[i], &item->block);
         if (error) {
             while (i > 0)
                 drop_block(client, order->items[--i].block);
             return error;
         }
-        item->block->allocation_id = reply->allocations[i]->id;
         item->block->lease = lease;
         LIST_INSERT_HEAD(&lease->blocks, item->block, in_lease);
     }
@@ -109,18 +109,17 @@ gpupool_error *gpupool_alloc(gpupool_lease *lease, size_t size,
     return gpupool_alloc_many(lease, &size, 1, options, out);
 }
 
-gpupool_error *gpupool_free(gpupool_client *client, void *pointer)
+static gpupool_error *decrement(gpupool_client *client, const void *pointer, bool must_be_first)
 {
-    ENTER(client, true);
     if (!pointer)
         return NULL;
     client_lock(client);
     struct block *block = NULL;
-    gpupool_error *error = pointers_require(&client->pointers, pointer, &block);
-    if (!error && pointer != block_pointer(block))
+    gpupool_error *error = pointers_require_inside(&client->pointers, pointer, &block);
+    if (!error && must_be_first && pointer != block_pointer(block))
         error = error_new(STATUS_INVALID_POINTER, "%p is inside the allocation at %p; free that",
                           pointer, block_pointer(block));
-    if (error) {
+    if (error || --block->count) {
         client_unlock(client);
         return error;
     }
@@ -134,4 +133,16 @@ gpupool_error *gpupool_free(gpupool_client *client, void *pointer)
     drop_block(client, block);
     client_unlock(client);
     return server ? TIDY_CALL(server, free, &request, NULL) : NULL;
+}
+
+gpupool_error *gpupool_free(gpupool_client *client, void *pointer)
+{
+    ENTER(client, true);
+    return decrement(client, pointer, true);
+}
+
+gpupool_error *gpupool_decrement(gpupool_client *client, const void *pointer)
+{
+    ENTER(client, true);
+    return decrement(client, pointer, false);
 }

@@ -1,6 +1,7 @@
 #include "client/src/pointers.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "common/limits.h"
@@ -68,9 +69,13 @@ static struct span *find_addresses(struct pointers *pointers, uint64_t size, uin
     return ranges_best_fit(&pointers->vacant, size, alignment);
 }
 
-gpupool_error *pointers_add(struct pointers *pointers, uint64_t size, uint64_t alignment,
+gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *allocation,
                             struct block **out)
 {
+    uint64_t size = allocation->size_bytes, alignment = allocation->alignment;
+    if (size == 0 || size > MAX_SIZE_BYTES || !is_power_of_two(alignment) ||
+        alignment > MAX_ALIGNMENT)
+        return error_new(STATUS_PROTOCOL_ERROR, "the server's reply has an impossible allocation");
     /* The extra byte keeps one past a block's end from being the next block. */
     uint64_t span_bytes = round_up(size + 1, BLOCK_UNIT_BYTES);
     struct span *hole = find_addresses(pointers, span_bytes, alignment);
@@ -79,7 +84,8 @@ gpupool_error *pointers_add(struct pointers *pointers, uint64_t size, uint64_t a
                          "this process has no addresses left for a device pointer of %s; check "
                          "ulimit -v",
                          format_size(size).text);
-    struct block *block = calloc(1, sizeof *block);
+    struct block *block =
+        calloc(1, sizeof *block + strlen(allocation->label) + strlen(allocation->element_type) + 2);
     if (block)
         block->addresses =
             ranges_take(&pointers->vacant, hole, round_up(hole->start, alignment), span_bytes);
@@ -87,7 +93,13 @@ gpupool_error *pointers_add(struct pointers *pointers, uint64_t size, uint64_t a
         free(block);
         return error_no_memory();
     }
+    char *type = stpcpy(block->label, allocation->label) + 1;
+    stpcpy(type, allocation->element_type);
+    block->element_type = type;
+    block->element_size = allocation->element_size;
     block->size_bytes = size;
+    block->allocation_id = allocation->id;
+    block->count = 1;
     RB_INSERT(blocks_by_address, &pointers->blocks, block);
     *out = block;
     return NULL;
@@ -105,13 +117,39 @@ void pointers_remove(struct pointers *pointers, struct block *block)
     free(block);
 }
 
+static struct block *last_from(const struct pointers *pointers, const void *address)
+{
+    struct block key = {.addresses = &(struct span){.start = (uintptr_t)address}};
+    return blocks_by_address_floor(&pointers->blocks, &key);
+}
+
+struct block *pointers_from(struct pointers *pointers, uint64_t address)
+{
+    struct block key = {.addresses = &(struct span){.start = address}};
+    return RB_NFIND(blocks_by_address, &pointers->blocks, &key);
+}
+
+struct block *pointers_find(const struct pointers *pointers, const void *address)
+{
+    struct block *block = last_from(pointers, address);
+    return block && (uintptr_t)address - block->addresses->start < block->size_bytes ? block : NULL;
+}
+
+gpupool_error *pointers_require_inside(const struct pointers *pointers, const void *address,
+                                       struct block **out)
+{
+    TRY(pointers_require(pointers, address, out));
+    if ((uintptr_t)address - (*out)->addresses->start >= (*out)->size_bytes)
+        return error_new(STATUS_INVALID_POINTER, "%p is past the end of the allocation at %p",
+                         address, block_pointer(*out));
+    return NULL;
+}
+
 gpupool_error *pointers_require(const struct pointers *pointers, const void *address,
                                 struct block **out)
 {
-    struct span span = {.start = (uintptr_t)address};
-    struct block key = {.addresses = &span};
-    struct block *block = blocks_by_address_floor(&pointers->blocks, &key);
-    if (block && span.start < span_end(block->addresses)) {
+    struct block *block = last_from(pointers, address);
+    if (block && (uintptr_t)address < span_end(block->addresses)) {
         *out = block;
         return NULL;
     }

@@ -5,6 +5,7 @@
 #include <sys/queue.h>
 
 #include "common/error.h"
+#include "common/messages.h"
 #include "common/ranges.h"
 
 struct block {
@@ -14,6 +15,10 @@ struct block {
     struct gpupool_lease *lease;
     RB_ENTRY(block) by_address;
     LIST_ENTRY(block) in_lease;
+    size_t count;
+    uint64_t element_size;
+    const char *element_type;
+    char label[]; /* The type follows it. */
 };
 
 enum { QUARANTINE_SPANS = 4096 };
@@ -31,14 +36,22 @@ struct pointers {
 /* Every block must have been removed. */
 void pointers_destroy(struct pointers *pointers);
 
-/* The caller fills in the allocation and the lease. */
-gpupool_error *pointers_add(struct pointers *pointers, uint64_t size, uint64_t alignment,
+/* The caller fills in the lease. */
+gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *allocation,
                             struct block **out);
 void pointers_remove(struct pointers *pointers, struct block *block);
 
 /* The block that the address is in, or just past the end of. Otherwise INVALID_POINTER. */
 gpupool_error *pointers_require(const struct pointers *pointers, const void *address,
                                 struct block **out);
+
+/* The block that the address is strictly in. */
+struct block *pointers_find(const struct pointers *pointers, const void *address);
+gpupool_error *pointers_require_inside(const struct pointers *pointers, const void *address,
+                                       struct block **out);
+
+/* The first block that starts at or after the address. */
+struct block *pointers_from(struct pointers *pointers, uint64_t address);
 
 /* Whether the address is in device address space, allocated or not. */
 bool pointers_cover(const struct pointers *pointers, const void *address);

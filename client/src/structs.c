@@ -1,4 +1,5 @@
 #include "client/src/client.h"
+#include "common/text.h"
 
 /* A larger struct_size is surely uninitialised. */
 enum { MAX_STRUCT_BYTES = 16384 };
@@ -37,4 +38,13 @@ void write_result(void *result, const void *value, size_t size)
     memset((char *)result + skipped, 0, declared - skipped);
     memcpy((char *)result + skipped, (const char *)value + skipped,
            min_u64(size, declared) - skipped);
+}
+
+bool write_string(const char *text, char *buffer, size_t *size)
+{
+    size_t room = *size;
+    *size = strlen(text) + 1;
+    if (buffer && room)
+        text_copy(buffer, min_u64(room, *size), text);
+    return !buffer || room >= *size;
 }

@@ -31,6 +31,8 @@
     X(cuMemUnmap) \
     X(cuMemHostAlloc) \
     X(cuMemFreeHost) \
+    X(cuMemAllocManaged) \
+    X(cuMemFree_v2) \
     X(cuMemcpyHtoDAsync_v2) \
     X(cuMemcpyDtoHAsync_v2) \
     X(cuMemcpyDtoDAsync_v2) \

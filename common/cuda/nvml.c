@@ -9,6 +9,7 @@
     X(nvmlShutdown) \
     X(nvmlSystemGetDriverVersion) \
     X(nvmlDeviceGetHandleByUUID) \
+    X(nvmlDeviceGetBAR1MemoryInfo) \
     X(nvmlDeviceGetMemoryInfo_v2)
 
 #define NVML_SLOT(name) __typeof__(name) *(name);
@@ -69,4 +70,13 @@ bool nvml_is_lost(const char *uuid)
     if (result == NVML_SUCCESS)
         result = nvml.nvmlDeviceGetMemoryInfo_v2(device, &memory);
     return result == NVML_ERROR_GPU_IS_LOST || result == NVML_ERROR_RESET_REQUIRED;
+}
+
+uint64_t nvml_bar1_free_bytes(const char *uuid)
+{
+    nvmlDevice_t device;
+    nvmlBAR1Memory_t window = {0};
+    bool is_known = find_device(uuid, &device) == NVML_SUCCESS &&
+                    nvml.nvmlDeviceGetBAR1MemoryInfo(device, &window) == NVML_SUCCESS;
+    return is_known ? window.bar1Free : 0;
 }

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* Counted; each open needs a close. */
 void nvml_open(void);
@@ -15,3 +16,6 @@ bool nvml_knows(const char *uuid);
 
 /* Whether the GPU has fallen off the bus or needs a reset. CUDA has no code for that. */
 bool nvml_is_lost(const char *uuid);
+
+/* 0 where it is unknown. */
+uint64_t nvml_bar1_free_bytes(const char *uuid);

@@ -308,16 +308,23 @@ bool rpc_stream_send(struct rpc_stream *stream, struct rpc_buffer message)
     return true;
 }
 
-bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out)
+enum rpc_poll rpc_stream_poll(struct rpc_stream *stream, uint64_t deadline, struct rpc_buffer *out)
 {
-    start(stream, BATCH_RECEIVE,
-          &(grpc_op){.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming.bytes}},
-          1);
-    if (!await(stream, BATCH_RECEIVE) || !stream->incoming.bytes)
-        return false;
+    grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming.bytes}};
+    if (!stream->is_pending[BATCH_RECEIVE])
+        start(stream, BATCH_RECEIVE, &op, 1);
+    if (!pluck(stream, BATCH_RECEIVE, deadline) || !stream->incoming.bytes)
+        return stream->is_pending[BATCH_RECEIVE] ? RPC_POLL_QUIET : RPC_POLL_ENDED;
     *out = stream->incoming;
     stream->incoming = (struct rpc_buffer){0};
-    return true;
+    return RPC_POLL_MESSAGE;
+}
+
+bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out)
+{
+    enum rpc_poll result = rpc_stream_poll(stream, monotonic_ns() + stream->patience, out);
+    stream->has_timed_out = result == RPC_POLL_QUIET;
+    return result == RPC_POLL_MESSAGE;
 }
 
 /* What to make of a status that no gpupool server wrote. */

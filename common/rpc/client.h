@@ -45,6 +45,10 @@ bool rpc_stream_is_reused(const struct rpc_stream *stream);
 bool rpc_stream_send(struct rpc_stream *stream, struct rpc_buffer message);
 bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out);
 
+/* Like a receive, but one that may come to nothing by `deadline` and be tried again. */
+enum rpc_poll { RPC_POLL_MESSAGE, RPC_POLL_QUIET, RPC_POLL_ENDED };
+enum rpc_poll rpc_stream_poll(struct rpc_stream *stream, uint64_t deadline, struct rpc_buffer *out);
+
 /* Waits for the status and, if a type is given, the reply. It frees the stream. */
 gpupool_error *rpc_stream_close(struct rpc_stream *stream,
                                 const ProtobufCMessageDescriptor *reply_type, void *out);

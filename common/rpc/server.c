@@ -46,6 +46,7 @@ struct rpc_call {
     grpc_call_details details;
     grpc_metadata_array metadata;
     const struct rpc_method *method;
+    uint64_t arrived_at;
     void *request;
     bool counts_as_stream, has_sent_metadata;
 
@@ -87,7 +88,7 @@ static void start_batch(struct rpc_call *call, const grpc_op *ops, size_t count,
 {
     /* One reference is the batch's. The other outlasts the start, which the event can overtake. */
     call->references += 2;
-    if (tag != &call->closed)
+    if (tag != &call->closed && !(tag == &call->sent && call->method->kind == RPC_WATCH))
         call->waiting_since = max_u64(call->server->config.clock(), 1);
     if (grpc_call_start_batch(call->grpc, ops, count, tag, NULL) != GRPC_CALL_OK)
         abort(); /* Only a handler that breaks the rules of server.h gets here. */
@@ -175,6 +176,11 @@ static void on_finished(struct tag *tag, bool succeeded)
 
 void rpc_call_finish(struct rpc_call *call, gpupool_error *error, struct rpc_buffer last)
 {
+    const struct rpc_server_config *config = &call->server->config;
+    enum status status = call->is_cancelled ? STATUS_CANCELLED : error ? error->status : STATUS_OK;
+    if (call->method)
+        config->observe(config->context, (size_t)(call->method - config->methods), status,
+                        monotonic_ns() - call->arrived_at);
     if (error)
         rpc_buffer_clear(&last);
     grpc_op ops[3];
@@ -216,7 +222,7 @@ static gpupool_error *admit(struct rpc_call *call, size_t call_count)
         return error_new(STATUS_UNSUPPORTED, "gpupoold " PROJECT_VERSION " does not have this RPC");
     if (call_count > MAX_CALLS)
         return error_new(STATUS_LIMIT_EXCEEDED, "%d calls are in progress, the limit", MAX_CALLS);
-    call->counts_as_stream = call->method->is_stream;
+    call->counts_as_stream = call->method->kind != RPC_UNARY;
     if (call->counts_as_stream && ++server->stream_count > MAX_STREAMS)
         return error_new(STATUS_LIMIT_EXCEEDED, "%d streams are open, the limit", MAX_STREAMS);
     return NULL;
@@ -232,6 +238,7 @@ static void on_accepted(struct tag *tag, bool succeeded)
         call_unref(call);
         return;
     }
+    call->arrived_at = monotonic_ns();
     size_t call_count = await_calls(call->server);
     grpc_op op = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
                   .data.recv_close_on_server = {&call->was_cancelled}};

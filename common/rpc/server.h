@@ -10,12 +10,18 @@
 struct rpc_server;
 struct rpc_call;
 
+enum rpc_kind {
+    RPC_UNARY,
+    RPC_STREAM, /* It counts against MAX_STREAMS. */
+    RPC_WATCH,  /* That too, and its reader may take as long as it likes. */
+};
+
 struct rpc_method {
     const char *path;
     /* If set, the first message is unpacked for the handler, and lasts until it finishes. */
     const ProtobufCMessageDescriptor *request_type;
     void (*handle)(struct rpc_call *call, const void *request);
-    bool is_stream; /* It counts against MAX_STREAMS. */
+    enum rpc_kind kind;
 };
 
 struct rpc_server_config {
@@ -23,6 +29,8 @@ struct rpc_server_config {
     size_t method_count;
     void *context;
     uint64_t (*clock)(void); /* What a stalled peer's time is measured on. */
+    /* Told of each call of a known method as it finishes, with the time since it arrived. */
+    void (*observe)(void *context, size_t method_index, enum status status, uint64_t elapsed);
 };
 
 gpupool_error *rpc_server_new(const struct rpc_server_config *config, struct rpc_server **out);

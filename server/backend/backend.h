@@ -5,6 +5,7 @@
  * An error with the status DEVICE_FAILED means that the device is lost for good. */
 #pragma once
 
+#include "common/counters.h"
 #include "common/error.h"
 #include "common/parts.h"
 #include "common/properties.h"
@@ -28,17 +29,25 @@ struct properties {
 
 struct segment {
     uint64_t address, size;
+    enum heap_kind heap;
+};
+
+struct sample {
+    uint64_t free_bytes;
+    uint64_t bar1_free_bytes; /* 0 where it is unknown. */
 };
 
 struct backend;
 
 struct backend_ops {
-    /* Called once, before any other operation on memory. */
-    gpupool_error *(*reserve_addresses)(struct backend *self, uint64_t size);
-    gpupool_error *(*free_bytes)(struct backend *self, uint64_t *out);
+    /* Called once for each heap, before any other operation on its memory. */
+    gpupool_error *(*reserve_addresses)(struct backend *self, enum heap_kind heap, uint64_t size);
+    gpupool_error *(*sample)(struct backend *self, struct sample *out);
 
-    gpupool_error *(*create)(struct backend *self, uint64_t size, uint64_t *out_handle);
-    gpupool_error *(*release)(struct backend *self, uint64_t handle, uint64_t size);
+    gpupool_error *(*create)(struct backend *self, enum heap_kind heap, uint64_t size,
+                             uint64_t *out_handle);
+    gpupool_error *(*release)(struct backend *self, enum heap_kind heap, uint64_t size,
+                              uint64_t handle);
     gpupool_error *(*map)(struct backend *self, struct segment where, uint64_t handle);
     /* Only memory that is all zero, or that will be released, is unmapped. */
     gpupool_error *(*unmap)(struct backend *self, struct segment where);
@@ -50,7 +59,7 @@ struct backend_ops {
                            size_t count);
     gpupool_error *(*fill)(struct backend *self, const struct segment *targets, size_t count,
                            uint8_t value);
-    gpupool_error *(*copy)(struct backend *self, uint64_t target, struct segment source);
+    gpupool_error *(*copy)(struct backend *self, struct segment target, struct segment source);
 
     /* Extents that a failure has left behind stay until the process ends. */
     void (*close)(struct backend *self);
@@ -61,6 +70,7 @@ struct backend {
     const struct backend_ops *ops;
     struct properties properties;
     uint64_t granule_bytes;
+    bool has_heap[HEAP_COUNT];
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
 };
 

@@ -1,59 +1,15 @@
-/* A GPU, through the driver's virtual memory API. */
+/* A GPU's start and end, and its extents. */
 #include <stdlib.h>
-#include <uv.h>
 
 #include "common/cuda/nvml.h"
 #include "common/limits.h"
 #include "common/text.h"
-#include "server/backend/cuda_properties.h"
+#include "server/backend/cuda_gpu.h"
 
 /* NVML can be slow, and free memory is sampled before every plan. */
-#define HEALTH_INTERVAL SECOND
+#define NVML_INTERVAL (500 * MILLISECOND)
 
-/* A stream and its pinned staging slot. One operation borrows it, and drains it before returning,
- * so no queued work outlives a call and nothing here ever waits on a client. */
-struct lane {
-    CUstream stream;
-    char *slot;
-    bool busy;
-};
-
-struct gpu {
-    struct backend backend;
-    CUdevice device;
-    CUcontext context;
-    CUmemAllocationProp memory_kind;
-    CUdeviceptr base;
-    uint64_t address_bytes, mapped_bytes;
-    uint64_t health_checked_at;
-    uv_mutex_t lanes_lock;
-    struct lane lanes[BACKEND_THREADS];
-};
-
-static struct gpu *gpu_of(struct backend *self)
-{
-    return CONTAINER_OF(self, struct gpu, backend);
-}
-
-/* The current context belongs to the thread, and any thread may come. */
-static gpupool_error *enter(struct backend *self)
-{
-    return CUDA(cuCtxSetCurrent, gpu_of(self)->context);
-}
-
-static struct lane *borrow_lane(struct gpu *gpu)
-{
-    uv_mutex_lock(&gpu->lanes_lock);
-    struct lane *lane = gpu->lanes;
-    while (lane->busy)
-        lane++;
-    lane->busy = true;
-    uv_mutex_unlock(&gpu->lanes_lock);
-    return lane;
-}
-
-/* After a failed clean-up nobody knows what state the device is in, so it is given up. */
-static gpupool_error *after_cleanup(gpupool_error *error, gpupool_error *cleanup)
+gpupool_error *after_cleanup(gpupool_error *error, gpupool_error *cleanup)
 {
     if (!cleanup)
         return error;
@@ -63,65 +19,69 @@ static gpupool_error *after_cleanup(gpupool_error *error, gpupool_error *cleanup
     return fatal;
 }
 
-/* Waits even after `error`: earlier work must not land in memory that has changed hands. */
-static gpupool_error *drain(struct lane *lane, gpupool_error *error)
-{
-    return after_cleanup(error, CUDA(cuStreamSynchronize, lane->stream));
-}
-
-static gpupool_error *return_lane(struct gpu *gpu, struct lane *lane, gpupool_error *error)
-{
-    uv_mutex_lock(&gpu->lanes_lock);
-    lane->busy = false;
-    uv_mutex_unlock(&gpu->lanes_lock);
-    return error;
-}
-
-static gpupool_error *gpu_reserve_addresses(struct backend *self, uint64_t size)
+static gpupool_error *gpu_reserve_addresses(struct backend *self, enum heap_kind heap,
+                                            uint64_t size)
 {
     struct gpu *gpu = gpu_of(self);
-    TRY(enter(self));
+    if (heap != HEAP_DEVICE) {
+        gpu->granules[heap] = calloc(size / self->granule_bytes, sizeof(uint64_t));
+        return gpu->granules[heap] ? NULL : error_no_memory();
+    }
+    TRY(gpu_enter(self));
     TRY(CUDA(cuMemAddressReserve, &gpu->base, size, max_u64(self->granule_bytes, MAX_ALIGNMENT), 0,
              0));
     gpu->address_bytes = size;
     return NULL;
 }
 
-static gpupool_error *gpu_free_bytes(struct backend *self, uint64_t *out)
+static gpupool_error *gpu_sample(struct backend *self, struct sample *out)
 {
     struct gpu *gpu = gpu_of(self);
-    if (monotonic_ns() - gpu->health_checked_at >= HEALTH_INTERVAL) {
-        gpu->health_checked_at = monotonic_ns();
+    if (monotonic_ns() - gpu->nvml_asked_at >= NVML_INTERVAL) {
+        gpu->nvml_asked_at = monotonic_ns();
         if (nvml_is_lost(self->properties.uuid))
             return error_new(STATUS_DEVICE_FAILED,
                              "NVML says that the GPU is lost or needs a reset");
+        gpu->bar1_free_bytes = nvml_bar1_free_bytes(self->properties.uuid);
     }
     size_t free_bytes = 0, total_bytes = 0;
-    TRY(enter(self));
+    TRY(gpu_enter(self));
     TRY(CUDA(cuMemGetInfo_v2, &free_bytes, &total_bytes));
-    *out = free_bytes;
+    *out = (struct sample){free_bytes, gpu->bar1_free_bytes};
     return NULL;
 }
 
-static gpupool_error *gpu_create(struct backend *self, uint64_t size, uint64_t *out_handle)
+/* Outside the device heap, the handle is the memory's address. */
+static gpupool_error *gpu_create(struct backend *self, enum heap_kind heap, uint64_t size,
+                                 uint64_t *out_handle)
 {
-    CUmemGenericAllocationHandle handle = 0;
-    TRY(enter(self));
-    TRY(CUDA(cuMemCreate, &handle, size, &gpu_of(self)->memory_kind, 0));
-    *out_handle = handle;
+    unsigned long long handle = 0;
+    void *pointer = NULL;
+    unsigned flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP |
+                     (heap == HEAP_WRITE_COMBINED ? CU_MEMHOSTALLOC_WRITECOMBINED : 0);
+    TRY(gpu_enter(self));
+    TRY(heap == HEAP_DEVICE    ? CUDA(cuMemCreate, &handle, size, &gpu_of(self)->memory_kind, 0)
+        : heap == HEAP_MANAGED ? CUDA(cuMemAllocManaged, &handle, size, CU_MEM_ATTACH_GLOBAL)
+                               : CUDA(cuMemHostAlloc, &pointer, size, flags));
+    *out_handle = pointer ? (uintptr_t)pointer : handle;
     return NULL;
 }
 
-static gpupool_error *gpu_release(struct backend *self, uint64_t handle, uint64_t size)
+static gpupool_error *gpu_release(struct backend *self, enum heap_kind heap, uint64_t size,
+                                  uint64_t handle)
 {
     (void)size;
-    TRY(enter(self));
-    return CUDA(cuMemRelease, handle);
+    TRY(gpu_enter(self));
+    return heap == HEAP_DEVICE    ? CUDA(cuMemRelease, handle)
+           : heap == HEAP_MANAGED ? CUDA(cuMemFree_v2, handle)
+                                  : CUDA(cuMemFreeHost, (void *)(uintptr_t)handle);
 }
 
 static gpupool_error *gpu_unmap(struct backend *self, struct segment where)
 {
-    TRY(enter(self));
+    if (where.heap != HEAP_DEVICE)
+        return NULL;
+    TRY(gpu_enter(self));
     TRY(CUDA(cuMemUnmap, gpu_of(self)->base + where.address, where.size));
     gpu_of(self)->mapped_bytes -= where.size;
     return NULL;
@@ -130,67 +90,17 @@ static gpupool_error *gpu_unmap(struct backend *self, struct segment where)
 static gpupool_error *gpu_map(struct backend *self, struct segment where, uint64_t handle)
 {
     struct gpu *gpu = gpu_of(self);
+    if (where.heap != HEAP_DEVICE) {
+        for (uint64_t at = 0; at < where.size; at += self->granule_bytes)
+            gpu->granules[where.heap][(where.address + at) / self->granule_bytes] = handle + at;
+        return NULL;
+    }
     CUmemAccessDesc access = {gpu->memory_kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    TRY(enter(self));
+    TRY(gpu_enter(self));
     TRY(CUDA(cuMemMap, gpu->base + where.address, where.size, 0, handle, 0));
     gpu->mapped_bytes += where.size;
     gpupool_error *error = CUDA(cuMemSetAccess, gpu->base + where.address, where.size, &access, 1);
     return error ? after_cleanup(error, gpu_unmap(self, where)) : NULL;
-}
-
-static gpupool_error *gpu_write(struct backend *self, const struct segment *targets, size_t count,
-                                struct parts *source)
-{
-    struct gpu *gpu = gpu_of(self);
-    TRY(enter(self));
-    struct lane *lane = borrow_lane(gpu);
-    gpupool_error *error = NULL;
-    char *staged = lane->slot;
-    for (size_t i = 0; i < count && !error; staged += targets[i++].size) {
-        parts_read(source, staged, targets[i].size);
-        error = CUDA(cuMemcpyHtoDAsync_v2, gpu->base + targets[i].address, staged, targets[i].size,
-                     lane->stream);
-    }
-    return return_lane(gpu, lane, drain(lane, error));
-}
-
-static gpupool_error *gpu_read(struct backend *self, void *target, const struct segment *sources,
-                               size_t count)
-{
-    struct gpu *gpu = gpu_of(self);
-    TRY(enter(self));
-    struct lane *lane = borrow_lane(gpu);
-    gpupool_error *error = NULL;
-    size_t staged = 0;
-    for (size_t i = 0; i < count && !error; staged += sources[i++].size)
-        error = CUDA(cuMemcpyDtoHAsync_v2, lane->slot + staged, gpu->base + sources[i].address,
-                     sources[i].size, lane->stream);
-    if (!(error = drain(lane, error)))
-        memcpy(target, lane->slot, staged);
-    return return_lane(gpu, lane, error);
-}
-
-static gpupool_error *gpu_fill(struct backend *self, const struct segment *targets, size_t count,
-                               uint8_t value)
-{
-    struct gpu *gpu = gpu_of(self);
-    TRY(enter(self));
-    struct lane *lane = borrow_lane(gpu);
-    gpupool_error *error = NULL;
-    for (size_t i = 0; i < count && !error; i++)
-        error = CUDA(cuMemsetD8Async, gpu->base + targets[i].address, value, targets[i].size,
-                     lane->stream);
-    return return_lane(gpu, lane, drain(lane, error));
-}
-
-static gpupool_error *gpu_copy(struct backend *self, uint64_t target, struct segment source)
-{
-    struct gpu *gpu = gpu_of(self);
-    TRY(enter(self));
-    struct lane *lane = borrow_lane(gpu);
-    gpupool_error *error = CUDA(cuMemcpyDtoDAsync_v2, gpu->base + target,
-                                gpu->base + source.address, source.size, lane->stream);
-    return return_lane(gpu, lane, drain(lane, error));
 }
 
 /* Failures are ignored: the process is about to end, which frees it all. */
@@ -210,6 +120,8 @@ static void gpu_close(struct backend *self)
         cuda.cuCtxSetCurrent(NULL);
         cuda.cuDevicePrimaryCtxRelease_v2(gpu->device);
     }
+    for (size_t i = 0; i < HEAP_COUNT; i++)
+        free(gpu->granules[i]);
     uv_mutex_destroy(&gpu->lanes_lock);
     free(gpu);
     nvml_close();
@@ -217,7 +129,7 @@ static void gpu_close(struct backend *self)
 
 static const struct backend_ops gpu_ops = {
     .reserve_addresses = gpu_reserve_addresses,
-    .free_bytes = gpu_free_bytes,
+    .sample = gpu_sample,
     .create = gpu_create,
     .release = gpu_release,
     .map = gpu_map,
@@ -238,7 +150,12 @@ static gpupool_error *start(struct gpu *gpu, int ordinal)
     CUcontext context = NULL;
     TRY(CUDA(cuDevicePrimaryCtxRetain, &context, gpu->device));
     gpu->context = context;
-    TRY(enter(&gpu->backend));
+    TRY(gpu_enter(&gpu->backend));
+
+    int has_managed = 0;
+    TRY(CUDA(cuDeviceGetAttribute, &has_managed, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, gpu->device));
+    for (size_t i = 0; i < HEAP_COUNT; i++)
+        gpu->backend.has_heap[i] = i != HEAP_MANAGED || has_managed;
 
     size_t granule_bytes = 0;
     gpu->memory_kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;

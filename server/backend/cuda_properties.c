@@ -1,8 +1,8 @@
-#include "server/backend/cuda_properties.h"
-
+/* What a GPU is. */
 #include <stdio.h>
 
 #include "common/cuda/nvml.h"
+#include "server/backend/cuda_gpu.h"
 
 /* No attribute tells, and the TU116 and TU117 chips have compute capability 7.5 without them. */
 static bool has_tensor_cores(const char *name, int capability)

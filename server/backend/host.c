@@ -32,8 +32,10 @@ static struct host *host_of(struct backend *self)
     return CONTAINER_OF(self, struct host, backend);
 }
 
-static gpupool_error *host_reserve_addresses(struct backend *self, uint64_t size)
+static gpupool_error *host_reserve_addresses(struct backend *self, enum heap_kind heap,
+                                             uint64_t size)
 {
+    (void)heap;
     struct host *host = host_of(self);
     void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -50,22 +52,26 @@ static gpupool_error *host_reserve_addresses(struct backend *self, uint64_t size
     return NULL;
 }
 
-static gpupool_error *host_free_bytes(struct backend *self, uint64_t *out)
+static gpupool_error *host_sample(struct backend *self, struct sample *out)
 {
-    *out = subtract_floor(self->properties.total_memory_bytes, host_of(self)->created_bytes);
+    *out = (struct sample){.free_bytes = subtract_floor(self->properties.total_memory_bytes,
+                                                        host_of(self)->created_bytes)};
     return NULL;
 }
 
-static gpupool_error *host_create(struct backend *self, uint64_t size, uint64_t *out_handle)
+static gpupool_error *host_create(struct backend *self, enum heap_kind heap, uint64_t size,
+                                  uint64_t *out_handle)
 {
+    (void)heap;
     host_of(self)->created_bytes += size;
     *out_handle = 0;
     return NULL;
 }
 
-static gpupool_error *host_release(struct backend *self, uint64_t handle, uint64_t size)
+static gpupool_error *host_release(struct backend *self, enum heap_kind heap, uint64_t size,
+                                   uint64_t handle)
 {
-    (void)handle;
+    (void)heap, (void)handle;
     host_of(self)->created_bytes -= size;
     return NULL;
 }
@@ -110,7 +116,7 @@ static gpupool_error *host_fill(struct backend *self, const struct segment *targ
         if (value == 0 && targets[i].size >= DROP_PAGES_FROM_BYTES + 2 * host->page_bytes) {
             uint64_t first = round_up(start, host->page_bytes);
             uint64_t last = round_down(end, host->page_bytes);
-            TRY(drop_pages(self, (struct segment){first, last - first}));
+            TRY(drop_pages(self, (struct segment){first, last - first, HEAP_DEVICE}));
             memset(host->base + start, 0, first - start);
             start = last;
         }
@@ -119,9 +125,9 @@ static gpupool_error *host_fill(struct backend *self, const struct segment *targ
     return NULL;
 }
 
-static gpupool_error *host_copy(struct backend *self, uint64_t target, struct segment source)
+static gpupool_error *host_copy(struct backend *self, struct segment target, struct segment source)
 {
-    memcpy(host_of(self)->base + target, host_of(self)->base + source.address, source.size);
+    memcpy(host_of(self)->base + target.address, host_of(self)->base + source.address, source.size);
     return NULL;
 }
 
@@ -135,7 +141,7 @@ static void host_close(struct backend *self)
 
 static const struct backend_ops host_ops = {
     .reserve_addresses = host_reserve_addresses,
-    .free_bytes = host_free_bytes,
+    .sample = host_sample,
     .create = host_create,
     .release = host_release,
     .map = host_map,
@@ -159,6 +165,7 @@ gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, stru
                        .name = "Host memory",
                        .total_memory_bytes = size_bytes},
         .granule_bytes = GRANULE_BYTES,
+        .has_heap[HEAP_DEVICE] = true,
         .creates_zeroed = true,
     };
 

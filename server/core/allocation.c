@@ -1,3 +1,4 @@
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,7 +7,7 @@
 
 static uint64_t block_bytes(const struct allocation *allocation)
 {
-    return round_up(allocation->size_bytes, BLOCK_UNIT_BYTES);
+    return round_up(allocation->spec.size_bytes, BLOCK_UNIT_BYTES);
 }
 
 gpupool_error *batch_init(struct batch *batch, uint64_t lease_id,
@@ -17,17 +18,20 @@ gpupool_error *batch_init(struct batch *batch, uint64_t lease_id,
         return error_no_memory();
     for (; batch->count < count; batch->count++) {
         const struct allocation_spec *spec = &specs[batch->count];
-        size_t label_size = strlen(spec->label) + 1;
-        struct allocation *item = calloc(1, sizeof *item + label_size);
+        struct allocation *item =
+            calloc(1, sizeof *item + strlen(spec->label) + strlen(spec->element_type) + 2);
         if (!item) {
             batch_destroy(batch);
             return error_no_memory();
         }
-        item->size_bytes = spec->size_bytes;
-        item->alignment = spec->alignment;
-        memcpy(item->label, spec->label, label_size);
+        char *type = stpcpy(item->text, spec->label) + 1;
+        stpcpy(type, spec->element_type);
+        item->spec = *spec;
+        item->spec.label = item->text;
+        item->spec.element_type = type;
         batch->items[batch->count] = item;
-        batch->total_bytes = add_ceiling(batch->total_bytes, block_bytes(item));
+        batch->heap_bytes[spec->heap] =
+            add_ceiling(batch->heap_bytes[spec->heap], block_bytes(item));
     }
     return NULL;
 }
@@ -43,7 +47,8 @@ void batch_destroy(struct batch *batch)
 static gpupool_error *place_next(struct books *books, struct batch *batch, bool any_arena)
 {
     struct allocation *item = batch->items[batch->placed];
-    TRY(pool_take(&books->pool, block_bytes(item), item->alignment, any_arena, &item->block));
+    TRY(pool_take(&heap_of(books, item)->pool, block_bytes(item), item->spec.alignment, any_arena,
+                  &item->block));
     batch->placed += item->block != NULL;
     return NULL;
 }
@@ -52,6 +57,9 @@ gpupool_error *batch_place(struct books *books, struct batch *batch)
 {
     struct lease *lease;
     TRY(lease_require(books, batch->lease_id, &lease));
+    for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
+        if (batch->heap_bytes[heap])
+            TRY(books_require_heap(books, heap));
     for (size_t i = batch->placed; i < batch->count && i == batch->placed; i++)
         TRY(place_next(books, batch, false));
     return NULL;
@@ -60,15 +68,48 @@ gpupool_error *batch_place(struct books *books, struct batch *batch)
 gpupool_error *batch_plan(struct books *books, struct batch *batch, struct plan *out)
 {
     struct allocation *item = batch->items[batch->placed];
-    uint64_t room = books_room(books);
+    struct heap *heap = heap_of(books, item);
+    enum heap_kind kind = batch->short_heap = item->spec.heap;
+    uint64_t room = books_room(books, kind);
     *out = (struct plan){0};
     /* A batch that cannot fit as a whole should not stir the pool first. */
-    if (batch->total_bytes <= room + books->pool.reserved_bytes - books->usage.active_bytes) {
-        TRY(plan_block(&books->pool, block_bytes(item), item->alignment, room, out));
+    uint64_t most =
+        max_u64(books_available(books, kind), heap->pool.reserved_bytes - heap->usage.active_bytes);
+    if (batch->heap_bytes[kind] <= most) {
+        TRY(plan_block(&heap->pool, block_bytes(item), item->spec.alignment, room, out));
+        item->was_miss |= out->count > 0;
         if (out->count == 0)
             TRY(place_next(books, batch, true));
+        /* The device heap's cache may be all that stands in managed memory's way. */
+        if (out->count == 0 && !item->block && kind == HEAP_MANAGED &&
+            room < books->config.heap_bytes[kind] - heap->pool.reserved_bytes)
+            TRY(plan_trim(&books->heaps[HEAP_DEVICE].pool, UINT64_MAX,
+                          block_bytes(item) / heap->pool.granule_bytes + 1, out));
     }
     return out->count || item->block ? NULL : error_new(STATUS_OUT_OF_MEMORY, "out of memory");
+}
+
+/* Adds an allocation to its lease's figures or takes it out, and keeps the ranking in order. */
+static void count_in_lease(struct books *books, const struct allocation *allocation,
+                           void (*change)(struct usage *total, struct usage part))
+{
+    struct holding *holding = &allocation->lease->holdings[allocation->spec.heap];
+    struct holdings *ranking =
+        allocation->lease->ended ? NULL : &heap_of(books, allocation)->ranking;
+    if (ranking && holding->usage.count)
+        RB_REMOVE(holdings, ranking, holding);
+    change(&holding->usage, usage_of(allocation));
+    if (ranking && holding->usage.count)
+        RB_INSERT(holdings, ranking, holding);
+}
+
+static gpupool_error *record_refusal(struct books *books, const struct batch *batch,
+                                     enum heap_kind heap, gpupool_error *error)
+{
+    struct lease *lease = lease_find(books, batch->lease_id);
+    struct event_lease subject = {batch->lease_id, batch->heap_bytes[heap],
+                                  lease ? lease->labels : NULL};
+    return event_record(books, EVENT_REFUSED, subject, heap, error);
 }
 
 gpupool_error *batch_commit(struct books *books, struct batch *batch, uint64_t *out_ids)
@@ -76,9 +117,11 @@ gpupool_error *batch_commit(struct books *books, struct batch *batch, uint64_t *
     struct lease *lease;
     TRY(lease_require(books, batch->lease_id, &lease));
     if (!account_charge(&books->config.account->allocations, batch->count, MAX_ALLOCATIONS))
-        return error_new(STATUS_LIMIT_EXCEEDED,
-                         "%zu more allocations would pass the limit of %d; free some first",
-                         batch->count, MAX_ALLOCATIONS);
+        return record_refusal(
+            books, batch, batch->items[0]->spec.heap,
+            error_new(STATUS_LIMIT_EXCEEDED,
+                      "%zu more allocations would pass the limit of %d; free some first",
+                      batch->count, MAX_ALLOCATIONS));
 
     for (size_t i = 0; i < batch->count; i++) {
         struct allocation *item = batch->items[i];
@@ -87,12 +130,15 @@ gpupool_error *batch_commit(struct books *books, struct batch *batch, uint64_t *
         while (RB_INSERT(allocations_by_id, &books->allocations, item));
         item->lease = lease;
         RB_INSERT(allocations_in_lease, &lease->allocations, item);
-        usage_add(&lease->usage, usage_of(item));
-        usage_add(&books->usage, usage_of(item));
+        count_in_lease(books, item, usage_add);
+
+        struct heap *heap = heap_of(books, item);
+        RB_INSERT(allocations_by_address, &heap->allocations, item);
+        usage_add(&heap->usage, usage_of(item));
+        heap->peak_active_bytes = max_u64(heap->peak_active_bytes, heap->usage.active_bytes);
+        *(item->was_miss ? &heap->pool_misses : &heap->pool_hits) += 1;
         out_ids[i] = item->id;
     }
-    books->num_allocs += batch->count;
-    books->peak_active_bytes = max_u64(books->peak_active_bytes, books->usage.active_bytes);
     batch->count = batch->placed = 0;
     return NULL;
 }
@@ -101,24 +147,32 @@ void batch_abort(struct books *books, struct batch *batch)
 {
     while (batch->placed) {
         struct allocation *item = batch->items[--batch->placed];
-        pool_give(&books->pool, item->block, books->now);
+        pool_give(&heap_of(books, item)->pool, item->block, books->now);
         item->block = NULL;
     }
 }
 
 gpupool_error *batch_refuse(struct books *books, const struct batch *batch)
 {
+    enum heap_kind kind = batch->short_heap;
     struct counters counters;
-    books->num_oom++;
+    char blocks[48] = "", holders[768];
+    books->heaps[kind].num_oom++;
     books_read_counters(books, &counters);
-    return error_new(STATUS_OUT_OF_MEMORY,
-                     "cannot allocate %s in %zu block%s on device %u: %s of %s is available, and "
-                     "the largest block is %s",
-                     format_size(batch->total_bytes).text, batch->count,
-                     batch->count == 1 ? "" : "s", books->config.device_index,
-                     format_size(counters.available_bytes).text,
-                     format_size(counters.device_total_bytes).text,
-                     format_size(counters.largest_block_bytes).text);
+    heap_describe_holders(&books->heaps[kind], holders, sizeof holders);
+    if (batch->count > 1)
+        (void)snprintf(blocks, sizeof blocks, " for %zu blocks", batch->count);
+    return record_refusal(
+        books, batch, kind,
+        error_new(
+            STATUS_OUT_OF_MEMORY,
+            "cannot allocate %s%s on the %s heap of device %u: %s of %s is available, and the "
+            "largest block is %s%s%s",
+            format_size(batch->heap_bytes[kind]).text, blocks, heap_name(kind),
+            books->config.device_index, format_size(counters.heaps[kind].available_bytes).text,
+            format_size(counters.heaps[kind].total_bytes).text,
+            format_size(counters.heaps[kind].largest_block_bytes).text, *holders ? "; " : "",
+            holders));
 }
 
 struct allocation *allocation_find(struct lease *lease, uint64_t id)
@@ -134,9 +188,15 @@ struct allocation *allocation_after(struct books *books, struct lease *lease, ui
                  : RB_NFIND(allocations_by_id, &books->allocations, &key);
 }
 
+struct allocation *allocation_from(struct heap *heap, uint64_t address)
+{
+    struct allocation key = {.block = &(struct span){.start = address}};
+    return RB_NFIND(allocations_by_address, &heap->allocations, &key);
+}
+
 void allocation_free(struct books *books, struct allocation *allocation)
 {
-    usage_subtract(&books->usage, usage_of(allocation));
+    usage_subtract(&heap_of(books, allocation)->usage, usage_of(allocation));
     books->config.account->allocations -= 1;
     allocation_retire(books, allocation);
 }
@@ -145,14 +205,15 @@ void allocation_retire(struct books *books, struct allocation *allocation)
 {
     RB_REMOVE(allocations_by_id, &books->allocations, allocation);
     RB_REMOVE(allocations_in_lease, &allocation->lease->allocations, allocation);
-    usage_subtract(&allocation->lease->usage, usage_of(allocation));
+    RB_REMOVE(allocations_by_address, &heap_of(books, allocation)->allocations, allocation);
+    count_in_lease(books, allocation, usage_subtract);
     allocation->lease = NULL;
 
     if (allocation->dirty.count || allocation->pins) {
         STAILQ_INSERT_TAIL(&books->retired, allocation, in_retired);
         books->retired_count++;
     } else {
-        pool_give(&books->pool, allocation->block, books->now);
+        pool_give(&heap_of(books, allocation)->pool, allocation->block, books->now);
         free(allocation);
     }
 }
@@ -163,9 +224,9 @@ void allocation_settle(struct books *books, bool is_clean)
     STAILQ_REMOVE_HEAD(&books->retired, in_retired);
     books->retired_count--;
     if (is_clean) {
-        pool_give(&books->pool, allocation->block, books->now);
+        pool_give(&heap_of(books, allocation)->pool, allocation->block, books->now);
     } else {
-        books->pool.spoiled_bytes += allocation->block->size;
+        heap_of(books, allocation)->pool.spoiled_bytes += allocation->block->size;
         free(allocation->block);
     }
     free(allocation);
@@ -180,11 +241,12 @@ gpupool_error *allocation_resolve(struct books *books, const struct range *range
     if (!allocation)
         return error_new(STATUS_NOT_FOUND, "lease %" PRIu64 " holds no allocation %" PRIu64,
                          range->lease_id, range->allocation_id);
-    if (!range_fits(range->offset, range->size_bytes, allocation->size_bytes))
+    if (!range_fits(range->offset, range->size_bytes, allocation->spec.size_bytes))
         return error_new(STATUS_OUT_OF_RANGE,
                          "%" PRIu64 " bytes at offset %" PRIu64 " do not fit in allocation %" PRIu64
                          ", which has %" PRIu64 " bytes",
-                         range->size_bytes, range->offset, allocation->id, allocation->size_bytes);
+                         range->size_bytes, range->offset, allocation->id,
+                         allocation->spec.size_bytes);
     *out = allocation;
     return NULL;
 }

@@ -1,4 +1,4 @@
-/* The books of one device: its pool, its leases, their allocations and the counters.
+/* The books of one device: its heaps, its leases, their allocations and the counters.
  *
  * Nothing here blocks, calls a backend or reads a clock. The caller holds the device's lock, gives
  * the time through books_advance, and carries out plans and clears. */
@@ -14,6 +14,8 @@
 
 RB_HEAD(leases_by_id, lease);
 RB_HEAD(leases_by_deadline, lease);
+RB_HEAD(holdings, holding);
+RB_HEAD(allocations_by_address, allocation);
 RB_HEAD(allocations_by_id, allocation);
 RB_HEAD(allocations_in_lease, allocation);
 
@@ -21,28 +23,66 @@ struct usage {
     uint64_t active_bytes, requested_bytes, count;
 };
 
+/* What one lease holds of one heap. While that is anything, it is in the heap's ranking. */
+struct holding {
+    struct lease *lease;
+    struct usage usage;
+    RB_ENTRY(holding) by_size;
+};
+
 struct lease {
     uint64_t id;
     uint64_t ttl, deadline; /* On the lease clock. */
     uint64_t created_at;    /* On the wall clock. */
     struct labels *labels;
-    struct usage usage;
+    struct holding holdings[HEAP_COUNT];
     struct allocations_in_lease allocations;
     bool ended; /* Then it is kept only until its allocations have been reclaimed. */
     RB_ENTRY(lease) by_id, by_deadline;
     STAILQ_ENTRY(lease) in_ended;
 };
 
+struct allocation_spec {
+    uint64_t size_bytes, alignment, element_size;
+    enum heap_kind heap;
+    const char *label, *element_type;
+};
+
 struct allocation {
     uint64_t id;
-    uint64_t size_bytes, alignment;
+    struct allocation_spec spec;
     struct span *block;
     struct lease *lease;
     struct dirty dirty;
     uint32_t pins; /* Pieces of transfers that are touching it now. */
-    RB_ENTRY(allocation) by_id, in_lease;
+    bool was_miss;
+    RB_ENTRY(allocation) by_id, by_address, in_lease;
     STAILQ_ENTRY(allocation) in_retired;
-    char label[];
+    char text[];
+};
+
+struct heap {
+    struct pool pool;
+    struct allocations_by_address allocations;
+    struct holdings ranking;
+    struct usage usage;
+    uint64_t peak_active_bytes, peak_reserved_bytes, pool_hits, pool_misses, num_oom;
+};
+
+enum event_kind { EVENT_REFUSED = 1, EVENT_LEASE_LOST };
+enum { MAX_EVENTS = 512, EVENT_HOLDERS = 3 };
+
+struct event {
+    uint64_t id;
+    uint64_t time; /* On the wall clock. */
+    enum event_kind kind;
+    gpupool_error *error;
+    enum heap_kind heap;
+    struct event_lease {
+        uint64_t id, bytes;
+        struct labels *labels;
+    } subject, holders[EVENT_HOLDERS];
+    size_t holder_count;
 };
 
 /* What counts against the limits that hold across all devices. */
@@ -51,7 +91,8 @@ struct account {
 };
 
 struct books_config {
-    uint64_t total_bytes, headroom_bytes, granule_bytes;
+    uint64_t heap_bytes[HEAP_COUNT]; /* Each budget; 0 for a heap that the device lacks. */
+    uint64_t headroom_bytes, granule_bytes;
     /* Every id leaves this remainder when divided by the count, so an id names its device. */
     uint32_t device_index, device_count;
     uint64_t (*random)(void);
@@ -60,9 +101,9 @@ struct books_config {
 
 struct books {
     struct books_config config;
-    uint64_t now;
+    uint64_t now, wall_now;
     char failure[512]; /* Why the device is unavailable; empty while it works. */
-    struct pool pool;
+    struct heap heaps[HEAP_COUNT];
 
     struct leases_by_id leases;
     struct leases_by_deadline deadlines;
@@ -73,10 +114,13 @@ struct books {
     STAILQ_HEAD(, allocation) retired; /* Dirty or pinned, so not yet back in the pool. */
     uint64_t unreclaimed_count, retired_count;
 
-    /* The driver's free memory plus the pool's own, which the pool's changes leave the same. */
+    /* The driver's free memory plus what the pools hold of it, which their changes leave the same.
+     */
     uint64_t free_and_reserved_bytes;
-    struct usage usage;
-    uint64_t peak_active_bytes, peak_reserved_bytes, num_allocs, num_oom;
+    struct activity activity;
+
+    struct event events[MAX_EVENTS]; /* A ring. */
+    uint64_t event_count;            /* Ever. */
 };
 
 /* ---- books.c ---- */
@@ -85,7 +129,7 @@ gpupool_error *books_init(struct books *books, const struct books_config *config
 void books_destroy(struct books *books);
 
 /* Moves to a reading of the lease clock, and ends the leases that have run out. */
-void books_advance(struct books *books, uint64_t now);
+void books_advance(struct books *books, uint64_t now, uint64_t wall_now);
 
 /* Makes the device unavailable for good, and ends its leases. */
 void books_fail(struct books *books, const char *reason);
@@ -93,50 +137,80 @@ void books_fail(struct books *books, const char *reason);
 /* Only between plans, so that the sample and the pool agree. */
 void books_set_driver_free(struct books *books, uint64_t free_bytes);
 
-/* What the driver may be asked for. */
-uint64_t books_room(const struct books *books);
+/* What a heap may ask of the driver. */
+uint64_t books_room(const struct books *books, enum heap_kind heap);
+
+/* What a heap could give in all, in however many pieces. */
+uint64_t books_available(const struct books *books, enum heap_kind heap);
+
+gpupool_error *books_require_heap(const struct books *books, enum heap_kind heap);
+
+static inline enum heap_kind books_heap_of(const struct books *books, const struct plan *plan)
+{
+    return (enum heap_kind)(CONTAINER_OF(plan->pool, struct heap, pool) - books->heaps);
+}
 
 void books_commit_plan(struct books *books, struct plan *plan);
 void books_read_counters(struct books *books, struct counters *out);
+void books_reset_peaks(struct books *books);
+
+/* ---- events.c ---- */
+
+/* Adds to the history, with the heap's biggest holders, and passes the error on. The subject is the
+ * lease that it befell, if there is one. */
+gpupool_error *event_record(struct books *books, enum event_kind kind, struct event_lease subject,
+                            enum heap_kind heap, gpupool_error *error);
+
+/* The next one that is still remembered, or NULL. */
+const struct event *event_after(const struct books *books, uint64_t id);
+void events_clear(struct books *books);
+
+/* Up to `most` leases, the largest first. Returns how many. */
+size_t heap_biggest_holders(struct heap *heap, const struct holding **out, size_t most);
+
+/* "lease 7 (job=x) holds 3GiB, ...", or nothing. */
+void heap_describe_holders(struct heap *heap, char *out, size_t size);
 
 /* ---- check.c ---- */
 
-/* Recounts everything. `lent_bytes` is what open batches and plans hold. NULL, or the first
- * invariant that does not hold. */
-const char *books_check(struct books *books, uint64_t lent_bytes);
+/* Recounts everything, while no batch or plan is open. NULL, or the first invariant that does not
+ * hold. */
+const char *books_check(struct books *books);
 
 /* ---- lease.c ---- */
 
 /* The lease takes the labels, on success. */
 gpupool_error *lease_acquire(struct books *books, uint64_t ttl, struct labels *labels,
-                             uint64_t wall_now, struct lease **out);
+                             struct lease **out);
 
 /* Only live leases are found. */
 struct lease *lease_find(struct books *books, uint64_t id);
 struct lease *lease_after(struct books *books, uint64_t id);
 gpupool_error *lease_require(struct books *books, uint64_t id, struct lease **out);
 
+/* On all heaps. */
+struct usage lease_usage(const struct lease *lease);
+
 void lease_renew(struct books *books, struct lease *lease);
 
 /* Its allocations count as freed at once. Their memory returns through lease_reclaim. */
 void lease_end(struct books *books, struct lease *lease);
+
+/* Ends it against its owner's will, and records why. It takes the error. */
+void lease_lose(struct books *books, struct lease *lease, gpupool_error *why);
 
 /* Retires up to `most` allocations of ended leases, so that no call holds the lock for long. */
 void lease_reclaim(struct books *books, uint64_t most);
 
 /* ---- allocation.c ---- */
 
-struct allocation_spec {
-    uint64_t size_bytes, alignment;
-    const char *label;
-};
-
 /* Allocations on their way. They are placed one by one, and count together at the commit. */
 struct batch {
     uint64_t lease_id;
     struct allocation **items;
     size_t count, placed;
-    uint64_t total_bytes;
+    uint64_t heap_bytes[HEAP_COUNT];
+    enum heap_kind short_heap; /* Where it last lacked memory. */
 };
 
 /* These two need no lock. A batch that is freed must be committed or hold no blocks. */
@@ -147,8 +221,8 @@ void batch_destroy(struct batch *batch);
 /* Places items from ready memory until one does not fit. */
 gpupool_error *batch_place(struct books *books, struct batch *batch);
 
-/* Makes room for the next item: with a plan, or else by placing it wherever it fits, which leaves
- * the plan empty. OUT_OF_MEMORY if neither is possible. */
+/* Makes room for the next item: with a plan, which may need another after it, or else by placing it
+ * wherever it fits, which leaves the plan empty. OUT_OF_MEMORY if neither is possible. */
 gpupool_error *batch_plan(struct books *books, struct batch *batch, struct plan *out);
 
 /* Gives a fully placed batch to its lease, if that still lives. */
@@ -165,6 +239,9 @@ struct allocation *allocation_find(struct lease *lease, uint64_t id);
 /* The next in id order, in one lease or, with NULL, the whole device. In the whole device it may
  * belong to a lease that has ended. */
 struct allocation *allocation_after(struct books *books, struct lease *lease, uint64_t id);
+
+/* The first in a heap that starts at or after an address. Its lease may have ended. */
+struct allocation *allocation_from(struct heap *heap, uint64_t address);
 
 void allocation_free(struct books *books, struct allocation *allocation);
 

@@ -6,7 +6,7 @@
 
 struct recount {
     struct books *books;
-    struct ranges blocks; /* Copies, to find overlaps. */
+    struct ranges blocks[HEAP_COUNT]; /* Copies, to find overlaps. */
     const char *fault;
 };
 
@@ -25,41 +25,73 @@ static bool overlaps(struct ranges *set, const struct span *block)
 static void count_block(struct recount *recount, const struct allocation *allocation)
 {
     const struct span *block = allocation->block;
-    struct arena *arena = pool_arena_at(&recount->books->pool, block->start);
-    expect(recount, block->size == round_up(allocation->size_bytes, BLOCK_UNIT_BYTES),
+    struct arena *arena = pool_arena_at(&heap_of(recount->books, allocation)->pool, block->start);
+    struct ranges *blocks = &recount->blocks[allocation->spec.heap];
+    expect(recount, block->size == round_up(allocation->spec.size_bytes, BLOCK_UNIT_BYTES),
            "a block has the wrong size");
-    expect(recount, block->start % allocation->alignment == 0, "a block is misaligned");
+    expect(recount, block->start % allocation->spec.alignment == 0, "a block is misaligned");
     expect(recount, !overlaps(&arena->ready, block), "a block overlaps free memory");
     expect(recount, !overlaps(&arena->unbacked, block), "a block is not backed");
-    expect(recount, !overlaps(&recount->blocks, block), "two blocks overlap");
+    expect(recount, !overlaps(blocks, block), "two blocks overlap");
     struct span *copy = recount->fault ? NULL : span_new(block->start, block->size);
     expect(recount, copy != NULL, "there is no host memory for the check");
     if (copy)
-        ranges_give(&recount->blocks, copy);
+        ranges_give(blocks, copy);
 }
 
-static struct usage count_lease(struct recount *recount, struct lease *lease)
+/* Adds what the lease holds to each heap's total. */
+static void count_lease(struct recount *recount, struct lease *lease,
+                        struct usage totals[HEAP_COUNT])
 {
-    struct usage usage = {0};
+    struct books *books = recount->books;
+    struct usage usage[HEAP_COUNT] = {{0}};
     struct allocation *allocation;
     RB_FOREACH (allocation, allocations_in_lease, &lease->allocations) {
         expect(recount, allocation->lease == lease, "an allocation names the wrong lease");
         expect(recount,
-               RB_FIND(allocations_by_id, &recount->books->allocations, allocation) == allocation,
-               "an allocation is missing from the device's list");
-        usage_add(&usage, usage_of(allocation));
+               RB_FIND(allocations_by_id, &books->allocations, allocation) == allocation &&
+                   allocation_from(heap_of(books, allocation), allocation->block->start) ==
+                       allocation,
+               "an allocation is missing from the device's lists");
+        usage_add(&usage[allocation->spec.heap], usage_of(allocation));
         count_block(recount, allocation);
     }
-    expect(recount, memcmp(&usage, &lease->usage, sizeof usage) == 0,
-           "a lease's totals differ from its allocations");
-    return usage;
+    for (size_t i = 0; i < HEAP_COUNT; i++) {
+        struct holding *holding = &lease->holdings[i];
+        expect(recount, memcmp(&usage[i], &holding->usage, sizeof *usage) == 0,
+               "a lease's totals differ from its allocations");
+        expect(recount,
+               (RB_FIND(holdings, &books->heaps[i].ranking, holding) == holding) ==
+                   (usage[i].count && !lease->ended),
+               "the ranking of holders is wrong");
+        usage_add(&totals[i], usage[i]);
+    }
 }
 
-const char *books_check(struct books *books, uint64_t lent_bytes)
+static void check_heap(struct recount *recount, enum heap_kind kind, const struct usage *live)
 {
-    struct recount recount = {.books = books, .fault = pool_check(&books->pool)};
-    struct usage live = {0}, unreclaimed = {0};
-    uint64_t listed = 0, retired = 0;
+    struct heap *heap = &recount->books->heaps[kind];
+    const char *fault = pool_check(&heap->pool);
+    expect(recount, !fault, fault);
+    expect(recount, memcmp(live, &heap->usage, sizeof *live) == 0,
+           "a heap's totals differ from its leases'");
+    expect(recount,
+           recount->blocks[kind].total_bytes + heap->pool.spoiled_bytes == heap->pool.out_bytes,
+           "memory is out of the pool that nobody holds");
+    expect(recount, heap->pool.reserved_bytes <= recount->books->config.heap_bytes[kind],
+           "a heap is over its budget");
+    expect(recount,
+           live->active_bytes <= heap->peak_active_bytes &&
+               heap->pool.reserved_bytes <= heap->peak_reserved_bytes,
+           "a peak is below the present");
+    ranges_clear(&recount->blocks[kind]);
+}
+
+const char *books_check(struct books *books)
+{
+    struct recount recount = {.books = books};
+    struct usage live[HEAP_COUNT] = {{0}}, ended[HEAP_COUNT] = {{0}};
+    uint64_t leases = 0, listed = 0, retired = 0, unreclaimed = 0;
     struct lease *lease;
     struct allocation *allocation;
 
@@ -67,31 +99,26 @@ const char *books_check(struct books *books, uint64_t lent_bytes)
         expect(&recount, !lease->ended && lease->deadline > books->now, "an ended lease is live");
         expect(&recount, RB_FIND(leases_by_deadline, &books->deadlines, lease) == lease,
                "a lease has no deadline");
-        usage_add(&live, count_lease(&recount, lease));
+        count_lease(&recount, lease, live);
+        leases++;
     }
     STAILQ_FOREACH (lease, &books->ended, in_ended)
-        usage_add(&unreclaimed, count_lease(&recount, lease));
+        count_lease(&recount, lease, ended);
     STAILQ_FOREACH (allocation, &books->retired, in_retired) {
         count_block(&recount, allocation);
         retired++;
     }
     RB_FOREACH (allocation, allocations_by_id, &books->allocations)
         listed++;
-
-    expect(&recount, memcmp(&live, &books->usage, sizeof live) == 0,
-           "the device's totals differ from its leases'");
-    expect(&recount, listed == live.count + unreclaimed.count, "an allocation has no lease");
+    for (enum heap_kind kind = 0; kind < HEAP_COUNT; kind++) {
+        check_heap(&recount, kind, &live[kind]);
+        listed -= live[kind].count + ended[kind].count;
+        unreclaimed += ended[kind].count;
+    }
+    expect(&recount, listed == 0, "an allocation has no lease");
     expect(&recount,
-           unreclaimed.count == books->unreclaimed_count && retired == books->retired_count,
-           "a queue differs from its count");
-    expect(&recount,
-           recount.blocks.total_bytes + books->pool.spoiled_bytes + lent_bytes ==
-               books->pool.out_bytes,
-           "memory is out of the pool that nobody holds");
-    expect(&recount,
-           live.active_bytes <= books->peak_active_bytes &&
-               books->pool.reserved_bytes <= books->peak_reserved_bytes,
-           "a peak is below the present");
-    ranges_clear(&recount.blocks);
+           unreclaimed == books->unreclaimed_count && retired == books->retired_count &&
+               leases == books->activity.live_leases,
+           "a list differs from its count");
     return recount.fault;
 }

@@ -17,7 +17,7 @@ struct labels *labels_new(const struct label *items, size_t count)
     if (!labels)
         return NULL;
 
-    labels->count = 0;
+    *labels = (struct labels){.references = 1};
     char *text = (char *)&labels->items[count];
     for (size_t i = count; i-- > 0;) {
         if (labels_get(labels, items[i].key))
@@ -38,4 +38,17 @@ const char *labels_get(const struct labels *labels, const char *key)
         if (strcmp(labels->items[i].key, key) == 0)
             return labels->items[i].value;
     return NULL;
+}
+
+struct labels *labels_share(struct labels *labels)
+{
+    if (labels)
+        labels->references++;
+    return labels;
+}
+
+void labels_drop(struct labels *labels)
+{
+    if (labels && --labels->references == 0)
+        free(labels);
 }

@@ -1,4 +1,4 @@
-/* A lease's labels: one block of memory, sorted by key, freed with free(). */
+/* A lease's labels: one block of memory, sorted by key. Events share them, under the same lock. */
 #pragma once
 
 #include <stddef.h>
@@ -8,7 +8,7 @@ struct label {
 };
 
 struct labels {
-    size_t count;
+    size_t references, count;
     struct label items[];
 };
 
@@ -17,3 +17,7 @@ struct labels *labels_new(const struct label *items, size_t count);
 
 /* NULL if the key is absent. */
 const char *labels_get(const struct labels *labels, const char *key);
+
+/* Both take NULL. */
+struct labels *labels_share(struct labels *labels);
+void labels_drop(struct labels *labels);

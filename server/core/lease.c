@@ -14,7 +14,7 @@ static gpupool_error *require_working(const struct books *books)
 }
 
 gpupool_error *lease_acquire(struct books *books, uint64_t ttl, struct labels *labels,
-                             uint64_t wall_now, struct lease **out)
+                             struct lease **out)
 {
     TRY(require_working(books));
     struct lease *lease = malloc(sizeof *lease);
@@ -22,11 +22,17 @@ gpupool_error *lease_acquire(struct books *books, uint64_t ttl, struct labels *l
         return error_no_memory();
     if (!account_charge(&books->config.account->leases, 1, MAX_LEASES)) {
         free(lease);
-        return error_new(STATUS_LIMIT_EXCEEDED, "there are %d leases, the limit; release one first",
-                         MAX_LEASES);
+        return event_record(
+            books, EVENT_REFUSED, (struct event_lease){.labels = labels}, HEAP_DEVICE,
+            error_new(STATUS_LIMIT_EXCEEDED, "there are %d leases, the limit; release one first",
+                      MAX_LEASES));
     }
     *lease = (struct lease){
-        .ttl = ttl, .deadline = books->now + ttl, .created_at = wall_now, .labels = labels};
+        .ttl = ttl, .deadline = books->now + ttl, .created_at = books->wall_now, .labels = labels};
+    for (size_t i = 0; i < HEAP_COUNT; i++)
+        lease->holdings[i].lease = lease;
+    books->activity.leases_granted++;
+    books->activity.live_leases++;
     do
         lease->id = books_random_id(books);
     while (RB_INSERT(leases_by_id, &books->leases, lease));
@@ -59,6 +65,14 @@ gpupool_error *lease_require(struct books *books, uint64_t id, struct lease **ou
     return NULL;
 }
 
+struct usage lease_usage(const struct lease *lease)
+{
+    struct usage total = {0};
+    for (size_t i = 0; i < HEAP_COUNT; i++)
+        usage_add(&total, lease->holdings[i].usage);
+    return total;
+}
+
 void lease_renew(struct books *books, struct lease *lease)
 {
     RB_REMOVE(leases_by_deadline, &books->deadlines, lease);
@@ -69,12 +83,12 @@ void lease_renew(struct books *books, struct lease *lease)
 /* Returns how many allocations it retired. It frees the lease with the last. */
 static uint64_t reclaim_from(struct books *books, struct lease *lease, uint64_t most)
 {
-    uint64_t count = min_u64(most, lease->usage.count);
+    uint64_t count = min_u64(most, lease_usage(lease).count);
     for (uint64_t i = 0; i < count; i++)
         allocation_retire(books, RB_MIN(allocations_in_lease, &lease->allocations));
     books->unreclaimed_count -= count;
-    if (lease->usage.count == 0) {
-        free(lease->labels);
+    if (lease_usage(lease).count == 0) {
+        labels_drop(lease->labels);
         free(lease);
     }
     return count;
@@ -85,21 +99,34 @@ void lease_end(struct books *books, struct lease *lease)
     RB_REMOVE(leases_by_id, &books->leases, lease);
     RB_REMOVE(leases_by_deadline, &books->deadlines, lease);
     lease->ended = true;
-    usage_subtract(&books->usage, lease->usage);
+    for (size_t i = 0; i < HEAP_COUNT; i++) {
+        usage_subtract(&books->heaps[i].usage, lease->holdings[i].usage);
+        if (lease->holdings[i].usage.count)
+            RB_REMOVE(holdings, &books->heaps[i].ranking, &lease->holdings[i]);
+    }
+    uint64_t count = lease_usage(lease).count;
+    books->activity.live_leases--;
     books->config.account->leases -= 1;
-    books->config.account->allocations -= lease->usage.count;
+    books->config.account->allocations -= count;
 
-    books->unreclaimed_count += lease->usage.count;
-    if (lease->usage.count <= RECLAIMED_AT_ONCE)
+    books->unreclaimed_count += count;
+    if (count <= RECLAIMED_AT_ONCE)
         reclaim_from(books, lease, RECLAIMED_AT_ONCE);
     else
         STAILQ_INSERT_TAIL(&books->ended, lease, in_ended);
 }
 
+void lease_lose(struct books *books, struct lease *lease, gpupool_error *why)
+{
+    struct event_lease subject = {lease->id, lease_usage(lease).active_bytes, lease->labels};
+    error_free(event_record(books, EVENT_LEASE_LOST, subject, HEAP_DEVICE, why));
+    lease_end(books, lease);
+}
+
 void lease_reclaim(struct books *books, uint64_t most)
 {
     for (struct lease *lease; most && (lease = STAILQ_FIRST(&books->ended));) {
-        if (lease->usage.count <= most)
+        if (lease_usage(lease).count <= most)
             STAILQ_REMOVE_HEAD(&books->ended, in_ended);
         most -= reclaim_from(books, lease, most);
     }

@@ -201,7 +201,7 @@ static gpupool_error *plan_at(struct pool *pool, struct interval block, uint64_t
     if (!error && lacking <= supply)
         error = back_block(&planner, block, room_bytes < lacking + large_extent_bytes(pool));
     if (error || plan->count == 0)
-        plan_commit(pool, plan, 0);
+        plan_commit(plan, 0);
     free(planner.small.starts);
     free(planner.large.starts);
     return error;
@@ -213,7 +213,7 @@ gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, 
     struct arena *arena = pool_arena_for(pool, size);
     uint64_t start = 0;
     room_bytes = round_down(room_bytes, pool->granule_bytes);
-    *out = (struct plan){0};
+    *out = (struct plan){.pool = pool};
     if (find_best_fit(arena, size, alignment, &start))
         TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out));
     if (out->count == 0 && find_fresh(arena, size, alignment, &start))
@@ -233,7 +233,7 @@ gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_step
 {
     struct spares spares[2];
     uint64_t out_bytes = pool->out_bytes;
-    *out = (struct plan){0};
+    *out = (struct plan){.pool = pool};
     gpupool_error *error = list_spares(pool, &spares[0], &spares[1]);
     for (size_t i = 0; i < COUNT_OF(spares); i++) {
         while (!error && spares[i].count && out->count < max_steps) {
@@ -244,7 +244,7 @@ gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_step
         free(spares[i].starts);
     }
     if (error)
-        plan_commit(pool, out, 0);
+        plan_commit(out, 0);
     else if (out->count)
         pool->peak_out_bytes = out_bytes;
     return error;
@@ -301,13 +301,14 @@ static void commit_step(struct pool *pool, const struct step *step, uint64_t now
     free(stuck);
 }
 
-void plan_commit(struct pool *pool, struct plan *plan, uint64_t now)
+void plan_commit(struct plan *plan, uint64_t now)
 {
+    struct pool *pool = plan->pool;
     for (size_t i = 0; i < plan->count; i++)
         commit_step(pool, &plan->steps[i], now);
     pool->out_bytes -= plan->held.total_bytes;
     for (struct span *part; (part = ranges_first(&plan->held));)
         make_ready(pool, ranges_take(&plan->held, part, part->start, part->size));
     free(plan->steps);
-    *plan = (struct plan){0};
+    *plan = (struct plan){.pool = pool};
 }

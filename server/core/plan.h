@@ -19,6 +19,7 @@ struct step {
 };
 
 struct plan {
+    struct pool *pool;
     struct step *steps;
     size_t count, capacity;
     struct ranges held; /* Ready memory that the block will need, kept from other takers. */
@@ -34,4 +35,4 @@ gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_step
                          struct plan *out);
 
 /* Books each step by its outcome, and ends the plan. It cannot fail. */
-void plan_commit(struct pool *pool, struct plan *plan, uint64_t now);
+void plan_commit(struct plan *plan, uint64_t now);

@@ -79,6 +79,18 @@ struct interval pool_extent_at(const struct pool *pool, uint64_t address)
     return (struct interval){start, start + granule->count * pool->granule_bytes};
 }
 
+struct interval pool_extent_from(struct pool *pool, uint64_t address)
+{
+    while (address < ARENA_COUNT * pool->arena_bytes) {
+        struct span *gap = ranges_find(&pool_arena_at(pool, address)->unbacked, address);
+        struct interval extent = pool_extent_at(pool, address);
+        if (!gap && extent.start == address)
+            return extent;
+        address = gap ? span_end(gap) : extent.end;
+    }
+    return (struct interval){UINT64_MAX, UINT64_MAX};
+}
+
 struct interval pool_whole_extents(const struct pool *pool, uint64_t start, uint64_t end)
 {
     struct interval first = pool_extent_at(pool, start);
@@ -92,11 +104,6 @@ static uint64_t whole_extent_bytes(const struct pool *pool, uint64_t start, uint
     struct interval whole = pool_whole_extents(pool, start, end);
     return subtract_floor(whole.end, whole.start);
 }
-
-/* What the free memory offers: its largest backed hole, and its extents that could move. */
-struct offer {
-    uint64_t hole_bytes, spare_bytes;
-};
 
 static int compare_intervals(const void *a, const void *b)
 {
@@ -129,8 +136,7 @@ static void offer_returning(struct pool *pool, struct interval *returning, size_
     }
 }
 
-uint64_t pool_largest_block(struct pool *pool, uint64_t room_bytes, struct interval *returning,
-                            size_t returning_count)
+struct offer pool_offer(struct pool *pool, struct interval *returning, size_t returning_count)
 {
     struct offer offer = {0};
     for (size_t i = 0; i < ARENA_COUNT; i++) {
@@ -140,7 +146,11 @@ uint64_t pool_largest_block(struct pool *pool, uint64_t room_bytes, struct inter
             offer.spare_bytes += whole_extent_bytes(pool, hole->start, span_end(hole));
     }
     offer_returning(pool, returning, returning_count, &offer);
+    return offer;
+}
 
+uint64_t pool_largest_block(struct pool *pool, struct offer offer, uint64_t room_bytes)
+{
     struct span *fresh = ranges_largest(&pool->arenas[ARENA_LARGE].unbacked);
     uint64_t movable = round_down(room_bytes, pool->granule_bytes) + offer.spare_bytes;
     return max_u64(offer.hole_bytes, min_u64(movable, fresh ? fresh->size : 0));

@@ -56,10 +56,17 @@ gpupool_error *pool_take(struct pool *pool, uint64_t size, uint64_t alignment, b
 /* Takes back a block whose memory is all zero. */
 void pool_give(struct pool *pool, struct span *block, uint64_t now);
 
-/* The largest block that pool_take or a plan can provide when the driver has `room_bytes` to give,
- * once the blocks in `returning` are back. It sorts them. */
-uint64_t pool_largest_block(struct pool *pool, uint64_t room_bytes, struct interval *returning,
-                            size_t returning_count);
+/* What the free memory offers: its largest backed hole, and its extents that could move or go. */
+struct offer {
+    uint64_t hole_bytes, spare_bytes;
+};
+
+/* As it will be once the blocks in `returning` are back. It sorts them. */
+struct offer pool_offer(struct pool *pool, struct interval *returning, size_t returning_count);
+
+/* The largest block that pool_take or a plan can provide when the driver has `room_bytes` to give.
+ */
+uint64_t pool_largest_block(struct pool *pool, struct offer offer, uint64_t room_bytes);
 
 /* Recounts everything. NULL, or the first invariant that does not hold. */
 const char *pool_check(struct pool *pool);
@@ -86,6 +93,9 @@ static inline struct granule *pool_granule_at(const struct pool *pool, uint64_t 
 
 /* The extent that backs an address. */
 struct interval pool_extent_at(const struct pool *pool, uint64_t address);
+
+/* The first extent that starts at or after an address. It is empty if there is none. */
+struct interval pool_extent_from(struct pool *pool, uint64_t address);
 
 /* The run of whole extents within a backed range. It is empty where end <= start. */
 struct interval pool_whole_extents(const struct pool *pool, uint64_t start, uint64_t end);

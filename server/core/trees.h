@@ -20,6 +20,20 @@ static inline int compare_allocation_ids(const struct allocation *a, const struc
     return compare_u64(a->id, b->id);
 }
 
+static inline int compare_addresses(const struct allocation *a, const struct allocation *b)
+{
+    return compare_u64(a->block->start, b->block->start);
+}
+
+/* The largest first. */
+static inline int compare_holdings(const struct holding *a, const struct holding *b)
+{
+    int order = compare_u64(b->usage.active_bytes, a->usage.active_bytes);
+    return order ? order : compare_lease_ids(a->lease, b->lease);
+}
+
+TREE_DEFINE(holdings, holding, by_size, compare_holdings)
+TREE_DEFINE(allocations_by_address, allocation, by_address, compare_addresses)
 TREE_DEFINE(leases_by_id, lease, by_id, compare_lease_ids)
 TREE_DEFINE(leases_by_deadline, lease, by_deadline, compare_deadlines)
 TREE_DEFINE(allocations_by_id, allocation, by_id, compare_allocation_ids)
@@ -44,7 +58,7 @@ static inline bool account_charge(_Atomic uint64_t *count, uint64_t amount, uint
 
 static inline struct usage usage_of(const struct allocation *allocation)
 {
-    return (struct usage){allocation->block->size, allocation->size_bytes, 1};
+    return (struct usage){allocation->block->size, allocation->spec.size_bytes, 1};
 }
 
 static inline void usage_add(struct usage *total, struct usage part)
@@ -59,4 +73,9 @@ static inline void usage_subtract(struct usage *total, struct usage part)
     total->active_bytes -= part.active_bytes;
     total->requested_bytes -= part.requested_bytes;
     total->count -= part.count;
+}
+
+static inline struct heap *heap_of(struct books *books, const struct allocation *allocation)
+{
+    return &books->heaps[allocation->spec.heap];
 }

@@ -14,7 +14,7 @@ enum { MAX_WAITING_JOBS = 1024 };
 struct books *device_lock(struct device *device)
 {
     uv_mutex_lock(&device->lock);
-    books_advance(&device->books, lease_clock_now());
+    books_advance(&device->books, lease_clock_now(), wall_ns());
     return &device->books;
 }
 
@@ -29,6 +29,12 @@ void device_unlock(struct device *device)
     uv_mutex_unlock(&device->lock);
     if (is_needed)
         uv_cond_signal(&device->wake);
+}
+
+void device_read_counters(struct device *device, struct counters *out)
+{
+    books_read_counters(device_lock(device), out);
+    device_unlock(device);
 }
 
 void device_submit(struct device *device, struct job *job)
@@ -61,7 +67,7 @@ gpupool_error *device_note_error(struct device *device, gpupool_error *error)
 static void check_books(struct device *device)
 {
 #ifdef GPUPOOL_CHECK_INVARIANTS
-    const char *fault = books_check(&device->books, 0);
+    const char *fault = books_check(&device->books);
     if (fault) {
         log_error("the books of device %u are wrong: %s", device->config.index, fault);
         abort();
@@ -110,7 +116,7 @@ static void serve(void *argument)
         } else {
             uv_cond_timedwait(&device->wake, &device->lock,
                               subtract_floor(upkeep_at, monotonic_ns()));
-            books_advance(&device->books, lease_clock_now());
+            books_advance(&device->books, lease_clock_now(), wall_ns());
         }
     }
 
@@ -130,16 +136,20 @@ static void prepare_backend(struct device *device)
         books_fail(&device->books, backend->properties.unavailable_reason);
         return;
     }
-    uint64_t free_bytes = 0;
-    gpupool_error *error = backend->ops->reserve_addresses(
-        backend,
-        pool_address_bytes(backend->properties.total_memory_bytes, backend->granule_bytes));
+    struct sample sample = {0};
+    gpupool_error *error = NULL;
+    for (enum heap_kind heap = 0; heap < HEAP_COUNT && !error; heap++) {
+        uint64_t budget = device->books.config.heap_bytes[heap];
+        if (budget)
+            error = backend->ops->reserve_addresses(
+                backend, heap, pool_address_bytes(budget, backend->granule_bytes));
+    }
     if (!error)
-        error = backend->ops->free_bytes(backend, &free_bytes);
+        error = backend->ops->sample(backend, &sample);
     if (error)
         books_fail(&device->books, error->message);
     error_free(error);
-    books_set_driver_free(&device->books, free_bytes);
+    device_take_sample(device, sample);
 }
 
 gpupool_error *device_open(struct backend *backend, const struct device_config *config,
@@ -157,7 +167,6 @@ gpupool_error *device_open(struct backend *backend, const struct device_config *
     STAILQ_INIT(&device->jobs);
 
     struct books_config books_config = {
-        .total_bytes = backend->properties.total_memory_bytes,
         .headroom_bytes = config->headroom_bytes,
         .granule_bytes = backend->granule_bytes,
         .device_index = config->index,
@@ -165,6 +174,9 @@ gpupool_error *device_open(struct backend *backend, const struct device_config *
         .random = random_u64,
         .account = config->account,
     };
+    for (size_t i = 0; i < HEAP_COUNT; i++)
+        books_config.heap_bytes[i] = backend->has_heap[i] ? config->heap_bytes[i] : 0;
+    books_config.heap_bytes[HEAP_DEVICE] = backend->properties.total_memory_bytes;
     gpupool_error *error = workers_start(&device->workers);
     if (!error)
         error = books_init(&device->books, &books_config);

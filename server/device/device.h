@@ -6,6 +6,8 @@
 
 struct device_config {
     uint32_t index, count;
+    uint64_t heap_bytes[HEAP_COUNT]; /* The budgets beside the device heap, where the backend has
+                                        them. */
     uint64_t headroom_bytes;
     uint64_t idle_trim;
     struct account *account;
@@ -49,6 +51,8 @@ void device_close(struct device *device);
 struct books *device_lock(struct device *device);
 void device_unlock(struct device *device);
 
+void device_read_counters(struct device *device, struct counters *out);
+
 /* Queues the job, or refuses it at once through `done`. */
 void device_submit(struct device *device, struct job *job);
 
@@ -60,12 +64,16 @@ gpupool_error *device_note_error(struct device *device, gpupool_error *error);
 /* Finishes the reclaiming and clearing that is due at the time of the call. */
 void device_settle(struct device *device);
 void device_sample_free(struct device *device);
+void device_take_sample(struct device *device, struct sample sample);
 
 /* Carries out and commits a plan. */
 gpupool_error *device_run_plan(struct device *device, struct plan *plan);
 
 /* Gives the driver back the free extents that no block has left since `idle_since`. */
 gpupool_error *device_trim(struct device *device, uint64_t idle_since);
+
+/* What the pools of all heaps hold. */
+uint64_t device_reserved_bytes(const struct device *device);
 
 /* ---- allocate.c ---- */
 
@@ -90,10 +98,13 @@ void device_free(struct device *device, uint64_t lease_id, const uint64_t *ids, 
 enum { MAX_PIECE_RANGES = 256 };
 
 gpupool_error *device_check_range(struct device *device, const struct range *range);
+/* What a piece adds to the counters of transfers to and from the host. */
+enum tally { TALLY_NOTHING, TALLY_BYTES, TALLY_BYTES_AND_CALL };
+
 gpupool_error *device_write(struct device *device, const struct range *targets, size_t count,
-                            struct parts *source);
+                            struct parts *source, enum tally tally);
 gpupool_error *device_read(struct device *device, void *target, const struct range *sources,
-                           size_t count);
+                           size_t count, enum tally tally);
 gpupool_error *device_fill(struct device *device, const struct range *target, uint8_t value);
 gpupool_error *device_copy(struct device *device, const struct range *target,
                            const struct range *source);

@@ -4,6 +4,7 @@
 struct piece {
     struct device *device;
     size_t count;
+    uint64_t started_at;
     struct allocation *allocations[MAX_PIECE_RANGES];
     struct segment segments[MAX_PIECE_RANGES];
 };
@@ -25,17 +26,29 @@ static gpupool_error *pin(struct piece *piece, struct device *device, const stru
         allocation->pins++;
         if (i < target_count)
             dirty_mark(&allocation->dirty, (struct interval){offset, offset + size});
-        piece->segments[i] = (struct segment){allocation->block->start + offset, size};
+        piece->segments[i] =
+            (struct segment){allocation->block->start + offset, size, allocation->spec.heap};
     }
     device_unlock(device);
+    piece->started_at = monotonic_ns();
     return error;
 }
 
-static gpupool_error *unpin(struct piece *piece, gpupool_error *error)
+/* `calls` is the counter of the transfer's direction. */
+static gpupool_error *unpin(struct piece *piece, gpupool_error *error, enum tally tally,
+                            uint64_t *calls)
 {
-    device_lock(piece->device);
-    for (size_t i = 0; i < piece->count; i++)
+    uint64_t elapsed = monotonic_ns() - piece->started_at, bytes = 0;
+    struct activity *activity = &device_lock(piece->device)->activity;
+    for (size_t i = 0; i < piece->count; i++) {
         piece->allocations[i]->pins--;
+        bytes += piece->segments[i].size;
+    }
+    if (!error && tally != TALLY_NOTHING) {
+        activity->total_transferred_bytes += bytes;
+        activity->transfer_nanoseconds += elapsed;
+        *calls += tally == TALLY_BYTES_AND_CALL;
+    }
     error = device_note_error(piece->device, error);
     device_unlock(piece->device);
     return error;
@@ -50,28 +63,30 @@ gpupool_error *device_check_range(struct device *device, const struct range *ran
 }
 
 gpupool_error *device_write(struct device *device, const struct range *targets, size_t count,
-                            struct parts *source)
+                            struct parts *source, enum tally tally)
 {
     struct piece piece;
     TRY(pin(&piece, device, targets, count, count));
     return unpin(&piece,
-                 device->backend->ops->write(device->backend, piece.segments, count, source));
+                 device->backend->ops->write(device->backend, piece.segments, count, source), tally,
+                 &device->books.activity.host_to_device_transfers);
 }
 
 gpupool_error *device_read(struct device *device, void *target, const struct range *sources,
-                           size_t count)
+                           size_t count, enum tally tally)
 {
     struct piece piece;
     TRY(pin(&piece, device, sources, count, 0));
-    return unpin(&piece,
-                 device->backend->ops->read(device->backend, target, piece.segments, count));
+    return unpin(&piece, device->backend->ops->read(device->backend, target, piece.segments, count),
+                 tally, &device->books.activity.device_to_host_transfers);
 }
 
 gpupool_error *device_fill(struct device *device, const struct range *target, uint8_t value)
 {
     struct piece piece;
     TRY(pin(&piece, device, target, 1, 1));
-    return unpin(&piece, device->backend->ops->fill(device->backend, piece.segments, 1, value));
+    return unpin(&piece, device->backend->ops->fill(device->backend, piece.segments, 1, value),
+                 TALLY_NOTHING, NULL);
 }
 
 gpupool_error *device_copy(struct device *device, const struct range *target,
@@ -79,6 +94,7 @@ gpupool_error *device_copy(struct device *device, const struct range *target,
 {
     struct piece piece;
     TRY(pin(&piece, device, (struct range[]){*target, *source}, 2, 1));
-    return unpin(&piece, device->backend->ops->copy(device->backend, piece.segments[0].address,
-                                                    piece.segments[1]));
+    return unpin(&piece,
+                 device->backend->ops->copy(device->backend, piece.segments[0], piece.segments[1]),
+                 TALLY_NOTHING, NULL);
 }

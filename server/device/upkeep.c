@@ -12,16 +12,22 @@ static bool has_failed(const struct device *device)
     return device->books.failure[0] != '\0';
 }
 
+void device_take_sample(struct device *device, struct sample sample)
+{
+    books_set_driver_free(&device->books, sample.free_bytes);
+    device->books.activity.bar1_free_bytes = sample.bar1_free_bytes;
+}
+
 void device_sample_free(struct device *device)
 {
     if (has_failed(device))
         return;
-    uint64_t free_bytes = 0;
+    struct sample sample = {0};
     device_unlock(device);
-    gpupool_error *error = device->backend->ops->free_bytes(device->backend, &free_bytes);
+    gpupool_error *error = device->backend->ops->sample(device->backend, &sample);
     device_lock(device);
     if (!error)
-        books_set_driver_free(&device->books, free_bytes);
+        device_take_sample(device, sample);
     error_free(device_note_error(device, error));
 }
 
@@ -35,8 +41,8 @@ static uint64_t clear_some(struct device *device, uint64_t most)
          retired = STAILQ_NEXT(retired, in_retired), count++) {
         for (size_t i = 0; i < retired->dirty.count; i++) {
             struct interval part = retired->dirty.intervals[i];
-            segments[segment_count++] =
-                (struct segment){retired->block->start + part.start, part.end - part.start};
+            segments[segment_count++] = (struct segment){retired->block->start + part.start,
+                                                         part.end - part.start, retired->spec.heap};
         }
     }
     if (count == 0) {
@@ -77,38 +83,35 @@ void device_settle(struct device *device)
         due -= clear_some(device, due);
 }
 
-static struct segment segment_of(const struct span *span)
-{
-    return (struct segment){span->start, span->size};
-}
-
 /* Gives back an extent that is not mapped, after `error` or as the step's purpose. */
-static gpupool_error *release_extent(struct backend *backend, struct step *step, uint64_t size,
-                                     gpupool_error *error)
+static gpupool_error *release_extent(struct backend *backend, struct step *step,
+                                     struct segment extent, gpupool_error *error)
 {
-    gpupool_error *failure = backend->ops->release(backend, step->handle, size);
+    gpupool_error *failure = backend->ops->release(backend, extent.heap, extent.size, step->handle);
     step->outcome = failure ? STEP_STUCK : step->to ? STEP_DROPPED : STEP_DONE;
     return error_first(error, failure);
 }
 
-static gpupool_error *run_step(struct backend *backend, struct step *step)
+static gpupool_error *run_step(struct backend *backend, enum heap_kind heap, struct step *step)
 {
     const struct backend_ops *ops = backend->ops;
-    if (!step->to) {
-        TRY(ops->unmap(backend, segment_of(step->from)));
-        return release_extent(backend, step, step->from->size, NULL);
+    if (step->from) {
+        struct segment from = {step->from->start, step->from->size, heap};
+        TRY(ops->unmap(backend, from));
+        if (!step->to)
+            return release_extent(backend, step, from, NULL);
     }
 
-    struct segment to = segment_of(step->to);
-    TRY(step->from ? ops->unmap(backend, segment_of(step->from))
-                   : ops->create(backend, to.size, &step->handle));
+    struct segment to = {step->to->start, step->to->size, heap};
+    if (!step->from)
+        TRY(ops->create(backend, heap, to.size, &step->handle));
     gpupool_error *error = ops->map(backend, to, step->handle);
     if (error)
-        return release_extent(backend, step, to.size, error);
+        return release_extent(backend, step, to, error);
     if (!step->from && !backend->creates_zeroed && (error = ops->fill(backend, &to, 1, 0))) {
         gpupool_error *failure = ops->unmap(backend, to);
         if (!failure)
-            return release_extent(backend, step, to.size, error);
+            return release_extent(backend, step, to, error);
         step->outcome = STEP_STUCK;
         return error_first(error, failure);
     }
@@ -121,7 +124,7 @@ gpupool_error *device_run_plan(struct device *device, struct plan *plan)
     gpupool_error *error = NULL;
     device_unlock(device);
     for (size_t i = 0; i < plan->count && !error; i++)
-        error = run_step(device->backend, &plan->steps[i]);
+        error = run_step(device->backend, books_heap_of(&device->books, plan), &plan->steps[i]);
     device_lock(device);
     books_commit_plan(&device->books, plan);
     return device_note_error(device, error);
@@ -129,11 +132,20 @@ gpupool_error *device_run_plan(struct device *device, struct plan *plan)
 
 gpupool_error *device_trim(struct device *device, uint64_t idle_since)
 {
-    for (size_t count = TRIMMED_AT_ONCE; count == TRIMMED_AT_ONCE && !has_failed(device);) {
+    for (size_t heap = 0; heap < HEAP_COUNT && !has_failed(device);) {
         struct plan plan;
-        TRY(plan_trim(&device->books.pool, idle_since, TRIMMED_AT_ONCE, &plan));
-        if ((count = plan.count))
+        TRY(plan_trim(&device->books.heaps[heap].pool, idle_since, TRIMMED_AT_ONCE, &plan));
+        heap += plan.count < TRIMMED_AT_ONCE;
+        if (plan.count)
             TRY(device_run_plan(device, &plan));
     }
     return NULL;
+}
+
+uint64_t device_reserved_bytes(const struct device *device)
+{
+    uint64_t total = 0;
+    for (size_t heap = 0; heap < HEAP_COUNT; heap++)
+        total += device->books.heaps[heap].pool.reserved_bytes;
+    return total;
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "server/service/check.h"
+#include "server/service/encode.h"
 #include "server/service/once.h"
 
 struct allocate_call {
@@ -22,6 +23,9 @@ static PbAllocation encode_allocation(const struct device *device, uint64_t id, 
     message.active_bytes = round_up(spec->size_bytes, BLOCK_UNIT_BYTES);
     message.alignment = spec->alignment;
     message.label = (char *)spec->label;
+    message.heap = encode_heap(spec->heap);
+    message.element_type = (char *)spec->element_type;
+    message.element_size = spec->element_size;
     message.device = device_uuid(device);
     message.n_lease_ids = 1;
     message.lease_ids = lease_id;
@@ -42,9 +46,17 @@ static gpupool_error *decode_spec(const PbAllocationSpec *spec, struct allocatio
                          "an alignment of %" PRIu64 " is not a power of two up to 2MiB",
                          spec->alignment);
     TRY(check_text("an allocation's label", spec->label, MAX_LABEL_BYTES));
-    *out = (struct allocation_spec){spec->size_bytes, max_u64(spec->alignment, BLOCK_UNIT_BYTES),
-                                    spec->label};
-    return NULL;
+    TRY(check_text("an allocation's element_type", spec->element_type, MAX_LABEL_BYTES));
+    if (spec->element_size && spec->size_bytes % spec->element_size)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "%" PRIu64 " bytes are not a whole number of elements of %" PRIu64,
+                         spec->size_bytes, spec->element_size);
+    *out = (struct allocation_spec){.size_bytes = spec->size_bytes,
+                                    .alignment = max_u64(spec->alignment, BLOCK_UNIT_BYTES),
+                                    .element_size = spec->element_size,
+                                    .label = spec->label,
+                                    .element_type = spec->element_type};
+    return decode_heap(spec->heap, &out->heap);
 }
 
 static gpupool_error *decode_allocate(const PbAllocateRequest *request, struct allocate_call **out)
@@ -134,10 +146,8 @@ static void list_allocations(struct page *page, struct device *device, const voi
          page_takes(page, allocation->id);) {
         if (allocation->lease->ended)
             continue;
-        struct allocation_spec spec = {allocation->size_bytes, allocation->alignment,
-                                       allocation->label};
         PbAllocation item =
-            encode_allocation(device, allocation->id, &allocation->lease->id, &spec);
+            encode_allocation(device, allocation->id, &allocation->lease->id, &allocation->spec);
         PbListAllocationsResponse part = pb_list_allocations_response();
         part.n_allocations = 1;
         part.allocations = (PbAllocation *[]){&item};
@@ -157,15 +167,13 @@ void handle_list_allocations(struct rpc_call *call, const void *message)
 {
     const PbListAllocationsRequest *request = message;
     struct service *service = rpc_call_context(call);
-    struct page page;
-    gpupool_error *error =
-        page_open(&page, service, request->device, request->page_size, request->page_token);
-    if (!error && request->lease_id)
-        error = require_lease(service_device_of(service, request->lease_id), request->lease_id);
-    if (!error)
-        page_fill(&page, service, list_allocations, request);
     PbListAllocationsResponse rest = pb_list_allocations_response();
-    rest.next_page_token = page.next_token;
-    reply_add(&page.reply, &rest);
-    reply_send(call, error, &page.reply);
+    gpupool_error *error =
+        request->lease_id
+            ? require_lease(service_device_of(service, request->lease_id), request->lease_id)
+            : NULL;
+    if (error)
+        rpc_call_reply(call, error, NULL);
+    else
+        SERVE_PAGE(call, request, list_allocations, rest);
 }

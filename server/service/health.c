@@ -1,23 +1,17 @@
 /* grpc.health.v1. The service "" is readiness; "liveness" fails only when a restart is the cure. */
 #include <stdlib.h>
 
-#include "server/service/service.h"
+#include "server/service/watch.h"
 
 typedef Grpc__Health__V1__HealthCheckResponse__ServingStatus health_status;
 
 struct health_watcher {
-    struct rpc_call *call;
+    struct watcher watcher;
     const char *name;
     health_status last_sent;
-    bool is_sending, has_gone;
-    LIST_ENTRY(health_watcher) in_service;
 };
 
-struct health {
-    bool is_ready, is_live;
-};
-
-static struct health read_health(struct service *service)
+struct health service_health(struct service *service)
 {
     struct health health = {.is_live = true};
     for (size_t i = 0; i < service->device_count; i++) {
@@ -26,7 +20,8 @@ static struct health read_health(struct service *service)
         health.is_live &= !device->has_failed_in_service;
         device_unlock(device);
     }
-    health.is_ready &= !service->is_stopping;
+    health.is_stopping = service->is_stopping;
+    health.is_ready &= !health.is_stopping;
     return health;
 }
 
@@ -47,68 +42,28 @@ void handle_health_check(struct rpc_call *call, const void *message)
     const PbHealthRequest *request = message;
     PbHealthResponse reply = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
     gpupool_error *error = NULL;
-    reply.status = status_of(read_health(rpc_call_context(call)), request->service);
+    reply.status = status_of(service_health(rpc_call_context(call)), request->service);
     if (reply.status == HEALTH_STATUS(SERVICE_UNKNOWN))
         error = error_new(STATUS_NOT_FOUND, "no such service; ask for \"\" or \"liveness\"");
     rpc_call_reply(call, error, &reply);
 }
 
-static void on_sent(void *state, bool is_sent);
-
-/* With the health lock held. */
-static void advance(struct service *service, struct health_watcher *watcher, struct health health)
+static struct rpc_buffer next_health(struct watcher *watcher, struct outlook *outlook)
 {
-    if (watcher->is_sending)
-        return;
-    bool has_gone = watcher->has_gone || rpc_call_is_cancelled(watcher->call);
+    struct health_watcher *own = CONTAINER_OF(watcher, struct health_watcher, watcher);
     PbHealthResponse message = GRPC__HEALTH__V1__HEALTH_CHECK_RESPONSE__INIT;
-    message.status = status_of(health, watcher->name);
-    if (!has_gone && message.status != watcher->last_sent) {
-        watcher->last_sent = message.status;
-        watcher->is_sending = true;
-        rpc_call_send(watcher->call, rpc_buffer_pack(&message), on_sent, watcher);
-    } else if (has_gone || service->is_stopping) {
-        LIST_REMOVE(watcher, in_service);
-        rpc_call_reply(watcher->call, service_require_running(service), NULL);
-        free(watcher);
-    }
-}
-
-static void on_sent(void *state, bool is_sent)
-{
-    struct health_watcher *watcher = state;
-    struct service *service = rpc_call_context(watcher->call);
-    uv_mutex_lock(&service->health_lock);
-    watcher->is_sending = false;
-    watcher->has_gone = !is_sent;
-    advance(service, watcher, read_health(service));
-    uv_mutex_unlock(&service->health_lock);
+    message.status = status_of(outlook->health, own->name);
+    if (message.status == own->last_sent)
+        return (struct rpc_buffer){0};
+    own->last_sent = message.status;
+    return rpc_buffer_pack(&message);
 }
 
 void handle_health_watch(struct rpc_call *call, const void *message)
 {
     const PbHealthRequest *request = message;
-    struct service *service = rpc_call_context(call);
-    struct health_watcher *watcher = malloc(sizeof *watcher);
-    if (!watcher) {
-        rpc_call_reply(call, error_no_memory(), NULL);
-        return;
-    }
-    *watcher = (struct health_watcher){.call = call, .name = request->service};
-    uv_mutex_lock(&service->health_lock);
-    LIST_INSERT_HEAD(&service->health_watchers, watcher, in_service);
-    advance(service, watcher, read_health(service));
-    uv_mutex_unlock(&service->health_lock);
-}
-
-void health_update(struct service *service)
-{
-    uv_mutex_lock(&service->health_lock);
-    struct health health = read_health(service);
-    for (struct health_watcher *watcher = LIST_FIRST(&service->health_watchers), *next; watcher;
-         watcher = next) {
-        next = LIST_NEXT(watcher, in_service);
-        advance(service, watcher, health);
-    }
-    uv_mutex_unlock(&service->health_lock);
+    struct health_watcher *own = calloc(1, sizeof *own);
+    if (own)
+        own->name = request->service;
+    watcher_start(call, own ? &own->watcher : NULL, next_health);
 }

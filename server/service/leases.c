@@ -3,46 +3,8 @@
 
 #include "common/units.h"
 #include "server/service/check.h"
+#include "server/service/encode.h"
 #include "server/service/once.h"
-
-/* A lease's message, with all that it points to but the text. */
-struct lease_view {
-    PbLease message;
-    PbDuration ttl, expires_in;
-    PbTimestamp created_at;
-    Gpupool__V1__Lease__LabelsEntry entries[MAX_LABELS], *entry_list[MAX_LABELS];
-};
-
-static void view_labels(struct lease_view *view, const struct labels *labels)
-{
-    view->message = pb_lease();
-    view->message.labels = view->entry_list;
-    view->message.n_labels = labels->count;
-    for (size_t i = 0; i < labels->count; i++) {
-        gpupool__v1__lease__labels_entry__init(view->entry_list[i] = &view->entries[i]);
-        view->entries[i].key = (char *)labels->items[i].key;
-        view->entries[i].value = (char *)labels->items[i].value;
-    }
-}
-
-static PbLease *view_lease(struct lease_view *view, const struct device *device,
-                           const struct lease *lease)
-{
-    PbLease *message = &view->message;
-    view_labels(view, lease->labels);
-    view->ttl = pb_duration(lease->ttl);
-    view->expires_in = pb_duration(lease->deadline - device->books.now);
-    view->created_at = pb_timestamp(lease->created_at);
-    message->id = lease->id;
-    message->device = device_uuid(device);
-    message->ttl = &view->ttl;
-    message->expires_in = &view->expires_in;
-    message->created_at = &view->created_at;
-    message->active_bytes = lease->usage.active_bytes;
-    message->requested_bytes = lease->usage.requested_bytes;
-    message->allocation_count = lease->usage.count;
-    return message;
-}
 
 static gpupool_error *decode_ttl(const PbDuration *duration, uint64_t *out)
 {
@@ -77,9 +39,9 @@ static gpupool_error *grant(struct service *service, struct device *device, uint
     struct books *books = device_lock(device);
     gpupool_error *error = service_require_running(service);
     if (!error)
-        error = lease_acquire(books, ttl, labels, wall_ns(), &lease);
+        error = lease_acquire(books, ttl, labels, &lease);
     if (error) {
-        free(labels);
+        labels_drop(labels);
     } else {
         struct lease_view view;
         PbAcquireLeaseResponse message = pb_acquire_lease_response();
@@ -112,7 +74,8 @@ void handle_acquire_lease(struct rpc_call *call, const void *message)
 
     /* A map has no order on the wire, so retries are compared by the lease that they ask for. */
     struct lease_view wanted;
-    view_labels(&wanted, labels);
+    wanted.message = pb_lease();
+    VIEW_LABELS(&wanted.labels, labels, &wanted.message);
     wanted.ttl = pb_duration(ttl);
     wanted.message.ttl = &wanted.ttl;
     wanted.message.device = device_uuid(device);
@@ -122,7 +85,7 @@ void handle_acquire_lease(struct rpc_call *call, const void *message)
     if (once_begin(call, request->request_id, &wanted.message, &once))
         once_finish(call, once, grant(service, device, ttl, labels, &reply), &reply);
     else
-        free(labels);
+        labels_drop(labels);
 }
 
 void handle_renew_leases(struct rpc_call *call, const void *message)
@@ -177,14 +140,6 @@ static void list_leases(struct page *page, struct device *device, const void *re
 void handle_list_leases(struct rpc_call *call, const void *message)
 {
     const PbListLeasesRequest *request = message;
-    struct service *service = rpc_call_context(call);
-    struct page page;
-    gpupool_error *error =
-        page_open(&page, service, request->device, request->page_size, request->page_token);
-    if (!error)
-        page_fill(&page, service, list_leases, request);
     PbListLeasesResponse rest = pb_list_leases_response();
-    rest.next_page_token = page.next_token;
-    reply_add(&page.reply, &rest);
-    reply_send(call, error, &page.reply);
+    SERVE_PAGE(call, request, list_leases, rest);
 }

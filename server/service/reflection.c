@@ -17,11 +17,7 @@ typedef Grpc__Reflection__V1__ServerReflectionResponse Response;
 
 enum { MAX_FILES = 32, MAX_SERVICES = 16, CODE_NOT_FOUND = 5 };
 
-__asm__(".pushsection .rodata\n"
-        "descriptor_set: .incbin \"" DESCRIPTOR_SET_PATH "\"\n"
-        "descriptor_set_end:\n"
-        ".popsection");
-__attribute__((visibility("hidden"))) extern const uint8_t descriptor_set[], descriptor_set_end[];
+EMBED_FILE(descriptor_set, DESCRIPTOR_SET_PATH);
 
 /* Unpacked at the first call, and kept. Each file comes after those that it imports. */
 static Google__Protobuf__FileDescriptorSet *files;

@@ -33,11 +33,15 @@ void reply_send(struct rpc_call *call, gpupool_error *error, struct reply *reply
     free(reply->bytes);
 }
 
-gpupool_error *page_open(struct page *page, const struct service *service, const char *device,
-                         uint32_t page_size, const char *page_token)
+size_t page_room(uint32_t page_size)
 {
-    *page =
-        (struct page){.room = page_size ? min_u64(page_size, MAX_BATCH_ITEMS) : DEFAULT_PAGE_ITEMS};
+    return page_size ? min_u64(page_size, MAX_BATCH_ITEMS) : DEFAULT_PAGE_ITEMS;
+}
+
+static gpupool_error *page_open(struct page *page, const struct service *service,
+                                const char *device, uint32_t page_size, const char *page_token)
+{
+    *page = (struct page){.room = page_room(page_size)};
     TRY(service_select(service, device, &page->devices));
     if (!*page_token)
         return NULL;
@@ -60,14 +64,23 @@ bool page_takes(struct page *page, uint64_t id)
     return true;
 }
 
-void page_fill(struct page *page, const struct service *service,
-               void (*list)(struct page *page, struct device *device, const void *request),
-               const void *request)
+void page_serve(struct rpc_call *call, struct page_request request,
+                void (*list)(struct page *page, struct device *device, const void *request),
+                void *rest, char **next_token)
 {
-    for (size_t i = page->devices.first; i < page->devices.end && !page->next_token[0]; i++) {
+    struct service *service = rpc_call_context(call);
+    struct page page;
+    gpupool_error *error =
+        page_open(&page, service, request.device, request.page_size, request.page_token);
+    for (size_t i = page.devices.first; !error && i < page.devices.end && !page.next_token[0];
+         i++) {
         device_lock(service->devices[i]);
-        list(page, service->devices[i], request);
+        list(&page, service->devices[i], request.message);
         device_unlock(service->devices[i]);
-        page->last_id = 0;
+        page.last_id = 0;
     }
+    *next_token = page.next_token;
+    reply_add(&page.reply, rest);
+    *next_token = "";
+    reply_send(call, error, &page.reply);
 }

@@ -26,13 +26,25 @@ struct page {
     char next_token[24];
 };
 
-gpupool_error *page_open(struct page *page, const struct service *service, const char *device,
-                         uint32_t page_size, const char *page_token);
+/* How many items a request's page_size stands for. */
+size_t page_room(uint32_t page_size);
 
 /* Whether the item with this id, the next in order, is on the page. If not, the page is full. */
 bool page_takes(struct page *page, uint64_t id);
 
-/* Calls `list` for each selected device, locked, until the page is full. */
-void page_fill(struct page *page, const struct service *service,
-               void (*list)(struct page *page, struct device *device, const void *request),
-               const void *request);
+struct page_request {
+    const void *message;
+    const char *device, *page_token;
+    uint32_t page_size;
+};
+
+/* Calls `list` for each selected device, locked, until the page is full. It then answers the call,
+ * with `rest` for what follows the items, after setting `*next_token` in it. */
+void page_serve(struct rpc_call *call, struct page_request request,
+                void (*list)(struct page *page, struct device *device, const void *request),
+                void *rest, char **next_token);
+#define SERVE_PAGE(call, request, list, rest) \
+    page_serve(call, \
+               (struct page_request){request, (request)->device, (request)->page_token, \
+                                     (request)->page_size}, \
+               list, &(rest), &(rest).next_page_token)

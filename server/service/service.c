@@ -8,10 +8,12 @@
 #include "common/units.h"
 #include "server/device/clock.h"
 #include "server/service/check.h"
+#include "server/service/metrics.h"
+#include "server/service/watch.h"
 
 #define UNARY(rpc) \
     { \
-        path_##rpc, PB_TYPE(rpc##_request), handle_##rpc, false \
+        path_##rpc, PB_TYPE(rpc##_request), handle_##rpc, RPC_UNARY \
     }
 
 static const struct rpc_method methods[] = {
@@ -19,8 +21,8 @@ static const struct rpc_method methods[] = {
     UNARY(free),
     UNARY(get_memory_stats),
     UNARY(renew_leases),
-    {path_write, NULL, handle_write, true},
-    {path_read, PB_TYPE(read_request), handle_read, true},
+    {path_write, NULL, handle_write, RPC_STREAM},
+    {path_read, PB_TYPE(read_request), handle_read, RPC_STREAM},
     UNARY(fill),
     UNARY(copy),
     UNARY(acquire_lease),
@@ -29,21 +31,30 @@ static const struct rpc_method methods[] = {
     UNARY(get_device_properties),
     UNARY(list_leases),
     UNARY(list_allocations),
-    {"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", NULL, handle_reflection, true},
+    UNARY(trim_pool),
+    UNARY(reset_peak_stats),
+    UNARY(get_pool_layout),
+    UNARY(list_events),
+    {path_watch_memory_stats, PB_TYPE(watch_memory_stats_request), handle_watch_memory_stats,
+     RPC_WATCH},
+    {"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", NULL, handle_reflection,
+     RPC_STREAM},
     {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", NULL, handle_reflection,
-     true},
+     RPC_STREAM},
     {HEALTH_CHECK_PATH, &grpc__health__v1__health_check_request__descriptor, handle_health_check,
-     false},
+     RPC_UNARY},
     {HEALTH_WATCH_PATH, &grpc__health__v1__health_check_request__descriptor, handle_health_watch,
-     true},
+     RPC_WATCH},
 };
+
+_Static_assert(COUNT_OF(methods) <= MAX_METHODS, "raise MAX_METHODS");
 
 void service_init(struct service *service)
 {
     *service = (struct service){.instance_id = random_u64() % (MAX_ID - 1) + 1};
     (void)gethostname(service->node_name, sizeof service->node_name - 1);
     uv_mutex_init(&service->requests_lock);
-    uv_mutex_init(&service->health_lock);
+    uv_mutex_init(&service->watchers_lock);
     requests_init(&service->requests);
 }
 
@@ -53,12 +64,13 @@ void service_destroy(struct service *service)
         device_close(service->devices[--service->device_count]);
     requests_destroy(&service->requests);
     uv_mutex_destroy(&service->requests_lock);
-    uv_mutex_destroy(&service->health_lock);
+    uv_mutex_destroy(&service->watchers_lock);
 }
 
 struct rpc_server_config service_rpc_config(struct service *service)
 {
-    return (struct rpc_server_config){methods, COUNT_OF(methods), service, lease_clock_now};
+    return (struct rpc_server_config){methods, COUNT_OF(methods), service, lease_clock_now,
+                                      metrics_observe};
 }
 
 void service_tick(struct service *service)
@@ -67,13 +79,13 @@ void service_tick(struct service *service)
     uv_mutex_lock(&service->requests_lock);
     requests_forget(&service->requests, now);
     uv_mutex_unlock(&service->requests_lock);
-    health_update(service);
+    watchers_update(service);
 }
 
 void service_begin_stop(struct service *service)
 {
     service->is_stopping = true;
-    health_update(service);
+    watchers_update(service);
 }
 
 gpupool_error *service_require_running(const struct service *service)

@@ -6,6 +6,12 @@
 #include "server/core/requests.h"
 #include "server/device/device.h"
 
+enum { MAX_METHODS = 48, LATENCY_BUCKETS = 12 };
+
+struct rpc_counters {
+    _Atomic uint64_t by_latency[LATENCY_BUCKETS + 1], by_status[STATUS_COUNT], nanoseconds;
+};
+
 struct service {
     struct device *devices[MAX_DEVICES];
     size_t device_count;
@@ -17,8 +23,10 @@ struct service {
     uv_mutex_t requests_lock;
     struct requests requests;
 
-    uv_mutex_t health_lock;
-    LIST_HEAD(, health_watcher) health_watchers;
+    uv_mutex_t watchers_lock;
+    LIST_HEAD(, watcher) watchers;
+
+    struct rpc_counters rpc_counters[MAX_METHODS];
 };
 
 /* ---- service.c ---- */
@@ -66,5 +74,9 @@ void handle_health_check(struct rpc_call *call, const void *message);
 void handle_health_watch(struct rpc_call *call, const void *message);
 void handle_reflection(struct rpc_call *call, const void *message);
 
-/* Tells the health watchers of any change. */
-void health_update(struct service *service);
+/* ---- health.c ---- */
+
+struct health {
+    bool is_ready, is_live, is_stopping;
+};
+struct health service_health(struct service *service);

@@ -20,6 +20,7 @@ struct transfer {
     struct range *ranges;
     size_t range_count, next_range;
     uint64_t left_bytes;
+    uint64_t counted_on; /* A bit for each device whose counters have this call. */
 
     struct rpc_buffer message; /* Write: the message in hand, and a reader of its data. */
     struct parts payload;
@@ -115,12 +116,16 @@ struct piece {
     struct range ranges[MAX_PIECE_RANGES];
     size_t count;
     uint64_t size_bytes;
+    enum tally tally;
 };
 
 /* Takes up to `most` bytes of the next ranges, as long as they are on one device. */
 static void cut_piece(struct transfer *transfer, uint64_t most, struct piece *out)
 {
     out->device = device_of(transfer, &transfer->ranges[transfer->next_range]);
+    uint64_t bit = UINT64_C(1) << out->device->config.index;
+    out->tally = transfer->counted_on & bit ? TALLY_BYTES : TALLY_BYTES_AND_CALL;
+    transfer->counted_on |= bit;
     out->count = out->size_bytes = 0;
     while (transfer->next_range < transfer->range_count && out->size_bytes < most &&
            out->count < MAX_PIECE_RANGES) {
@@ -157,8 +162,8 @@ static void write_piece(struct task *task)
     struct piece piece;
     cut_piece(transfer, PIECE_BYTES, &piece);
     transfer->written_bytes += piece.size_bytes;
-    continue_write(transfer,
-                   device_write(piece.device, piece.ranges, piece.count, &transfer->payload));
+    continue_write(transfer, device_write(piece.device, piece.ranges, piece.count,
+                                          &transfer->payload, piece.tally));
 }
 
 static gpupool_error *decode_write(struct transfer *transfer)
@@ -221,7 +226,7 @@ static void read_piece(struct task *task)
     struct piece piece;
     cut_piece(transfer, PIECE_BYTES - transfer->buffered_bytes, &piece);
     gpupool_error *error = device_read(piece.device, transfer->buffer + transfer->buffered_bytes,
-                                       piece.ranges, piece.count);
+                                       piece.ranges, piece.count, piece.tally);
     transfer->buffered_bytes += piece.size_bytes;
     if (error) {
         fail(transfer, error);
@@ -310,7 +315,8 @@ static void stage_out(struct task *task)
     struct range target = cut_front(&transfer->ranges[TARGET], PIECE_BYTES);
     struct iovec staged = {transfer->buffer, target.size_bytes};
     struct parts source = {.part = &staged, .left_bytes = staged.iov_len};
-    continue_local(transfer, device_write(device_of(transfer, &target), &target, 1, &source),
+    continue_local(transfer,
+                   device_write(device_of(transfer, &target), &target, 1, &source, TALLY_NOTHING),
                    SOURCE, stage_in);
 }
 
@@ -321,9 +327,10 @@ static void stage_in(struct task *task)
     if (!transfer->buffer && !(transfer->buffer = malloc(source.size_bytes)))
         fail(transfer, error_no_memory());
     else
-        continue_local(transfer,
-                       device_read(device_of(transfer, &source), transfer->buffer, &source, 1),
-                       TARGET, stage_out);
+        continue_local(
+            transfer,
+            device_read(device_of(transfer, &source), transfer->buffer, &source, 1, TALLY_NOTHING),
+            TARGET, stage_out);
 }
 
 static gpupool_error *decode_copy(struct transfer *transfer, const PbCopyRequest *request)

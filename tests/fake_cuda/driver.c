@@ -194,6 +194,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE,
          machine_has_mode("prohibited") ? CU_COMPUTEMODE_PROHIBITED : 0},
         {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1},
+        {CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, !machine_has_mode("no-managed")},
         {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, !machine_has_mode("no-vmm")},
     };
     for (size_t i = 0; i < COUNT_OF(known); i++) {

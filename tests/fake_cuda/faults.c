@@ -1,6 +1,6 @@
 /* FAKE_CUDA_FAULTS is a comma-separated list of FUNCTION:WHEN:WHAT.
  *
- *   FUNCTION  an exported name, or * for every CUDA call
+ *   FUNCTION  an exported name, * for every CUDA call, or write-combined for that allocation
  *   WHEN      N for the Nth call, N+ from it on, or @PATH for as long as that file exists
  *   WHAT      an error code, a duration to wait, or "hold" to wait until the file is gone; a held
  *             call makes the file PATH.held, so that a test can wait for it */

@@ -265,9 +265,8 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t size)
+static CUresult allocate_plain(CUdeviceptr *out, size_t size)
 {
-    ENTER(NEEDS_CONTEXT);
     REQUIRE(size, "the size is 0");
     struct object *region = add_region(PLAIN, size, granule_bytes(), PROT_NONE);
     struct physical *physical =
@@ -288,6 +287,22 @@ CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t size)
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t size)
+{
+    ENTER(NEEDS_CONTEXT);
+    return allocate_plain(out, size);
+}
+
+/* Harsher than hardware: it takes device memory at once, and the CPU cannot touch it. */
+CUresult cuMemAllocManaged(CUdeviceptr *out, size_t size, unsigned int flags)
+{
+    ENTER(NEEDS_CONTEXT);
+    REQUIRE(flags == CU_MEM_ATTACH_GLOBAL, "the fake attaches only globally");
+    return machine_has_mode("no-managed")
+               ? violation(CUDA_ERROR_NOT_SUPPORTED, "the GPU has no managed memory")
+               : allocate_plain(out, size);
+}
+
 CUresult cuMemFree_v2(CUdeviceptr address)
 {
     ENTER(NEEDS_CONTEXT);
@@ -301,6 +316,8 @@ CUresult cuMemHostAlloc(void **out, size_t size, unsigned int flags)
 {
     ENTER(NEEDS_CONTEXT);
     REQUIRE(size && flags < 8, "the size is 0, or the flags are unknown");
+    if (flags & CU_MEMHOSTALLOC_WRITECOMBINED && faults_inject("write-combined"))
+        return CUDA_ERROR_OUT_OF_MEMORY;
     struct object *region = add_region(PINNED, size, HOST_PAGE_BYTES, PROT_READ | PROT_WRITE);
     if (!region)
         return CUDA_ERROR_OUT_OF_MEMORY;

@@ -80,3 +80,11 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
     memory->used = model->total_bytes - memory->free;
     return NVML_SUCCESS;
 }
+
+nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *window)
+{
+    BEGIN();
+    uint64_t total = gpu_of(device)->model.bar1_bytes, used = 5 * MIB;
+    *window = (nvmlBAR1Memory_t){.bar1Total = total, .bar1Free = total - used, .bar1Used = used};
+    return NVML_SUCCESS;
+}

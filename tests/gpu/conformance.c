@@ -1,5 +1,5 @@
 /* What server/backend/backend.h promises, on the first device of a backend.
- * Usage: conformance host|cuda CASE, or no arguments for the list of cases. */
+ * Usage: conformance host|cuda CASE HEAP_NUMBER, or no arguments for the list of cases. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,6 +9,7 @@
 #include "server/core/pool.h"
 
 static struct backend *backend;
+static enum heap_kind heap;
 static uint64_t granule, address_bytes;
 
 static void check(bool holds, const char *text, int line)
@@ -24,6 +25,7 @@ static void check_ok(gpupool_error *error, int line)
     check(!error, error ? error->message : "", line);
 }
 
+#define AT(address, size) ((struct segment){address, size, heap})
 #define CHECK(holds) check(holds, #holds, __LINE__)
 #define DO(operation, ...) check_ok(backend->ops->operation(backend, __VA_ARGS__), __LINE__)
 
@@ -34,8 +36,8 @@ struct extent {
 
 static struct extent bring_up(uint64_t address, uint64_t size)
 {
-    struct extent extent = {{address, size}, 0};
-    DO(create, size, &extent.handle);
+    struct extent extent = {AT(address, size), 0};
+    DO(create, heap, size, &extent.handle);
     DO(map, extent.where, extent.handle);
     if (!backend->creates_zeroed)
         DO(fill, &extent.where, 1, 0);
@@ -45,14 +47,14 @@ static struct extent bring_up(uint64_t address, uint64_t size)
 static void take_down(struct extent extent)
 {
     DO(unmap, extent.where);
-    DO(release, extent.handle, extent.where.size);
+    DO(release, heap, extent.where.size, extent.handle);
 }
 
 static bool holds_only(struct segment where, uint8_t value)
 {
     static _Thread_local uint8_t found[PIECE_BYTES];
     for (uint64_t done = 0; done < where.size; done += sizeof found) {
-        struct segment piece = {where.address + done, min_u64(where.size - done, sizeof found)};
+        struct segment piece = AT(where.address + done, min_u64(where.size - done, sizeof found));
         memset(found, ~value, piece.size);
         DO(read, found, &piece, 1);
         if (found[0] != value || memcmp(found, found + 1, piece.size - 1) != 0)
@@ -78,13 +80,13 @@ static void bytes_cross_extents_and_parts(void)
     for (size_t i = 0; i < sizeof data; i++)
         data[i] = (uint8_t)(i * 2654435761U >> 13);
     struct iovec parts[] = {{data, 5}, {data + 5, 0}, {data + 5, sizeof data - 5}};
-    struct segment places[] = {{3 * granule + 1, 9}, {granule - 1001, sizeof data - 9}};
+    struct segment places[] = {AT(3 * granule + 1, 9), AT(granule - 1001, sizeof data - 9)};
     DO(write, places, 2, &(struct parts){.part = parts, .left_bytes = sizeof data});
     DO(read, found, places, 2);
     CHECK(memcmp(found, data, sizeof data) == 0);
 
-    DO(copy, 4 * granule + 3, places[1]);
-    DO(read, found, &(struct segment){4 * granule + 3, places[1].size}, 1);
+    DO(copy, AT(4 * granule + 3, places[1].size), places[1]);
+    DO(read, found, &AT(4 * granule + 3, places[1].size), 1);
     CHECK(memcmp(found, data + 9, places[1].size) == 0);
     take_down(first);
     take_down(second);
@@ -96,10 +98,10 @@ static void a_fill_keeps_to_its_range(void)
     const uint64_t sizes[] = {1, 4095, 64 * KIB + 1, 2 * granule + 7};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         DO(fill, &extent.where, 1, 0xFF);
-        DO(fill, &(struct segment){13, sizes[i]}, 1, 0);
-        CHECK(holds_only((struct segment){0, 13}, 0xFF));
-        CHECK(holds_only((struct segment){13, sizes[i]}, 0));
-        CHECK(holds_only((struct segment){13 + sizes[i], granule}, 0xFF));
+        DO(fill, &AT(13, sizes[i]), 1, 0);
+        CHECK(holds_only(AT(0, 13), 0xFF));
+        CHECK(holds_only(AT(13, sizes[i]), 0));
+        CHECK(holds_only(AT(13 + sizes[i], granule), 0xFF));
     }
     take_down(extent);
 }
@@ -118,14 +120,17 @@ static void a_clean_extent_moves_to_the_far_end(void)
 
 static void free_memory_follows_the_extents(void)
 {
-    uint64_t before, during, after, size = 256 * MIB;
-    DO(free_bytes, &before);
+    uint64_t size = 256 * MIB;
+    struct sample before, during, after;
+    DO(sample, &before);
     struct extent extent = bring_up(0, size);
-    DO(free_bytes, &during);
+    DO(sample, &during);
     take_down(extent);
-    DO(free_bytes, &after);
-    CHECK(before <= backend->properties.total_memory_bytes);
-    CHECK(during + size <= before && during + size <= after);
+    DO(sample, &after);
+    CHECK(before.free_bytes <= backend->properties.total_memory_bytes);
+    bool is_on_device = heap == HEAP_DEVICE || heap == HEAP_MANAGED;
+    CHECK((during.free_bytes + size <= before.free_bytes) == is_on_device);
+    CHECK((during.free_bytes + size <= after.free_bytes) == is_on_device);
 }
 
 static void *use_own_extent(void *argument)
@@ -174,9 +179,9 @@ int main(int argc, char **argv)
         CASE(threads_move_bytes_beside_plans),
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        if (argc < 3)
+        if (argc < 4)
             puts(cases[i].name);
-        if (argc < 3 || strcmp(argv[2], cases[i].name) != 0)
+        if (argc < 4 || strcmp(argv[2], cases[i].name) != 0)
             continue;
         struct backend *backends[MAX_DEVICES];
         size_t count = 1;
@@ -184,15 +189,16 @@ int main(int argc, char **argv)
                                               : cuda_backends_open(backends, &count),
                  __LINE__);
         backend = backends[0];
+        heap = (enum heap_kind)strtol(argv[3], NULL, 10);
         check(!backend->properties.unavailable_reason[0], backend->properties.unavailable_reason,
               __LINE__);
         granule = backend->granule_bytes;
         address_bytes = pool_address_bytes(backend->properties.total_memory_bytes, granule);
-        DO(reserve_addresses, address_bytes);
+        DO(reserve_addresses, heap, address_bytes);
         cases[i].run();
         while (count--)
             backends[count]->ops->close(backends[count]);
         return 0;
     }
-    return argc < 3 ? 0 : 2;
+    return argc < 4 ? 0 : 2;
 }

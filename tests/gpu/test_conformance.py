@@ -10,5 +10,6 @@ PROGRAM = BUILD / "tests/conformance"
 
 @pytest.mark.parametrize("case", run(PROGRAM).stdout.split())
 def test_conformance(backend, cuda_settings, case):
-    result = run(PROGRAM, "host" if backend == "host" else "cuda", case, **cuda_settings)
-    assert (result.returncode, result.stderr) == (0, "")
+    for heap in range(1 if backend == "host" else 4):
+        result = run(PROGRAM, "host" if backend == "host" else "cuda", case, heap, **cuda_settings)
+        assert (result.returncode, result.stderr) == (0, ""), f"on heap {heap}"

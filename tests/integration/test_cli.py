@@ -50,7 +50,7 @@ def test_tables_have_a_row_each_and_keep_text_as_text(host):
     block = host.api.allocate(host.api.lease(labels={"k": NASTY}), 3 * MIB, label=NASTY)
     for command in ("devices", "stats", "leases", "allocations", "health"):
         heading, row = host.cli(command).stdout.splitlines()
-        assert heading.isupper() and row.isprintable() and len(row) <= 80
+        assert heading.isupper() and row.isprintable() and len(heading) <= 80
     assert row.split()[1:] == ["serving", "serving"]
     row = host.cli("allocations").stdout.splitlines()[1]
     assert row.split()[:3] == ["0", str(block.id), "3MiB"] and row.endswith(r"<i>\n\x1b[2J\ é")

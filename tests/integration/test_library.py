@@ -20,11 +20,21 @@ from support.processes import environment, pause, run, run_scenario, wait_until
         "structs_may_be_older_or_newer",
         "threads_share_a_client",
         "table_strings_and_bad_handles",
+        "blocks_are_tracked_by_any_address_inside",
+        "any_thread_may_count",
     ],
 )
 def test_scenario(daemon, name):
     run_scenario(name, daemon)
     assert daemon.api.leases() == []
+
+
+def test_heaps_and_views(fake):
+    run_scenario("heaps_and_views_through_the_library", fake("t4"))
+
+
+def test_a_slow_watcher(host):
+    run_scenario("a_slow_watcher_gets_the_latest", host)
 
 
 def test_past_the_4_gib_mark(start):

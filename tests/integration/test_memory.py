@@ -32,7 +32,7 @@ def test_bad_allocations_are_refused_and_count_nothing(api):
 
 @pytest.mark.parametrize("sizes", [[GIB + 1], [2**62] * 4, [GIB // 2, GIB // 2, 1]])
 def test_a_batch_is_all_or_none(api, sizes):
-    with out_of_memory("1GiB of"):
+    with out_of_memory(": 1GiB of"):
         api.Allocate(lease_id=api.lease(), specs=[{"size_bytes": size} for size in sizes])
     stats = api.stats()
     assert (stats.num_allocs, stats.num_oom, stats.largest_block_bytes) == (0, 1, GIB)

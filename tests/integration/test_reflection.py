@@ -1,5 +1,8 @@
 """Server reflection, in both its versions."""
 
+import contextlib
+
+import grpc
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool
 
@@ -23,7 +26,9 @@ def test_every_listed_rpc_is_served(ask, host):
     assert services >= {method.containing_service.full_name for method in METHODS.values()}
     for method in METHODS.values():
         call = host.api.channel.stream_stream(path_of(method))(iter([]), timeout=60)
-        assert call.code().name != "UNIMPLEMENTED", method.name
+        with contextlib.suppress(grpc.RpcError):
+            list(call)
+        assert call.code().name in ("OK", "INVALID_ARGUMENT"), method.name
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,12 @@ def check(*command, **settings):
     return result.stdout
 
 
+def fetch(address_and_path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{address_and_path}", timeout=60) as reply:
+        return reply.read().decode()
+
+
 def tool(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
@@ -92,6 +99,20 @@ class Daemon:
     @property
     def tcp_address(self):
         return re.search(r"listening on (127[\d.:]+)", self.log)[1]
+
+    @property
+    def http_address(self):
+        return re.search(r"metrics at http://([^/]+)", self.log)[1]
+
+    def http(self, path):
+        return fetch(self.http_address + path)
+
+    def metrics(self):
+        """The samples of a daemon with one device, by name and heap."""
+        samples = re.findall(
+            r'^(\w+){device=.*?(?:heap="(\w+)")?} (\S+)$', self.http("/metrics"), re.M
+        )
+        return {(name, heap or None): float(value) for name, heap, value in samples}
 
     def kill(self):
         if self.api:

@@ -22,6 +22,7 @@ METHODS = {
     for method in service.methods
 }
 TIMEOUT = 60
+HEAPS = {1: "device", 2: "pinned", 3: "write_combined", 4: "managed"}
 
 
 def message(name):

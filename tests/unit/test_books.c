@@ -10,8 +10,8 @@ static uint64_t failure_odds; /* One step in this many fails; 0 for none. */
 
 static void open_books(uint64_t total_bytes, uint64_t headroom_bytes)
 {
-    struct books_config config = {total_bytes, headroom_bytes, 2 * MIB, 1,
-                                  3,           next_random,    &account};
+    struct books_config config = {{total_bytes}, headroom_bytes, 2 * MIB, 1, 3,
+                                  next_random,   &account};
     assert_ok(books_init(&books, &config));
     books_set_driver_free(&books, driver_free_bytes = total_bytes);
     failure_odds = 0;
@@ -19,10 +19,11 @@ static void open_books(uint64_t total_bytes, uint64_t headroom_bytes)
 
 static void check(void)
 {
-    const char *fault = books_check(&books, 0);
+    const char *fault = books_check(&books);
     if (fault)
         fail_msg("%s", fault);
-    assert_int_equal(books.pool.reserved_bytes + driver_free_bytes, books.config.total_bytes);
+    assert_int_equal(books.heaps[0].pool.reserved_bytes + driver_free_bytes,
+                     books.config.heap_bytes[0]);
     assert_true(driver_free_bytes >= books.config.headroom_bytes);
 }
 
@@ -65,7 +66,7 @@ static void settle(void)
 static struct lease *acquire(uint64_t ttl)
 {
     struct lease *lease = NULL;
-    assert_ok(lease_acquire(&books, ttl, labels_new(NULL, 0), 0, &lease));
+    assert_ok(lease_acquire(&books, ttl, labels_new(NULL, 0), &lease));
     assert_int_equal(lease->id % 3, 1);
     return lease;
 }
@@ -76,7 +77,8 @@ static struct allocation *allocate_aligned(struct lease *lease, uint64_t size, u
     struct batch batch;
     struct plan plan;
     uint64_t id = 0;
-    assert_ok(batch_init(&batch, lease->id, &(struct allocation_spec){size, alignment, ""}, 1));
+    assert_ok(batch_init(&batch, lease->id,
+                         &(struct allocation_spec){size, alignment, 0, HEAP_DEVICE, "", ""}, 1));
     assert_ok(batch_place(&books, &batch));
     if (!batch.placed) {
         settle();
@@ -110,7 +112,7 @@ static struct counters counters(void)
 static size_t trim(uint64_t idle_since)
 {
     struct plan plan;
-    assert_ok(plan_trim(&books.pool, idle_since, SIZE_MAX, &plan));
+    assert_ok(plan_trim(&books.heaps[0].pool, idle_since, SIZE_MAX, &plan));
     size_t count = plan.count;
     run_plan(&plan);
     return count;
@@ -139,7 +141,7 @@ static void churn(uint64_t odds)
     for (int step = 0; step < 1500; step++) {
         struct allocation **slot = &live[random_below(COUNT_OF(live))];
         if (*slot) {
-            requested -= (*slot)->size_bytes;
+            requested -= (*slot)->spec.size_bytes;
             dirty_mark(&(*slot)->dirty, (struct interval){0, random_below(2)});
             allocation_free(&books, *slot);
             *slot = NULL;
@@ -159,7 +161,7 @@ static void churn(uint64_t odds)
     settle();
     failure_odds = 0;
     trim(UINT64_MAX);
-    assert_int_equal(counters().reserved_bytes, books.pool.spoiled_bytes);
+    assert_int_equal(counters().reserved_bytes, books.heaps[0].pool.spoiled_bytes);
     assert_int_equal(counters().num_allocs, counters().num_frees);
     close_books();
 }
@@ -185,12 +187,15 @@ TEST(the_checker_finds_a_wrong_count)
     open_books(GIB, 0);
     struct allocation *block = allocate(acquire(HOUR), 3 * MIB);
     require(block);
-    uint64_t *figures[] = {&books.usage.active_bytes, &books.pool.reserved_bytes,
-                           &books.pool.out_bytes,     &block->lease->usage.requested_bytes,
-                           &block->block->start,      &books.retired_count};
+    uint64_t *figures[] = {&books.heaps[0].usage.active_bytes,
+                           &books.heaps[0].pool.reserved_bytes,
+                           &books.heaps[0].pool.out_bytes,
+                           &block->lease->holdings[0].usage.requested_bytes,
+                           &block->block->start,
+                           &books.retired_count};
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
         *figures[i] += 256;
-        assert_non_null(books_check(&books, 0));
+        assert_non_null(books_check(&books));
         *figures[i] -= 256;
     }
     close_books();
@@ -203,12 +208,12 @@ TEST(an_expired_lease_stays_ended_and_frees_all)
     uint64_t id = lease->id;
     for (int i = 0; i < 1000; i++)
         require(allocate(lease, 1000));
-    books_advance(&books, SECOND);
+    books_advance(&books, SECOND, 0);
     lease_renew(&books, lease);
-    books_advance(&books, 3 * SECOND - 1);
+    books_advance(&books, 3 * SECOND - 1, 0);
     assert_non_null(lease_find(&books, id));
-    books_advance(&books, 3 * SECOND);
-    books_advance(&books, SECOND);
+    books_advance(&books, 3 * SECOND, 0);
+    books_advance(&books, SECOND, 0);
     assert_fails(lease_require(&books, id, &lease), LEASE_LOST, "expired");
 
     assert_int_equal(counters().num_frees, 1000);
@@ -224,11 +229,12 @@ TEST(a_batch_does_not_commit_to_a_lease_that_ended_meanwhile)
     struct plan plan;
     uint64_t id;
     open_books(GIB, 0);
-    assert_ok(batch_init(&batch, acquire(SECOND)->id, &(struct allocation_spec){MIB, 256, ""}, 1));
+    assert_ok(batch_init(&batch, acquire(SECOND)->id,
+                         &(struct allocation_spec){MIB, 256, 0, HEAP_DEVICE, "", ""}, 1));
     assert_ok(batch_plan(&books, &batch, &plan));
     run_plan(&plan);
     assert_ok(batch_place(&books, &batch));
-    books_advance(&books, SECOND);
+    books_advance(&books, SECOND, 0);
     assert_fails(batch_commit(&books, &batch, &id), LEASE_LOST, "no lease");
     batch_abort(&books, &batch);
     batch_destroy(&batch);
@@ -247,7 +253,7 @@ TEST(dirty_or_pinned_memory_serves_no_hit)
         block->pins = pins;
         dirty_mark(&block->dirty, (struct interval){0, 1 - pins});
         allocation_free(&books, block);
-        assert_ok(pool_take(&books.pool, 256, 256, true, &span));
+        assert_ok(pool_take(&books.heaps[0].pool, 256, 256, true, &span));
         assert_null(span);
         assert_int_equal(trim(UINT64_MAX), 0);
     }
@@ -262,9 +268,9 @@ TEST(only_idle_cache_is_trimmed)
     open_books(GIB, 0);
     struct lease *lease = acquire(HOUR);
     struct allocation *early = allocate(lease, 16 * MIB), *late = allocate(lease, 32 * MIB);
-    books_advance(&books, 10 * SECOND);
+    books_advance(&books, 10 * SECOND, 0);
     allocation_free(&books, early);
-    books_advance(&books, 20 * SECOND);
+    books_advance(&books, 20 * SECOND, 0);
     allocation_free(&books, late);
     assert_int_equal(trim(9 * SECOND), 0);
     trim(15 * SECOND);

@@ -42,6 +42,7 @@ enum {
     CLIKA_RT_FORKED = GPUPOOL_FORKED,
     CLIKA_RT_INVALID_POINTER = GPUPOOL_INVALID_POINTER,
     CLIKA_RT_BUFFER_TOO_SMALL = GPUPOOL_BUFFER_TOO_SMALL,
+    CLIKA_RT_NO_SUCH_HEAP = GPUPOOL_NO_SUCH_HEAP,
 };
 
 typedef int32_t clika_rt_device_kind;
@@ -117,6 +118,20 @@ typedef struct clika_rt_api {
     /* Between any two devices, on one server or two. The ranges must not overlap. */
     clika_rt_error *(*copy_device_to_device)(void *target, const void *source, size_t size);
     clika_rt_error *(*fill)(void *target, uint8_t value, size_t size);
+
+    /* The rest are the functions of <gpupool/gpupool.h> with the same name, or the one shown. */
+    clika_rt_error *(*empty_cache)(clika_rt_device device); /* gpupool_trim */
+    clika_rt_error *(*reset_peak_stats)(clika_rt_device device);
+    clika_rt_error *(*allocate_tracked)(clika_rt_device device, const char *label, const char *type, size_t scalar_size, size_t scalar_count, void **out); /* gpupool_alloc_array */
+    clika_rt_error *(*increment)(const void *pointer);
+    clika_rt_error *(*decrement)(const void *pointer);
+    size_t (*count)(const void *pointer);
+    clika_rt_status (*query_label)(const void *pointer, char *buf, size_t *len);
+    clika_rt_error *(*print_memory_view)(FILE *stream);
+    clika_rt_error *(*allocate_with)(clika_rt_device device, size_t size, const gpupool_alloc_options *options, void **out); /* gpupool_alloc */
+    clika_rt_error *(*watch_open)(clika_rt_device device, uint64_t min_interval_ms, gpupool_watch **out);
+    clika_rt_error *(*watch_next)(gpupool_watch *watch, uint64_t timeout_ms, clika_rt_memory_stats *out);
+    void (*watch_close)(gpupool_watch *watch);
     /* clang-format on */
 } clika_rt_api;
 

@@ -12,6 +12,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -56,6 +57,7 @@ enum {
     GPUPOOL_FORKED = 17,             /* Called in the child of a process that had connected. */
     GPUPOOL_INVALID_POINTER = 18,    /* Not a live allocation of this client. */
     GPUPOOL_BUFFER_TOO_SMALL = 19,   /* The caller's buffer cannot hold the result. */
+    GPUPOOL_NO_SUCH_HEAP = 20,       /* The device lacks that heap. */
 };
 
 typedef struct gpupool_error gpupool_error;
@@ -97,6 +99,16 @@ GPUPOOL_API size_t gpupool_server_count(const gpupool_client *client);
 typedef int32_t gpupool_device_kind;
 enum { GPUPOOL_DEVICE_UNKNOWN = 0, GPUPOOL_DEVICE_CPU = 1, GPUPOOL_DEVICE_CUDA = 2 };
 
+/* A kind of memory, with its own pool and budget. Where a heap is asked for, 0 is the device heap.
+ * The host device has that one alone. */
+typedef uint64_t gpupool_heap;
+enum {
+    GPUPOOL_HEAP_DEVICE = 1,
+    GPUPOOL_HEAP_PINNED = 2,         /* Cached host memory that the GPU reaches. */
+    GPUPOOL_HEAP_WRITE_COMBINED = 3, /* Uncached host memory: slow to read. */
+    GPUPOOL_HEAP_MANAGED = 4,        /* Unified memory. It also counts against the device. */
+};
+
 /* Figures that only a GPU has are 0 on the host device. */
 typedef struct gpupool_device_properties {
     size_t struct_size;
@@ -122,7 +134,7 @@ typedef struct gpupool_device_properties {
     uint32_t prefix_continuation_bit_exact;
 } gpupool_device_properties;
 
-/* One snapshot, for all of the device's clients together. */
+/* One snapshot, for all of the device's clients together. Its memory is the device heap's. */
 typedef struct gpupool_memory_stats {
     size_t struct_size;
     int64_t sampled_at_ns;      /* Since the Unix epoch. */
@@ -142,7 +154,83 @@ typedef struct gpupool_memory_stats {
     uint64_t available_bytes;     /* Free plus cached, less headroom; maybe in many pieces. */
     uint64_t largest_block_bytes; /* If nothing changes, an allocation up to this succeeds. */
     uint64_t extents_created;
+    uint64_t pool_hits;
+    uint64_t pool_misses;
+    uint64_t host_to_device_transfers;
+    uint64_t device_to_host_transfers;
+    uint64_t total_transferred_bytes;
+    uint64_t transfer_nanoseconds;
+    uint64_t bar1_free_bytes;
+    uint64_t live_leases;
+    uint64_t leases_granted;
+    uint64_t leases_expired;
 } gpupool_memory_stats;
+
+/* The same figures for one heap. One that the device lacks has all zero. */
+typedef struct gpupool_heap_stats {
+    size_t struct_size;
+    gpupool_heap heap;
+    uint64_t total_bytes; /* Its budget. */
+    uint64_t active_bytes;
+    uint64_t requested_bytes;
+    uint64_t reserved_bytes;
+    uint64_t cached_bytes;
+    uint64_t peak_active_bytes;
+    uint64_t peak_reserved_bytes;
+    uint64_t num_allocs;
+    uint64_t num_frees;
+    uint64_t num_oom;
+    uint64_t available_bytes;
+    uint64_t largest_block_bytes;
+    uint64_t extents_created;
+    uint64_t pool_hits;
+    uint64_t pool_misses;
+} gpupool_heap_stats;
+
+/* A snapshot as DotCompute's CudaMemoryStatisticsExtended. */
+typedef struct gpupool_extended_stats {
+    size_t struct_size;
+    uint64_t TotalMemoryBytes;
+    uint64_t UsedMemoryBytes;
+    uint64_t PeakMemoryUsageBytes;
+    uint64_t AvailableMemoryBytes;
+    uint64_t PooledMemoryBytes;
+    uint64_t PinnedMemoryBytes;
+    uint64_t UnifiedMemoryBytes;
+    uint64_t AllocationCount;
+    uint64_t DeallocationCount;
+    uint64_t PoolHits;
+    uint64_t PoolMisses;
+    uint64_t HostToDeviceTransfers;
+    uint64_t DeviceToHostTransfers;
+    uint64_t TotalTransferredBytes;
+    double PoolEfficiency;
+    double MemoryFragmentation;
+    double AverageBandwidth; /* MB/s. */
+    char LastUpdate[32];     /* RFC 3339. */
+} gpupool_extended_stats;
+
+/* A snapshot as AMD CAL's CALdevicestatus, in whole MiB. Older callers set struct_size to 16. */
+typedef struct gpupool_cal_status {
+    uint32_t struct_size;
+    uint32_t availLocalRAM;
+    uint32_t availUncachedRemoteRAM;
+    uint32_t availCachedRemoteRAM;
+    uint32_t availVisibleHeap;
+    uint32_t availInvisibleHeap;
+    uint32_t availDirectHeap;
+    uint32_t availCoherentHeap;
+    uint32_t availRemoteSharedHeap;
+    uint32_t availCachedRemoteSharedHeap;
+    uint32_t largestBlockVisibleHeap;
+    uint32_t largestBlockInvisibleHeap;
+    uint32_t largestBlockRemoteHeap;
+    uint32_t largestBlockCachedRemoteHeap;
+    uint32_t largestBlockDirectHeap;
+    uint32_t largestBlockCoherentHeap;
+    uint32_t largestBlockRemoteSharedHeap;
+    uint32_t largestBlockCachedRemoteSharedHeap;
+} gpupool_cal_status;
 
 /* The number of ordinals. It first asks, in parallel, the servers that have not answered yet. */
 GPUPOOL_FALLIBLE gpupool_device_count(gpupool_client *client, size_t *out);
@@ -157,6 +245,33 @@ GPUPOOL_FALLIBLE gpupool_get_device_properties(gpupool_client *client, size_t de
 
 GPUPOOL_FALLIBLE gpupool_get_memory_stats(gpupool_client *client, size_t device,
                                           gpupool_memory_stats *out);
+
+GPUPOOL_FALLIBLE gpupool_get_heap_stats(gpupool_client *client, size_t device, gpupool_heap heap,
+                                        gpupool_heap_stats *out);
+GPUPOOL_FALLIBLE gpupool_get_extended_stats(gpupool_client *client, size_t device,
+                                            gpupool_extended_stats *out);
+GPUPOOL_FALLIBLE gpupool_get_cal_status(gpupool_client *client, size_t device,
+                                        gpupool_cal_status *out);
+
+/* Has the daemon give the driver back all the cache that it can. The result may be NULL. */
+GPUPOOL_FALLIBLE gpupool_trim(gpupool_client *client, size_t device, uint64_t *out_released_bytes);
+
+/* Sets the peaks to the present figures, for all clients. */
+GPUPOOL_FALLIBLE gpupool_reset_peak_stats(gpupool_client *client, size_t device);
+
+/* Follows a device's counters. One thread at a time may use a watch. */
+typedef struct gpupool_watch gpupool_watch;
+GPUPOOL_FALLIBLE gpupool_watch_open(gpupool_client *client, size_t device, uint64_t min_interval_ms,
+                                    gpupool_watch **out);
+
+/* The first call gives the counters at once. Later ones give the latest after a change, skipping
+ * any before it, or GPUPOOL_DEADLINE_EXCEEDED if nothing changes within `timeout_ms` (0: the
+ * client's timeout). After any error the next call carries on, with a new stream if need be. */
+GPUPOOL_FALLIBLE gpupool_watch_next(gpupool_watch *watch, uint64_t timeout_ms,
+                                    gpupool_memory_stats *out);
+
+/* Before the client is disconnected. Takes NULL. */
+GPUPOOL_API void gpupool_watch_close(gpupool_watch *watch);
 
 /* ---- Leases ---- */
 
@@ -200,6 +315,9 @@ typedef struct gpupool_alloc_options {
     size_t struct_size;
     size_t alignment;  /* A power of two up to 2 MiB. Default and least: 256. */
     const char *label; /* UTF-8, at most 256 bytes. */
+    gpupool_heap heap;
+    const char *element_type; /* What it is an array of, such as "float"; like a label. */
+    size_t element_size;      /* If set, it must divide the size. */
 } gpupool_alloc_options;
 
 /* Allocates zeroed memory. A zero size gives NULL. */
@@ -210,10 +328,10 @@ GPUPOOL_FALLIBLE gpupool_alloc(gpupool_lease *lease, size_t size,
 GPUPOOL_FALLIBLE gpupool_alloc_many(gpupool_lease *lease, const size_t *sizes, size_t count,
                                     const gpupool_alloc_options *options, void **out);
 
-/* Frees an allocation by its first address. NULL succeeds; an unknown or interior pointer is
- * GPUPOOL_INVALID_POINTER. After any other error the pointer is gone all the same, and the library
- * goes on telling the server. A free may reach the server a few milliseconds late, but does so
- * before this client's next call. */
+/* Frees an allocation by its first address; to be exact, it is one gpupool_decrement. NULL
+ * succeeds; an unknown or interior pointer is GPUPOOL_INVALID_POINTER. After any other error the
+ * pointer is gone all the same, and the library goes on telling the server. A free may reach the
+ * server a few milliseconds late, but does so before this client's next call. */
 GPUPOOL_FALLIBLE gpupool_free(gpupool_client *client, void *pointer);
 
 /* Each range lies within one allocation, and may have any size. When a call returns, the bytes
@@ -227,17 +345,62 @@ GPUPOOL_FALLIBLE gpupool_fill(gpupool_client *client, void *target, uint8_t valu
 GPUPOOL_FALLIBLE gpupool_copy(gpupool_client *client, void *target, const void *source,
                               size_t size);
 
+/* ---- Tracking, as in Kokkos ----
+ *
+ * Every allocation has a count, which starts at 1 and lives in this process. These calls take any
+ * address inside a block, not one past its end, and make no RPC until the count reaches zero. */
+
+/* An array of `count` elements. A zero size gives NULL, and one that overflows an error. The label
+ * and the type take the place of those in `options`. */
+GPUPOOL_FALLIBLE gpupool_alloc_array(gpupool_lease *lease, const char *label,
+                                     const char *element_type, size_t element_size, size_t count,
+                                     const gpupool_alloc_options *options, void **out);
+
+/* NULL succeeds. At zero the block is freed, as by gpupool_free. */
+GPUPOOL_FALLIBLE gpupool_increment(gpupool_client *client, const void *pointer);
+GPUPOOL_FALLIBLE gpupool_decrement(gpupool_client *client, const void *pointer);
+
+/* 0 for an address that is not tracked. */
+GPUPOOL_API size_t gpupool_count(gpupool_client *client, const void *pointer);
+
+/* *size goes in as the buffer's size and comes out as the size needed, NUL included. A NULL buffer
+ * asks for that size. 257 bytes are always enough. */
+GPUPOOL_FALLIBLE gpupool_query_label(gpupool_client *client, const void *pointer, char *buffer,
+                                     size_t *size);
+
+/* A line for each of this client's blocks, in address order. */
+GPUPOOL_FALLIBLE gpupool_print_memory_view(gpupool_client *client, FILE *stream);
+
 /* ---- Lists ----
  *
  * A list calls `visit` on the caller's thread for each item. The item, and all that it points to,
  * is the library's and lasts for that visit. A visitor returns 0 to go on and anything else to
  * stop; it may call the library. */
 
+typedef struct gpupool_lease_info {
+    size_t struct_size;
+    uint64_t id;
+    uint64_t ttl_ms;
+    uint64_t expires_in_ms;
+    int64_t created_at_ns; /* Since the Unix epoch. */
+    const gpupool_label *labels;
+    size_t label_count;
+    uint64_t active_bytes;
+    uint64_t requested_bytes;
+    uint64_t allocation_count;
+} gpupool_lease_info;
+
 typedef struct gpupool_device_info {
     size_t struct_size;
     size_t device; /* The ordinal. */
     const gpupool_device_properties *properties;
     const gpupool_memory_stats *stats;
+    const gpupool_extended_stats *extended;
+    const gpupool_cal_status *cal;
+    const gpupool_heap_stats *const *heaps; /* Those that it has. */
+    size_t heap_count;
+    const gpupool_lease_info *const *largest_leases; /* Up to five, by the device heap. */
+    size_t largest_lease_count;
 } gpupool_device_info;
 
 typedef struct gpupool_server_info {
@@ -269,19 +432,6 @@ GPUPOOL_FALLIBLE gpupool_list_health(gpupool_client *client,
                                      int (*visit)(const gpupool_health_info *, void *),
                                      void *context);
 
-typedef struct gpupool_lease_info {
-    size_t struct_size;
-    uint64_t id;
-    uint64_t ttl_ms;
-    uint64_t expires_in_ms;
-    int64_t created_at_ns; /* Since the Unix epoch. */
-    const gpupool_label *labels;
-    size_t label_count;
-    uint64_t active_bytes;
-    uint64_t requested_bytes;
-    uint64_t allocation_count;
-} gpupool_lease_info;
-
 /* Every client's leases on a device, in id order. */
 GPUPOOL_FALLIBLE gpupool_list_leases(gpupool_client *client, size_t device,
                                      int (*visit)(const gpupool_lease_info *, void *),
@@ -296,12 +446,54 @@ typedef struct gpupool_allocation_info {
     const char *label;
     const uint64_t *lease_ids;
     size_t lease_count;
+    gpupool_heap heap;
+    const char *element_type;
+    uint64_t element_size;
 } gpupool_allocation_info;
 
 /* The allocations on a device, in id order: one lease's, or with 0 everyone's. */
 GPUPOOL_FALLIBLE gpupool_list_allocations(gpupool_client *client, size_t device, uint64_t lease_id,
                                           int (*visit)(const gpupool_allocation_info *, void *),
                                           void *context);
+
+/* An extent of physical memory, which has no allocation_id, or a block that lies on extents. */
+typedef struct gpupool_layout_info {
+    size_t struct_size;
+    uint64_t offset; /* In the heap's addresses. */
+    uint64_t size_bytes;
+    uint64_t allocation_id;
+    uint64_t lease_id;
+    const char *label;
+} gpupool_layout_info;
+
+/* A heap's extents and blocks, in address order. */
+GPUPOOL_FALLIBLE gpupool_list_layout(gpupool_client *client, size_t device, gpupool_heap heap,
+                                     int (*visit)(const gpupool_layout_info *, void *),
+                                     void *context);
+
+enum { GPUPOOL_EVENT_REFUSED = 1, GPUPOOL_EVENT_LEASE_LOST = 2 };
+
+typedef struct gpupool_event_info {
+    size_t struct_size;
+    uint64_t id;
+    int64_t time_ns; /* Since the Unix epoch. */
+    uint64_t kind;
+    const char *reason; /* A status's name. */
+    const char *message;
+    uint64_t lease_id;
+    const gpupool_label *labels;
+    size_t label_count;
+    uint64_t size_bytes; /* What was asked for, or what the lost lease held. */
+    gpupool_heap heap;
+    /* Who held the most of that heap at the time: their id, labels and active_bytes. */
+    const gpupool_lease_info *const *holders;
+    size_t holder_count;
+} gpupool_event_info;
+
+/* A device's recent refusals and lost leases, oldest first. */
+GPUPOOL_FALLIBLE gpupool_list_events(gpupool_client *client, size_t device,
+                                     int (*visit)(const gpupool_event_info *, void *),
+                                     void *context);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,101 @@
+#include "client/src/decode.h"
+
+#include "common/properties.h"
+#include "common/text.h"
+#include "common/units.h"
+#include "common/views.h"
+
+void decode_properties(const struct server *server, const PbDeviceProperties *from,
+                       gpupool_device_properties *to)
+{
+#define COPY_TEXT(name, bytes) text_copy(to->name, sizeof to->name, from->name);
+#define COPY_NUMBER(name, type) to->name = from->name;
+#define COPY_FLAG(name) to->name = from->name != 0;
+    *to = (gpupool_device_properties){
+        .struct_size = sizeof *to, .index = from->index, .kind = (gpupool_device_kind)from->kind};
+    text_copy(to->server, sizeof to->server, server->address.text);
+    TEXT_PROPERTIES(COPY_TEXT)
+    NUMBER_PROPERTIES(COPY_NUMBER)
+    FLAG_PROPERTIES(COPY_FLAG)
+}
+
+void decode_stats(const PbMemoryStats *from, gpupool_memory_stats *to)
+{
+    *to = (gpupool_memory_stats){.struct_size = sizeof *to,
+                                 .sampled_at_ns = (int64_t)PB_NANOSECONDS(from->sampled_at)};
+    DEVICE_COUNTERS(COUNTER_COPY)
+}
+
+void decode_heap_stats(const PbHeapStats *from, gpupool_heap_stats *to)
+{
+    *to = (gpupool_heap_stats){.struct_size = sizeof *to, .heap = from->heap};
+    HEAP_COUNTERS(COUNTER_COPY)
+}
+
+#define COPY_RENAMED(theirs, ours) to->theirs = from->ours;
+
+void decode_extended(const PbExtendedStats *from, gpupool_extended_stats *to)
+{
+    *to = (gpupool_extended_stats){.struct_size = sizeof *to};
+    EXTENDED_INTEGERS(COPY_RENAMED)
+    EXTENDED_REALS(COPY_RENAMED)
+    text_copy(to->LastUpdate, sizeof to->LastUpdate,
+              format_time(PB_NANOSECONDS(from->last_update)).text);
+}
+
+void decode_cal(const PbCalStatus *from, gpupool_cal_status *to)
+{
+    to->struct_size = sizeof *to;
+    CAL_FIELDS(COPY_RENAMED)
+}
+
+size_t decode_labels(const void *entries, size_t count, gpupool_label out[VIEW_LABELS])
+{
+    PbLabel *const *list = entries;
+    count = min_u64(count, VIEW_LABELS);
+    for (size_t i = 0; i < count; i++)
+        out[i] = (gpupool_label){list[i]->key, list[i]->value};
+    return count;
+}
+
+const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lease)
+{
+    view->info = (gpupool_lease_info){
+        .struct_size = sizeof view->info,
+        .id = lease->id,
+        .ttl_ms = PB_NANOSECONDS(lease->ttl) / MILLISECOND,
+        .expires_in_ms = PB_NANOSECONDS(lease->expires_in) / MILLISECOND,
+        .created_at_ns = (int64_t)PB_NANOSECONDS(lease->created_at),
+        .labels = view->labels,
+        .label_count = decode_labels(lease->labels, lease->n_labels, view->labels),
+        .active_bytes = lease->active_bytes,
+        .requested_bytes = lease->requested_bytes,
+        .allocation_count = lease->allocation_count,
+    };
+    return &view->info;
+}
+
+void view_device(struct device_view *view, const struct server *server, const PbDevice *device)
+{
+    view->info = (gpupool_device_info){
+        .struct_size = sizeof view->info,
+        .properties = &view->properties,
+        .stats = &view->stats,
+        .extended = &view->extended,
+        .cal = &view->cal,
+        .heaps = view->heap_list,
+        .heap_count = min_u64(device->stats->n_heaps, VIEW_HEAPS),
+        .largest_leases = view->lease_list,
+        .largest_lease_count = min_u64(device->n_largest_leases, VIEW_LEASES),
+    };
+    decode_properties(server, device->properties, &view->properties);
+    decode_stats(device->stats, &view->stats);
+    decode_extended(device->extended, &view->extended);
+    decode_cal(device->cal, &view->cal);
+    for (size_t i = 0; i < view->info.heap_count; i++) {
+        decode_heap_stats(device->stats->heaps[i], &view->heaps[i]);
+        view->heap_list[i] = &view->heaps[i];
+    }
+    for (size_t i = 0; i < view->info.largest_lease_count; i++)
+        view->lease_list[i] = view_lease(&view->leases[i], device->largest_leases[i]);
+}

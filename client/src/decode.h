@@ -1,0 +1,46 @@
+/* Replies as the public structs. A view holds a struct and the lists that it points to; its text
+ * stays in the reply. */
+#pragma once
+
+#include "client/src/client.h"
+#include "common/counters.h"
+
+void decode_properties(const struct server *server, const PbDeviceProperties *from,
+                       gpupool_device_properties *to);
+void decode_stats(const PbMemoryStats *from, gpupool_memory_stats *to);
+void decode_heap_stats(const PbHeapStats *from, gpupool_heap_stats *to);
+void decode_extended(const PbExtendedStats *from, gpupool_extended_stats *to);
+void decode_cal(const PbCalStatus *from, gpupool_cal_status *to);
+
+/* Room for what a later server may send. */
+enum { VIEW_LABELS = 2 * MAX_LABELS, VIEW_LEASES = 5, VIEW_HEAPS = 2 * HEAP_COUNT };
+
+/* `entries` is the list of any of the wire's maps of labels. Returns how many there are. */
+size_t decode_labels(const void *entries, size_t count, gpupool_label out[VIEW_LABELS]);
+
+struct lease_view {
+    gpupool_lease_info info;
+    gpupool_label labels[VIEW_LABELS];
+};
+const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lease);
+
+struct device_view {
+    gpupool_device_info info;
+    gpupool_device_properties properties;
+    gpupool_memory_stats stats;
+    gpupool_extended_stats extended;
+    gpupool_cal_status cal;
+    gpupool_heap_stats heaps[VIEW_HEAPS];
+    struct lease_view leases[VIEW_LEASES];
+    const gpupool_heap_stats *heap_list[VIEW_HEAPS];
+    const gpupool_lease_info *lease_list[VIEW_LEASES];
+};
+
+/* All but the ordinal. */
+void view_device(struct device_view *view, const struct server *server, const PbDevice *device);
+
+/* A heap that does not fit the wire's enum becomes one that every server refuses. */
+static inline PbHeap encode_heap(gpupool_heap heap)
+{
+    return (PbHeap)min_u64(heap, INT32_MAX);
+}

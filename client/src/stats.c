@@ -1,0 +1,203 @@
+/* A device's counters: reading, watching and resetting them. */
+#include <stdlib.h>
+
+#include "client/src/decode.h"
+#include "common/units.h"
+
+/* How long a watch looks for a still newer message behind the one that it has. */
+#define BACKLOG_WAIT (2 * MILLISECOND)
+
+static gpupool_error *fetch_stats(gpupool_client *client, size_t device,
+                                  PbGetMemoryStatsResponse **out)
+{
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    PbGetMemoryStatsRequest request = pb_get_memory_stats_request();
+    request.device = name.text;
+    TRY(CALL(name.server, get_memory_stats, &request, out));
+    if ((*out)->stats && (*out)->extended && (*out)->cal)
+        return NULL;
+    wire_free(*out);
+    return bad_reply(name.server, "has no statistics");
+}
+
+static void give_stats(const PbMemoryStats *from, gpupool_memory_stats *out)
+{
+    gpupool_memory_stats stats;
+    decode_stats(from, &stats);
+    write_result(out, &stats, sizeof stats);
+}
+
+gpupool_error *gpupool_get_memory_stats(gpupool_client *client, size_t device,
+                                        gpupool_memory_stats *out)
+{
+    ENTER(client, out);
+    PbGetMemoryStatsResponse *reply = NULL;
+    TRY(check_result(out));
+    TRY(fetch_stats(client, device, &reply));
+    give_stats(reply->stats, out);
+    wire_free(reply);
+    return NULL;
+}
+
+gpupool_error *gpupool_get_heap_stats(gpupool_client *client, size_t device, gpupool_heap heap,
+                                      gpupool_heap_stats *out)
+{
+    ENTER(client, out);
+    PbGetMemoryStatsResponse *reply = NULL;
+    gpupool_heap_stats stats = {.heap = heap ? heap : GPUPOOL_HEAP_DEVICE};
+    TRY(check_result(out));
+    TRY(fetch_stats(client, device, &reply));
+    for (size_t i = 0; i < reply->stats->n_heaps; i++)
+        if (reply->stats->heaps[i]->heap == encode_heap(stats.heap))
+            decode_heap_stats(reply->stats->heaps[i], &stats);
+    write_result(out, &stats, sizeof stats);
+    wire_free(reply);
+    return NULL;
+}
+
+gpupool_error *gpupool_get_extended_stats(gpupool_client *client, size_t device,
+                                          gpupool_extended_stats *out)
+{
+    ENTER(client, out);
+    PbGetMemoryStatsResponse *reply = NULL;
+    gpupool_extended_stats extended;
+    TRY(check_result(out));
+    TRY(fetch_stats(client, device, &reply));
+    decode_extended(reply->extended, &extended);
+    write_result(out, &extended, sizeof extended);
+    wire_free(reply);
+    return NULL;
+}
+
+/* CAL's struct_size has 32 bits, and it writes only what both sides know. */
+gpupool_error *gpupool_get_cal_status(gpupool_client *client, size_t device,
+                                      gpupool_cal_status *out)
+{
+    ENTER(client, out);
+    PbGetMemoryStatsResponse *reply = NULL;
+    gpupool_cal_status status;
+    uint32_t size = *(const uint32_t *)out;
+    if (size < sizeof size)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "struct_size is %u; set it to the size of the struct", size);
+    TRY(fetch_stats(client, device, &reply));
+    decode_cal(reply->cal, &status);
+    status.struct_size = size;
+    memcpy(out, &status, round_down(min_u64(size, sizeof status), sizeof size));
+    wire_free(reply);
+    return NULL;
+}
+
+gpupool_error *gpupool_trim(gpupool_client *client, size_t device, uint64_t *out_released_bytes)
+{
+    ENTER(client, true);
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    PbTrimPoolRequest request = pb_trim_pool_request();
+    PbTrimPoolResponse *reply = NULL;
+    request.device = name.text;
+    TRY(CALL(name.server, trim_pool, &request, &reply));
+    if (out_released_bytes)
+        *out_released_bytes = reply->released_bytes;
+    wire_free(reply);
+    return NULL;
+}
+
+gpupool_error *gpupool_reset_peak_stats(gpupool_client *client, size_t device)
+{
+    ENTER(client, true);
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    PbResetPeakStatsRequest request = pb_reset_peak_stats_request();
+    request.device = name.text;
+    return CALL(name.server, reset_peak_stats, &request, NULL);
+}
+
+struct gpupool_watch {
+    struct device_name device;
+    uint64_t min_interval;
+    struct rpc_stream *stream; /* NULL until the first reading, and after a failure. */
+};
+
+static uint64_t nanoseconds(uint64_t milliseconds)
+{
+    return min_u64(milliseconds, HOUR * 24 * 365 / MILLISECOND) * MILLISECOND;
+}
+
+gpupool_error *gpupool_watch_open(gpupool_client *client, size_t device, uint64_t min_interval_ms,
+                                  gpupool_watch **out)
+{
+    ENTER(client, out);
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    gpupool_watch *watch = malloc(sizeof *watch);
+    if (!watch)
+        return error_no_memory();
+    *watch = (gpupool_watch){name, nanoseconds(min_interval_ms), NULL};
+    *out = watch;
+    return NULL;
+}
+
+static gpupool_error *open_stream(gpupool_watch *watch)
+{
+    struct server *server = watch->device.server;
+    PbDuration min_interval = pb_duration(watch->min_interval);
+    PbWatchMemoryStatsRequest request = pb_watch_memory_stats_request();
+    request.device = watch->device.text;
+    request.min_interval = &min_interval;
+    return rpc_stream_open(server->control, path_watch_memory_stats, &request,
+                           server->client->timeout, &watch->stream);
+}
+
+/* What the connection has buffered while the caller was busy is skipped. */
+static gpupool_error *receive_latest(gpupool_watch *watch, uint64_t timeout, struct rpc_buffer *out)
+{
+    struct rpc_buffer next;
+    enum rpc_poll result = rpc_stream_poll(watch->stream, monotonic_ns() + timeout, out);
+    while (result == RPC_POLL_MESSAGE &&
+           (result = rpc_stream_poll(watch->stream, monotonic_ns() + BACKLOG_WAIT, &next)) ==
+               RPC_POLL_MESSAGE) {
+        rpc_buffer_clear(out);
+        *out = next;
+    }
+    if (result == RPC_POLL_ENDED) {
+        gpupool_error *error = rpc_stream_close(watch->stream, NULL, NULL);
+        watch->stream = NULL;
+        return error ? error : bad_reply(watch->device.server, "ends a watch without a reason");
+    }
+    if (!out->bytes)
+        return error_new(STATUS_DEADLINE_EXCEEDED, "no change was reported within %s",
+                         format_duration(timeout).text);
+    return NULL;
+}
+
+gpupool_error *gpupool_watch_next(gpupool_watch *watch, uint64_t timeout_ms,
+                                  gpupool_memory_stats *out)
+{
+    ENTER(watch, out);
+    TRY(check_result(out));
+    if (!watch->stream)
+        TRY(open_stream(watch));
+    struct server *server = watch->device.server;
+    struct rpc_buffer message = {0};
+    PbWatchMemoryStatsResponse *reply = NULL;
+    gpupool_error *error = receive_latest(
+        watch, timeout_ms ? nanoseconds(timeout_ms) : server->client->timeout, &message);
+    if (!error)
+        error = rpc_buffer_unpack(&message, PB_TYPE(watch_memory_stats_response), &reply);
+    if (!error && !reply->stats)
+        error = bad_reply(server, "has no statistics");
+    if (!error)
+        give_stats(reply->stats, out);
+    wire_free(reply);
+    rpc_buffer_clear(&message);
+    return error;
+}
+
+void gpupool_watch_close(gpupool_watch *watch)
+{
+    if (watch && watch->stream && !rpc_is_forked())
+        rpc_stream_cancel(watch->stream);
+    free(watch);
+}

@@ -1,0 +1,101 @@
+/* Counts and labels of blocks, by any address inside them. */
+#include <stdlib.h>
+
+#include "client/src/client.h"
+#include "common/text.h"
+
+gpupool_error *gpupool_alloc_array(gpupool_lease *lease, const char *label,
+                                   const char *element_type, size_t element_size, size_t count,
+                                   const gpupool_alloc_options *options, void **out)
+{
+    ENTER(lease, out);
+    gpupool_alloc_options settings;
+    size_t size;
+    TRY(read_options(options, &settings, sizeof settings));
+    if (__builtin_mul_overflow(element_size, count, &size))
+        return error_new(STATUS_INVALID_ARGUMENT, "%zu elements of %zu bytes overflow a size",
+                         count, element_size);
+    settings.struct_size = sizeof settings;
+    settings.label = label;
+    settings.element_type = element_type;
+    settings.element_size = element_size;
+    return gpupool_alloc(lease, size, &settings, out);
+}
+
+gpupool_error *gpupool_increment(gpupool_client *client, const void *pointer)
+{
+    ENTER(client, true);
+    if (!pointer)
+        return NULL;
+    struct block *block = NULL;
+    client_lock(client);
+    gpupool_error *error = pointers_require_inside(&client->pointers, pointer, &block);
+    if (!error)
+        block->count++;
+    client_unlock(client);
+    return error;
+}
+
+size_t gpupool_count(gpupool_client *client, const void *pointer)
+{
+    if (!client || rpc_is_forked())
+        return 0;
+    client_lock(client);
+    const struct block *block = pointers_find(&client->pointers, pointer);
+    size_t count = block ? block->count : 0;
+    client_unlock(client);
+    return count;
+}
+
+gpupool_error *gpupool_query_label(gpupool_client *client, const void *pointer, char *buffer,
+                                   size_t *size)
+{
+    ENTER(client, size);
+    struct block *block = NULL;
+    client_lock(client);
+    gpupool_error *error = pointers_require_inside(&client->pointers, pointer, &block);
+    if (!error && !write_string(block->label, buffer, size))
+        error = error_new(STATUS_BUFFER_TOO_SMALL, "the label needs %zu bytes", *size);
+    client_unlock(client);
+    return error;
+}
+
+static void print_block(const struct block *block, FILE *stream)
+{
+    uint64_t element_size = block->element_size ? block->element_size : 1;
+    (void)fputc('"', stream);
+    text_print_safely(stream, block->label);
+    (void)fputs("\" type=", stream);
+    text_print_safely(stream, *block->element_type ? block->element_type : "byte");
+    (void)fprintf(stream,
+                  " element_size=%" PRIu64 " elements=%" PRIu64 " range=[0x%" PRIx64 ",0x%" PRIx64
+                  ") count=%zu\n",
+                  element_size, block->size_bytes / element_size, block->addresses->start,
+                  block->addresses->start + block->size_bytes, block->count);
+}
+
+/* A few lines at a time are made under the lock and written without it, so that a slow stream
+ * cannot hold up the renewals. */
+gpupool_error *gpupool_print_memory_view(gpupool_client *client, FILE *stream)
+{
+    ENTER(client, stream);
+    for (uint64_t address = 1; address;) {
+        char *text = NULL;
+        size_t size = 0;
+        FILE *lines = open_memstream(&text, &size);
+        if (!lines)
+            return error_no_memory();
+        client_lock(client);
+        const struct block *block = pointers_from(&client->pointers, address);
+        for (int i = 0; block && i < 256;
+             i++, block = pointers_from(&client->pointers, block->addresses->start + 1))
+            print_block(block, lines);
+        address = block ? block->addresses->start : 0;
+        client_unlock(client);
+        bool is_written = fclose(lines) == 0 && fwrite(text, 1, size, stream) == size;
+        free(text);
+        if (!is_written)
+            return error_new(STATUS_INTERNAL, "cannot write the memory view");
+    }
+    return NULL;
+}

@@ -1,0 +1,42 @@
+/* The books as messages. A view holds a message and all that it points to but the text. */
+#pragma once
+
+#include "server/service/service.h"
+
+static inline PbHeap encode_heap(enum heap_kind heap)
+{
+    return (PbHeap)(heap + 1);
+}
+
+gpupool_error *decode_heap(PbHeap heap, enum heap_kind *out);
+
+struct labels_view {
+    PbLabel entries[MAX_LABELS], *list[MAX_LABELS];
+};
+
+/* Returns how many there are. NULL is none. */
+size_t view_labels(struct labels_view *view, const struct labels *labels);
+#define VIEW_LABELS(view, from, message) \
+    ((message)->n_labels = view_labels(view, from), (message)->labels = (void *)(view)->list)
+
+struct lease_view {
+    PbLease message;
+    PbDuration ttl, expires_in;
+    PbTimestamp created_at;
+    struct labels_view labels;
+};
+
+/* With the device's lock held. */
+PbLease *view_lease(struct lease_view *view, const struct device *device,
+                    const struct lease *lease);
+
+struct stats_view {
+    PbMemoryStats message;
+    PbTimestamp sampled_at;
+    PbHeapStats heaps[HEAP_COUNT], *heap_list[HEAP_COUNT];
+    PbExtendedStats extended;
+    PbCalStatus cal;
+};
+
+void view_stats(struct stats_view *view, const struct device *device,
+                const struct counters *counters);

@@ -1,0 +1,55 @@
+"""The metrics, rules and dashboard, as a real Prometheus sees them."""
+
+import json
+import re
+import subprocess
+import urllib.parse
+
+from support.paths import GIB, ROOT
+from support.processes import check, fetch, tool, wait_until
+from support.wire import out_of_memory
+
+GRAFANA = ROOT / "docker/grafana"
+
+
+def test_promtool_accepts_the_metrics_and_the_rules(fake):
+    daemon = fake("h100,t4", "--metrics=127.0.0.1:0")
+    with out_of_memory():
+        daemon.api.allocate(daemon.api.lease(device="1"), 100 * GIB)
+    check(tool("promtool"), "check", "metrics", stdin_text=(metrics := daemon.http("/metrics")))
+    check("promtool", "check", "rules", GRAFANA / "alerts.yaml")
+    for name in re.findall(r"gpupool_\w+", (GRAFANA / "alerts.yaml").read_text()):
+        assert f"# TYPE {name} " in metrics
+
+
+def test_prometheus_answers_every_query_of_the_dashboard(fake, tmp_path):
+    daemon = fake("h100,t4", "--metrics=127.0.0.1:0")
+    lease = daemon.api.lease(device="1")
+    job = {"job_name": "gpupool", "static_configs": [{"targets": [daemon.http_address]}]}
+    config = {
+        "global": {"scrape_interval": "200ms", "evaluation_interval": "200ms"},
+        "scrape_configs": [job],
+        "rule_files": [str(GRAFANA / "alerts.yaml")],
+    }
+    (tmp_path / "config").write_text(json.dumps(config))
+    command = [tool("prometheus"), f"--config.file={tmp_path}/config"]
+    command += [f"--storage.tsdb.path={tmp_path}/data", "--web.listen-address=127.0.0.1:0"]
+    panels = json.loads((GRAFANA / "dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+
+    def has_answer(query):
+        with out_of_memory():
+            daemon.api.allocate(lease, 100 * GIB)
+        query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
+        reply = json.loads(fetch(f"{address}/api/v1/query?query={urllib.parse.quote(query)}"))
+        return any(series["value"][1] != "NaN" for series in reply["data"]["result"])
+
+    log = tmp_path / "log"
+    with log.open("w") as stream, subprocess.Popen(command, stderr=stream) as prometheus:
+        try:
+            wait_until(lambda: "ready to receive" in log.read_text(), "Prometheus")
+            address = re.findall(r"address=(127[\d.]+:[1-9]\d*)", log.read_text())[-1]
+            for query in [*queries, 'ALERTS{alertname="GpupoolOutOfMemory",device="1"}']:
+                wait_until(lambda query=query: has_answer(query), query)
+        finally:
+            prometheus.terminate()
