@@ -1,5 +1,6 @@
 #include "server/device/device.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 #include "common/limits.h"
@@ -13,9 +14,18 @@ enum { MAX_WAITING_JOBS = 1024 };
 
 struct books *device_lock(struct device *device)
 {
+    device->arrivals++;
     uv_mutex_lock(&device->lock);
+    device->admissions++;
     books_advance(&device->books, lease_clock_now(), wall_ns());
     return &device->books;
+}
+
+void device_lock_last(struct device *device)
+{
+    for (uint64_t ahead = device->arrivals; device->admissions < ahead;)
+        sched_yield();
+    device_lock(device);
 }
 
 static bool has_backlog(const struct device *device)
@@ -85,7 +95,7 @@ static void run_next_job(struct device *device)
     gpupool_error *error = job->run(job);
     device_unlock(device);
     job->done(job, error);
-    device_lock(device);
+    device_lock_last(device);
 }
 
 static void keep_up(struct device *device)

@@ -30,7 +30,8 @@ struct device {
     bool has_thread;
 
     uv_mutex_t lock;
-    uv_cond_t wake; /* The device's own thread waits on it. */
+    _Atomic uint64_t arrivals, admissions; /* Of those who want the lock. */
+    uv_cond_t wake;                        /* The device's own thread waits on it. */
     struct books books;
     STAILQ_HEAD(, job) jobs;
     size_t job_count;
@@ -50,6 +51,10 @@ void device_close(struct device *device);
  * now memory to reclaim. */
 struct books *device_lock(struct device *device);
 void device_unlock(struct device *device);
+
+/* Locks after all who are waiting now. The mutex is not fair, so the device's own thread, which
+ * drops it often but briefly, would otherwise shut them out for as long as it has work. */
+void device_lock_last(struct device *device);
 
 void device_read_counters(struct device *device, struct counters *out);
 

@@ -1,7 +1,5 @@
 /* What the device's own thread does on the backend: plans, clears and samples. Each function is
  * entered with the lock held, and drops it around every call of the backend. */
-#include <sched.h>
-
 #include "server/device/device.h"
 #include "server/log.h"
 
@@ -25,7 +23,7 @@ void device_sample_free(struct device *device)
     struct sample sample = {0};
     device_unlock(device);
     gpupool_error *error = device->backend->ops->sample(device->backend, &sample);
-    device_lock(device);
+    device_lock_last(device);
     if (!error)
         device_take_sample(device, sample);
     error_free(device_note_error(device, error));
@@ -56,7 +54,7 @@ static uint64_t clear_some(struct device *device, uint64_t most)
         device_unlock(device);
         gpupool_error *error =
             device->backend->ops->fill(device->backend, segments, segment_count, 0);
-        device_lock(device);
+        device_lock_last(device);
         is_clean = !error;
         if (error)
             log_error("device %u cannot clear %zu freed blocks, and will not use them again: %s",
@@ -74,10 +72,8 @@ void device_settle(struct device *device)
         uint64_t count = min_u64(due, RECLAIMED_AT_ONCE);
         lease_reclaim(&device->books, count);
         due -= count;
-        /* The mutex is not fair: without the yield, this thread would take it straight back. */
         device_unlock(device);
-        sched_yield();
-        device_lock(device);
+        device_lock_last(device);
     }
     for (uint64_t due = device->books.retired_count; due > 0;)
         due -= clear_some(device, due);
@@ -125,7 +121,7 @@ gpupool_error *device_run_plan(struct device *device, struct plan *plan)
     device_unlock(device);
     for (size_t i = 0; i < plan->count && !error; i++)
         error = run_step(device->backend, books_heap_of(&device->books, plan), &plan->steps[i]);
-    device_lock(device);
+    device_lock_last(device);
     books_commit_plan(&device->books, plan);
     return device_note_error(device, error);
 }

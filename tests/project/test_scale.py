@@ -2,8 +2,8 @@
 
 import subprocess
 
-from support.paths import CLI
-from support.processes import environment
+from support.paths import CLI, GIB
+from support.processes import environment, wait_until
 from support.wire import message
 
 COUNT = 1_000_000
@@ -28,4 +28,7 @@ def test_a_million_allocations_are_listed_and_drawn_beside_other_clients(host, f
     assert host.cli("map", "--html", folder / "map.html").returncode == 0
     assert (folder / "map.html").read_text().count(",256,0,") == COUNT
     api.ReleaseLease(lease_id=lease)
-    assert api.stats().num_frees == COUNT + 1
+    # Others are answered all through the reclaiming, not only before and after it.
+    during = [api.stats() for _ in range(50)]
+    assert all(s.num_frees == COUNT + 1 and s.largest_block_bytes < GIB for s in during)
+    wait_until(lambda: api.stats().largest_block_bytes == GIB)
