@@ -146,9 +146,9 @@ static json_t *event_json(const struct listing *listing, const gpupool_event_inf
     set_number(item, "size_bytes", event->size_bytes);
     set_text(item, "heap", name_of_heap(event->heap));
     for (size_t i = 0; i < event->holder_count; i++) {
-        const gpupool_lease_info *lease = event->holders[i];
+        const gpupool_holder_info *lease = event->holders[i];
         json_t *holder = or_exit(json_object());
-        set_number(holder, "lease_id", lease->id);
+        set_number(holder, "lease_id", lease->lease_id);
         set_number(holder, "active_bytes", lease->active_bytes);
         json_object_set_new(holder, "labels", labels_json(lease->labels, lease->label_count));
         json_array_append_new(holders, holder);
@@ -186,8 +186,9 @@ static int show_event(const gpupool_event_info *event, void *context)
     text_print_safely(stdout, event->message);
     putchar('\n');
     for (size_t i = 0; i < event->holder_count; i++) {
-        const gpupool_lease_info *lease = event->holders[i];
-        printf("  holder  %-16" PRIu64 "  %s  ", lease->id, format_size(lease->active_bytes).text);
+        const gpupool_holder_info *lease = event->holders[i];
+        printf("  holder  %-16" PRIu64 "  %s  ", lease->lease_id,
+               format_size(lease->active_bytes).text);
         print_with_labels(lease->labels, lease->label_count);
     }
     return 0;

@@ -94,11 +94,11 @@ static void draw_history(struct top *top, const gpupool_device_info *device)
     end_line(top);
 }
 
-static void draw_holder(struct top *top, const gpupool_lease_info *lease)
+static void draw_holder(struct top *top, const gpupool_holder_info *lease)
 {
     char *labels = labels_text(lease->labels, lease->label_count);
     int used = fprintf(top->frame, "  %9s  lease %-16" PRIu64 "  ",
-                       format_size(lease->active_bytes).text, lease->id);
+                       format_size(lease->active_bytes).text, lease->lease_id);
     print_cut(top->frame, labels, top->columns - used - 1);
     end_line(top);
     free(labels);
@@ -134,8 +134,8 @@ static void draw_device(struct top *top, const gpupool_device_info *device)
     end_line(top);
     if (top->is_live)
         draw_history(top, device);
-    for (size_t i = 0; i < device->largest_lease_count && (int)i < top->holder_lines; i++)
-        draw_holder(top, device->largest_leases[i]);
+    for (size_t i = 0; i < device->holder_count && (int)i < top->holder_lines; i++)
+        draw_holder(top, device->holders[i]);
 }
 
 static int draw_server(const gpupool_server_info *server, void *context)

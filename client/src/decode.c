@@ -75,6 +75,18 @@ const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lea
     return &view->info;
 }
 
+size_t view_holders(struct holders_view *view, PbHolder *const *holders, size_t count)
+{
+    count = min_u64(count, VIEW_HOLDERS);
+    for (size_t i = 0; i < count; i++) {
+        view->infos[i] = (gpupool_holder_info){
+            sizeof *view->infos, holders[i]->lease_id, holders[i]->active_bytes, view->labels[i],
+            decode_labels(holders[i]->labels, holders[i]->n_labels, view->labels[i])};
+        view->list[i] = &view->infos[i];
+    }
+    return count;
+}
+
 void view_device(struct device_view *view, const struct server *server, const PbDevice *device)
 {
     view->info = (gpupool_device_info){
@@ -85,8 +97,8 @@ void view_device(struct device_view *view, const struct server *server, const Pb
         .cal = &view->cal,
         .heaps = view->heap_list,
         .heap_count = min_u64(device->stats->n_heaps, VIEW_HEAPS),
-        .largest_leases = view->lease_list,
-        .largest_lease_count = min_u64(device->n_largest_leases, VIEW_LEASES),
+        .holders = view->holders.list,
+        .holder_count = view_holders(&view->holders, device->holders, device->n_holders),
     };
     decode_properties(server, device->properties, &view->properties);
     decode_stats(device->stats, &view->stats);
@@ -96,6 +108,4 @@ void view_device(struct device_view *view, const struct server *server, const Pb
         decode_heap_stats(device->stats->heaps[i], &view->heaps[i]);
         view->heap_list[i] = &view->heaps[i];
     }
-    for (size_t i = 0; i < view->info.largest_lease_count; i++)
-        view->lease_list[i] = view_lease(&view->leases[i], device->largest_leases[i]);
 }

@@ -13,7 +13,7 @@ void decode_extended(const PbExtendedStats *from, gpupool_extended_stats *to);
 void decode_cal(const PbCalStatus *from, gpupool_cal_status *to);
 
 /* Room for what a later server may send. */
-enum { VIEW_LABELS = 2 * MAX_LABELS, VIEW_LEASES = 5, VIEW_HEAPS = 2 * HEAP_COUNT };
+enum { VIEW_LABELS = 2 * MAX_LABELS, VIEW_HOLDERS = 5, VIEW_HEAPS = 2 * HEAP_COUNT };
 
 /* `entries` is the list of any of the wire's maps of labels. Returns how many there are. */
 size_t decode_labels(const void *entries, size_t count, gpupool_label out[VIEW_LABELS]);
@@ -24,6 +24,15 @@ struct lease_view {
 };
 const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lease);
 
+struct holders_view {
+    gpupool_holder_info infos[VIEW_HOLDERS];
+    gpupool_label labels[VIEW_HOLDERS][VIEW_LABELS];
+    const gpupool_holder_info *list[VIEW_HOLDERS];
+};
+
+/* Returns how many are in the list. */
+size_t view_holders(struct holders_view *view, PbHolder *const *holders, size_t count);
+
 struct device_view {
     gpupool_device_info info;
     gpupool_device_properties properties;
@@ -31,9 +40,8 @@ struct device_view {
     gpupool_extended_stats extended;
     gpupool_cal_status cal;
     gpupool_heap_stats heaps[VIEW_HEAPS];
-    struct lease_view leases[VIEW_LEASES];
+    struct holders_view holders;
     const gpupool_heap_stats *heap_list[VIEW_HEAPS];
-    const gpupool_lease_info *lease_list[VIEW_LEASES];
 };
 
 /* All but the ordinal. */

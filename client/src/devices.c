@@ -84,7 +84,7 @@ static gpupool_error *take_survey(gpupool_client *client, const struct server *o
                                   bool only_silent, struct survey *out)
 {
     PbListDevicesRequest request = pb_list_devices_request();
-    request.largest_lease_count = only_silent ? 0 : VIEW_LEASES;
+    request.holder_count = only_silent ? 0 : VIEW_HOLDERS;
     struct rpc_unary call = UNARY(list_devices, &request, client->timeout);
     *out = (struct survey){calloc(client->server_count, sizeof *out->answers), 0};
     if (!out->answers)

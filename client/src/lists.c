@@ -141,8 +141,7 @@ gpupool_error *gpupool_list_layout(gpupool_client *client, size_t device, gpupoo
 static int visit_event(const PbEvent *event, const struct visitor *visitor)
 {
     gpupool_label labels[VIEW_LABELS];
-    struct lease_view holders[VIEW_LEASES];
-    const gpupool_lease_info *holder_list[VIEW_LEASES];
+    struct holders_view holders;
     gpupool_event_info info = {
         .struct_size = sizeof info,
         .id = event->id,
@@ -155,17 +154,9 @@ static int visit_event(const PbEvent *event, const struct visitor *visitor)
         .label_count = decode_labels(event->labels, event->n_labels, labels),
         .size_bytes = event->size_bytes,
         .heap = event->heap,
-        .holders = holder_list,
-        .holder_count = min_u64(event->n_holders, VIEW_LEASES),
+        .holders = holders.list,
+        .holder_count = view_holders(&holders, event->holders, event->n_holders),
     };
-    for (size_t i = 0; i < info.holder_count; i++) {
-        PbLease lease = pb_lease();
-        lease.id = event->holders[i]->lease_id;
-        lease.active_bytes = event->holders[i]->active_bytes;
-        lease.labels = (void *)event->holders[i]->labels;
-        lease.n_labels = event->holders[i]->n_labels;
-        holder_list[i] = view_lease(&holders[i], &lease);
-    }
     return visitor->event(&info, visitor->context);
 }
 

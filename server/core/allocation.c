@@ -107,8 +107,8 @@ static gpupool_error *record_refusal(struct books *books, const struct batch *ba
                                      enum heap_kind heap, gpupool_error *error)
 {
     struct lease *lease = lease_find(books, batch->lease_id);
-    struct event_lease subject = {batch->lease_id, batch->heap_bytes[heap],
-                                  lease ? lease->labels : NULL};
+    struct holder subject = {batch->lease_id, batch->heap_bytes[heap],
+                             lease ? lease->labels : NULL};
     return event_record(books, EVENT_REFUSED, subject, heap, error);
 }
 

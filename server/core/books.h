@@ -69,6 +69,12 @@ struct heap {
     uint64_t peak_active_bytes, peak_reserved_bytes, pool_hits, pool_misses, num_oom;
 };
 
+/* A lease and some bytes of its. */
+struct holder {
+    uint64_t id, bytes;
+    struct labels *labels;
+};
+
 enum event_kind { EVENT_REFUSED = 1, EVENT_LEASE_LOST };
 enum { MAX_EVENTS = 512, EVENT_HOLDERS = 3 };
 
@@ -78,10 +84,7 @@ struct event {
     enum event_kind kind;
     gpupool_error *error;
     enum heap_kind heap;
-    struct event_lease {
-        uint64_t id, bytes;
-        struct labels *labels;
-    } subject, holders[EVENT_HOLDERS];
+    struct holder subject, holders[EVENT_HOLDERS];
     size_t holder_count;
 };
 
@@ -158,15 +161,15 @@ void books_reset_peaks(struct books *books);
 
 /* Adds to the history, with the heap's biggest holders, and passes the error on. The subject is the
  * lease that it befell, if there is one. */
-gpupool_error *event_record(struct books *books, enum event_kind kind, struct event_lease subject,
+gpupool_error *event_record(struct books *books, enum event_kind kind, struct holder subject,
                             enum heap_kind heap, gpupool_error *error);
 
 /* The next one that is still remembered, or NULL. */
 const struct event *event_after(const struct books *books, uint64_t id);
 void events_clear(struct books *books);
 
-/* Up to `most` leases, the largest first. Returns how many. */
-size_t heap_biggest_holders(struct heap *heap, const struct holding **out, size_t most);
+/* Up to `most` leases, the largest first, whose labels are only lent. Returns how many. */
+size_t heap_biggest_holders(struct heap *heap, struct holder *out, size_t most);
 
 /* "lease 7 (job=x) holds 3GiB, ...", or nothing. */
 void heap_describe_holders(struct heap *heap, char *out, size_t size);

@@ -10,12 +10,13 @@
 /* Three leases' labels must leave room in one error message. */
 enum { DESCRIBED_LABEL_BYTES = 160 };
 
-size_t heap_biggest_holders(struct heap *heap, const struct holding **out, size_t most)
+size_t heap_biggest_holders(struct heap *heap, struct holder *out, size_t most)
 {
     size_t count = 0;
     for (struct holding *holding = RB_MIN(holdings, &heap->ranking); holding && count < most;
          holding = RB_NEXT(holdings, NULL, holding))
-        out[count++] = holding;
+        out[count++] = (struct holder){holding->lease->id, holding->usage.active_bytes,
+                                       holding->lease->labels};
     return count;
 }
 
@@ -34,15 +35,15 @@ static void describe_labels(const struct labels *labels, char out[DESCRIBED_LABE
 
 void heap_describe_holders(struct heap *heap, char *out, size_t size)
 {
-    const struct holding *holders[EVENT_HOLDERS];
+    struct holder holders[EVENT_HOLDERS];
     size_t count = heap_biggest_holders(heap, holders, EVENT_HOLDERS);
     *out = '\0';
     for (size_t i = 0, used = 0; i < count && used < size; i++) {
         char labels[DESCRIBED_LABEL_BYTES];
-        describe_labels(holders[i]->lease->labels, labels);
+        describe_labels(holders[i].labels, labels);
         used += (size_t)snprintf(out + used, size - used, "%slease %" PRIu64 " (%s) holds %s",
-                                 i ? ", " : "", holders[i]->lease->id, labels,
-                                 format_size(holders[i]->usage.active_bytes).text);
+                                 i ? ", " : "", holders[i].id, labels,
+                                 format_size(holders[i].bytes).text);
     }
 }
 
@@ -55,11 +56,10 @@ static void event_clear(struct event *event)
     *event = (struct event){0};
 }
 
-gpupool_error *event_record(struct books *books, enum event_kind kind, struct event_lease subject,
+gpupool_error *event_record(struct books *books, enum event_kind kind, struct holder subject,
                             enum heap_kind heap, gpupool_error *error)
 {
     struct event *event = &books->events[books->event_count++ % MAX_EVENTS];
-    const struct holding *holders[EVENT_HOLDERS];
     event_clear(event);
     *event = (struct event){
         .id = books->event_count * books->config.device_count + books->config.device_index,
@@ -68,12 +68,10 @@ gpupool_error *event_record(struct books *books, enum event_kind kind, struct ev
         .error = error_copy(error),
         .heap = heap,
         .subject = {subject.id, subject.bytes, labels_share(subject.labels)},
-        .holder_count = heap_biggest_holders(&books->heaps[heap], holders, EVENT_HOLDERS),
     };
+    event->holder_count = heap_biggest_holders(&books->heaps[heap], event->holders, EVENT_HOLDERS);
     for (size_t i = 0; i < event->holder_count; i++)
-        event->holders[i] =
-            (struct event_lease){holders[i]->lease->id, holders[i]->usage.active_bytes,
-                                 labels_share(holders[i]->lease->labels)};
+        labels_share(event->holders[i].labels);
     return error;
 }
 

@@ -22,10 +22,10 @@ gpupool_error *lease_acquire(struct books *books, uint64_t ttl, struct labels *l
         return error_no_memory();
     if (!account_charge(&books->config.account->leases, 1, MAX_LEASES)) {
         free(lease);
-        return event_record(
-            books, EVENT_REFUSED, (struct event_lease){.labels = labels}, HEAP_DEVICE,
-            error_new(STATUS_LIMIT_EXCEEDED, "there are %d leases, the limit; release one first",
-                      MAX_LEASES));
+        return event_record(books, EVENT_REFUSED, (struct holder){.labels = labels}, HEAP_DEVICE,
+                            error_new(STATUS_LIMIT_EXCEEDED,
+                                      "there are %d leases, the limit; release one first",
+                                      MAX_LEASES));
     }
     *lease = (struct lease){
         .ttl = ttl, .deadline = books->now + ttl, .created_at = books->wall_now, .labels = labels};
@@ -118,7 +118,7 @@ void lease_end(struct books *books, struct lease *lease)
 
 void lease_lose(struct books *books, struct lease *lease, gpupool_error *why)
 {
-    struct event_lease subject = {lease->id, lease_usage(lease).active_bytes, lease->labels};
+    struct holder subject = {lease->id, lease_usage(lease).active_bytes, lease->labels};
     error_free(event_record(books, EVENT_LEASE_LOST, subject, HEAP_DEVICE, why));
     lease_end(books, lease);
 }

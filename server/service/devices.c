@@ -5,8 +5,6 @@
 #include "server/service/reply.h"
 #include "server/service/watch.h"
 
-enum { MAX_LARGEST_LEASES = 5 };
-
 /* With the lock held, for as long as the message is used. */
 static PbDeviceProperties encode_properties(struct device *device)
 {
@@ -22,13 +20,12 @@ static PbDeviceProperties encode_properties(struct device *device)
     return to;
 }
 
-static void add_device(struct reply *reply, struct device *device, size_t largest_count)
+static void add_device(struct reply *reply, struct device *device, size_t holder_count)
 {
     struct counters counters;
     struct stats_view stats;
-    const struct holding *holders[MAX_LARGEST_LEASES];
-    struct lease_view leases[MAX_LARGEST_LEASES];
-    PbLease *lease_list[MAX_LARGEST_LEASES];
+    struct holder holders[MAX_HOLDERS];
+    struct holders_view holders_view;
 
     struct books *books = device_lock(device);
     PbDeviceProperties properties = encode_properties(device);
@@ -39,11 +36,9 @@ static void add_device(struct reply *reply, struct device *device, size_t larges
     item.stats = &stats.message;
     item.extended = &stats.extended;
     item.cal = &stats.cal;
-    item.largest_leases = lease_list;
-    item.n_largest_leases = heap_biggest_holders(&books->heaps[HEAP_DEVICE], holders,
-                                                 min_u64(largest_count, MAX_LARGEST_LEASES));
-    for (size_t i = 0; i < item.n_largest_leases; i++)
-        lease_list[i] = view_lease(&leases[i], device, holders[i]->lease);
+    item.n_holders = heap_biggest_holders(&books->heaps[HEAP_DEVICE], holders,
+                                          min_u64(holder_count, MAX_HOLDERS));
+    item.holders = view_holders(&holders_view, holders, item.n_holders);
 
     PbListDevicesResponse part = pb_list_devices_response();
     part.n_devices = 1;
@@ -58,7 +53,7 @@ void handle_list_devices(struct rpc_call *call, const void *message)
     struct service *service = rpc_call_context(call);
     struct reply reply = {0};
     for (size_t i = 0; i < service->device_count; i++)
-        add_device(&reply, service->devices[i], request->largest_lease_count);
+        add_device(&reply, service->devices[i], request->holder_count);
     PbListDevicesResponse rest = pb_list_devices_response();
     rest.node_name = service->node_name;
     rest.server_version = PROJECT_VERSION;

@@ -40,6 +40,18 @@ PbLease *view_lease(struct lease_view *view, const struct device *device, const 
     return message;
 }
 
+PbHolder **view_holders(struct holders_view *view, const struct holder *holders, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        PbHolder *message = view->list[i] = &view->holders[i];
+        *message = pb_holder();
+        message->lease_id = holders[i].id;
+        message->active_bytes = holders[i].bytes;
+        VIEW_LABELS(&view->labels[i], holders[i].labels, message);
+    }
+    return view->list;
+}
+
 static double ratio(uint64_t part, uint64_t whole)
 {
     return whole ? (double)part / (double)whole : 0;

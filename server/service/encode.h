@@ -30,6 +30,15 @@ struct lease_view {
 PbLease *view_lease(struct lease_view *view, const struct device *device,
                     const struct lease *lease);
 
+enum { MAX_HOLDERS = 5 };
+
+struct holders_view {
+    PbHolder holders[MAX_HOLDERS], *list[MAX_HOLDERS];
+    struct labels_view labels[MAX_HOLDERS];
+};
+
+PbHolder **view_holders(struct holders_view *view, const struct holder *holders, size_t count);
+
 struct stats_view {
     PbMemoryStats message;
     PbTimestamp sampled_at;

@@ -82,14 +82,8 @@ void handle_get_pool_layout(struct rpc_call *call, const void *message)
 
 static void add_event(struct reply *reply, const struct device *device, const struct event *event)
 {
-    struct labels_view labels[EVENT_HOLDERS + 1];
-    PbHolder holders[EVENT_HOLDERS], *holder_list[EVENT_HOLDERS];
-    for (size_t i = 0; i < event->holder_count; i++) {
-        *(holder_list[i] = &holders[i]) = pb_holder();
-        holders[i].lease_id = event->holders[i].id;
-        holders[i].active_bytes = event->holders[i].bytes;
-        VIEW_LABELS(&labels[i], event->holders[i].labels, &holders[i]);
-    }
+    struct labels_view labels;
+    struct holders_view holders;
     PbTimestamp time = pb_timestamp(event->time);
     PbEvent item = pb_event();
     item.id = event->id;
@@ -101,9 +95,9 @@ static void add_event(struct reply *reply, const struct device *device, const st
     item.lease_id = event->subject.id;
     item.size_bytes = event->subject.bytes;
     item.heap = encode_heap(event->heap);
-    item.holders = holder_list;
+    item.holders = view_holders(&holders, event->holders, event->holder_count);
     item.n_holders = event->holder_count;
-    VIEW_LABELS(&labels[EVENT_HOLDERS], event->subject.labels, &item);
+    VIEW_LABELS(&labels, event->subject.labels, &item);
 
     PbListEventsResponse part = pb_list_events_response();
     part.n_events = 1;

@@ -377,18 +377,14 @@ GPUPOOL_FALLIBLE gpupool_print_memory_view(gpupool_client *client, FILE *stream)
  * is the library's and lasts for that visit. A visitor returns 0 to go on and anything else to
  * stop; it may call the library. */
 
-typedef struct gpupool_lease_info {
+/* A lease, and what it holds of one heap. */
+typedef struct gpupool_holder_info {
     size_t struct_size;
-    uint64_t id;
-    uint64_t ttl_ms;
-    uint64_t expires_in_ms;
-    int64_t created_at_ns; /* Since the Unix epoch. */
+    uint64_t lease_id;
+    uint64_t active_bytes;
     const gpupool_label *labels;
     size_t label_count;
-    uint64_t active_bytes;
-    uint64_t requested_bytes;
-    uint64_t allocation_count;
-} gpupool_lease_info;
+} gpupool_holder_info;
 
 typedef struct gpupool_device_info {
     size_t struct_size;
@@ -399,8 +395,8 @@ typedef struct gpupool_device_info {
     const gpupool_cal_status *cal;
     const gpupool_heap_stats *const *heaps; /* Those that it has. */
     size_t heap_count;
-    const gpupool_lease_info *const *largest_leases; /* Up to five, by the device heap. */
-    size_t largest_lease_count;
+    const gpupool_holder_info *const *holders; /* The five biggest of the device heap. */
+    size_t holder_count;
 } gpupool_device_info;
 
 typedef struct gpupool_server_info {
@@ -431,6 +427,19 @@ typedef struct gpupool_health_info {
 GPUPOOL_FALLIBLE gpupool_list_health(gpupool_client *client,
                                      int (*visit)(const gpupool_health_info *, void *),
                                      void *context);
+
+typedef struct gpupool_lease_info {
+    size_t struct_size;
+    uint64_t id;
+    uint64_t ttl_ms;
+    uint64_t expires_in_ms;
+    int64_t created_at_ns; /* Since the Unix epoch. */
+    const gpupool_label *labels;
+    size_t label_count;
+    uint64_t active_bytes;
+    uint64_t requested_bytes;
+    uint64_t allocation_count;
+} gpupool_lease_info;
 
 /* Every client's leases on a device, in id order. */
 GPUPOOL_FALLIBLE gpupool_list_leases(gpupool_client *client, size_t device,
@@ -485,8 +494,7 @@ typedef struct gpupool_event_info {
     size_t label_count;
     uint64_t size_bytes; /* What was asked for, or what the lost lease held. */
     gpupool_heap heap;
-    /* Who held the most of that heap at the time: their id, labels and active_bytes. */
-    const gpupool_lease_info *const *holders;
+    const gpupool_holder_info *const *holders; /* The biggest of that heap at the time. */
     size_t holder_count;
 } gpupool_event_info;
 
