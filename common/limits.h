@@ -27,3 +27,4 @@
 #define DEFAULT_TTL (15 * SECOND)
 #define MIN_TTL SECOND
 #define MAX_TTL (24 * HOUR)
+#define MAX_TIMEOUT (24 * HOUR * 365)

@@ -1,10 +1,10 @@
 #include "server/options.h"
 
-#include <getopt.h>
 #include <grp.h>
 #include <string.h>
 #include <strings.h>
 
+#include "common/flags.h"
 #include "common/text.h"
 #include "common/units.h"
 #include "server/backend/backend.h"
@@ -135,8 +135,6 @@ static const struct setting {
     {"help", NULL, NULL, offsetof(struct options, wants_help), "print this text"},
 };
 
-enum { FIRST_SETTING = 256 };
-
 static gpupool_error *apply(struct options *options, const struct setting *setting,
                             const char *value)
 {
@@ -153,8 +151,8 @@ gpupool_error *options_parse(int argc, char **argv, struct options *out)
 {
     struct option table[COUNT_OF(settings) + 1] = {{0}};
     for (size_t i = 0; i < COUNT_OF(settings); i++)
-        table[i] = (struct option){settings[i].name, settings[i].set != NULL, NULL,
-                                   FIRST_SETTING + (int)i};
+        table[i] =
+            (struct option){settings[i].name, settings[i].set != NULL, NULL, FIRST_FLAG + (int)i};
     *out = (struct options){
         .socket_group = NO_GROUP,
         .host_memory_bytes = host_backend_default_bytes(),
@@ -163,16 +161,10 @@ gpupool_error *options_parse(int argc, char **argv, struct options *out)
         .idle_trim = MINUTE,
     };
 
-    opterr = 0;
-    for (int found; (found = getopt_long(argc, argv, ":h", table, NULL)) != -1;) {
-        if (found >= FIRST_SETTING)
-            TRY(apply(out, &settings[found - FIRST_SETTING], optarg));
-        else if (found == 'h')
-            out->wants_help = true;
-        else
-            return error_new(STATUS_INVALID_ARGUMENT,
-                             found == ':' ? "%s needs a value" : "unknown option %s",
-                             argv[optind - 1]);
+    for (int found = 0; found >= 0;) {
+        TRY(flags_next(argc, argv, table, &found));
+        if (found >= 0)
+            TRY(apply(out, &settings[found], optarg));
     }
     if (optind < argc)
         return error_new(STATUS_INVALID_ARGUMENT, "unexpected argument \"%s\"", argv[optind]);

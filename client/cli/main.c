@@ -1,10 +1,11 @@
 /* gpupool: reads the command line and runs a command. */
-#include <getopt.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "client/cli/cli.h"
+#include "common/flags.h"
+#include "common/limits.h"
 #include "common/text.h"
 
 enum flag {
@@ -26,7 +27,6 @@ enum flag {
 
 #define TAKES(flag) (1U << FLAG_##flag)
 #define COMMON_FLAGS (TAKES(SERVER) | TAKES(TIMEOUT) | TAKES(JSON) | TAKES(HELP))
-enum { FIRST_FLAG = 256 };
 
 static const struct {
     const char *name, *value_name, *help;
@@ -121,7 +121,10 @@ static gpupool_error *add_server(struct invocation *invocation, const char *addr
 static gpupool_error *parse_wait(const char *text, uint64_t *out)
 {
     TRY(parse_duration(text, out));
-    return *out < MILLISECOND ? error_new(STATUS_INVALID_ARGUMENT, "it must be 1ms or more") : NULL;
+    if (*out < MILLISECOND || *out > MAX_TIMEOUT)
+        return error_new(STATUS_INVALID_ARGUMENT, "it must be from 1ms to %s",
+                         format_duration(MAX_TIMEOUT).text);
+    return NULL;
 }
 
 /* Through the environment, which is the only way to reach the clika_rt table's client. */
@@ -189,14 +192,11 @@ static gpupool_error *parse_flags(int argc, char **argv, struct cli *cli,
     for (int i = 0; i < FLAG_COUNT; i++)
         table[i] =
             (struct option){flags[i].name, flags[i].value_name != NULL, NULL, FIRST_FLAG + i};
-    opterr = 0;
-    for (int found; (found = getopt_long(argc, argv, ":h", table, NULL)) != -1;) {
-        if (found < FIRST_FLAG && found != 'h')
-            return error_new(STATUS_INVALID_ARGUMENT,
-                             found == ':' ? "%s needs a value" : "unknown flag %s",
-                             argv[optind - 1]);
-        enum flag flag = found == 'h' ? FLAG_HELP : (enum flag)(found - FIRST_FLAG);
-        TRY(error_wrap(apply_flag(cli, invocation, flag, optarg), "--%s", flags[flag].name));
+    for (int found = 0; found >= 0;) {
+        TRY(flags_next(argc, argv, table, &found));
+        if (found >= 0)
+            TRY(error_wrap(apply_flag(cli, invocation, (enum flag)found, optarg), "--%s",
+                           flags[found].name));
     }
     cli->json = invocation->given & TAKES(JSON);
     cli->reset_peaks = invocation->given & TAKES(RESET_PEAKS);

@@ -6,6 +6,7 @@
 #include "client/cli/new_file.h"
 
 static FILE *page;
+static size_t drawn_count;
 
 static void add_piece(struct pieces *pieces, struct piece piece)
 {
@@ -101,6 +102,7 @@ static gpupool_error *draw_heap(struct cli *cli, const gpupool_device_info *devi
         else
             draw_layout(&layout);
         cli->item_count += !cli->json;
+        drawn_count++;
     }
     layout_destroy(&layout);
     return error;
@@ -156,8 +158,8 @@ static gpupool_error *map_into_page(struct cli *cli)
     html_begin(page = file.stream);
     for_each_device(cli, NULL, map_device);
     html_end(page);
-    TRY(new_file_close(&file, cli->has_answer));
-    if (cli->has_answer)
+    TRY(new_file_close(&file, drawn_count > 0));
+    if (drawn_count)
         output_warning(cli->html_path, "written");
     return NULL;
 }

@@ -1,15 +1,14 @@
 /* Making and destroying a client. */
 #include "client/src/client.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
 #include "common/random.h"
+#include "common/signals.h"
 #include "common/text.h"
 #include "common/units.h"
 
 #define DEFAULT_TIMEOUT (10 * SECOND)
-#define MAX_TIMEOUT (24 * HOUR * 365)
 
 struct request_id request_id_new(void)
 {
@@ -25,12 +24,9 @@ gpupool_error *background_start(struct background *background, void *(*run)(void
         pthread_cond_signal(&background->wake);
         return NULL;
     }
-    /* The host program's signals are not the library's to take. */
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    sigset_t previous = signals_block_all();
     background->is_running = pthread_create(&background->thread, NULL, run, argument) == 0;
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    signals_restore(&previous);
     return background->is_running ? NULL
                                   : error_new(STATUS_OUT_OF_HOST_MEMORY, "cannot start a thread");
 }

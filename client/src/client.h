@@ -28,6 +28,7 @@ struct server {
     LIST_HEAD(, gpupool_lease) leases;
     struct background keeper;
     uint64_t keeper_wakes_at;
+    uint64_t link_patience; /* What a renewal has been seen to need, with a new connection. */
 
     STAILQ_HEAD(, chore) chores;
     size_t undo_count;
@@ -87,7 +88,7 @@ static inline void client_unlock(gpupool_client *client)
 }
 
 #define UNARY(rpc, request, timeout) \
-    ((struct rpc_unary){path_##rpc, (request), PB_TYPE(rpc##_response), (timeout)})
+    ((struct rpc_unary){path_##rpc, (request), PB_TYPE(rpc##_response), (timeout), NULL})
 #define CALL(server, rpc, request, out) \
     rpc_call((server)->control, &UNARY(rpc, request, (server)->client->timeout), out)
 

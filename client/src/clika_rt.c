@@ -24,10 +24,11 @@ static clika_rt_error *exported(gpupool_error *error)
     return (clika_rt_error *)error;
 }
 
-/* Other threads may still be calling, so the client is not destroyed. */
-static void release_at_exit(void)
+/* A destructor runs after the program's own exit handlers, which may still use their memory. Other
+ * threads may still be calling too, so the client is not destroyed. */
+__attribute__((destructor)) static void release_at_exit(void)
 {
-    if (!rpc_is_forked())
+    if (the_client && !rpc_is_forked())
         leases_end_all(the_client, min_u64(the_client->timeout, EXIT_TIMEOUT));
 }
 
@@ -39,10 +40,8 @@ static gpupool_error *connect_once(void)
     pthread_mutex_lock(&lock);
     gpupool_client *client = NULL;
     gpupool_error *error = the_client ? NULL : gpupool_connect(NULL, NULL, &client);
-    if (client) {
+    if (client)
         the_client = client;
-        (void)atexit(release_at_exit);
-    }
     pthread_mutex_unlock(&lock);
     return error;
 }

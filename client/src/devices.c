@@ -79,22 +79,20 @@ static gpupool_error *check_answer(const struct answer *answer)
 }
 
 /* Asks servers at once, so that hung ones cost one timeout in all, and numbers what is new: one
- * server, or those that have never answered, or all. */
+ * server, or all. */
 static gpupool_error *take_survey(gpupool_client *client, const struct server *only,
-                                  bool only_silent, struct survey *out)
+                                  uint32_t holder_count, struct survey *out)
 {
     PbListDevicesRequest request = pb_list_devices_request();
-    request.holder_count = only_silent ? 0 : VIEW_HOLDERS;
+    request.holder_count = holder_count;
     struct rpc_unary call = UNARY(list_devices, &request, client->timeout);
     *out = (struct survey){calloc(client->server_count, sizeof *out->answers), 0};
     if (!out->answers)
         return error_no_memory();
-    client_lock(client);
     for (struct server *server = client->servers; server < client->servers + client->server_count;
          server++)
-        if (only ? server == only : !(only_silent && server->has_answered))
+        if (!only || server == only)
             out->answers[out->count++].server = server;
-    client_unlock(client);
 
     size_t most_new = 0;
     for (size_t i = 0; i < out->count; i++)
@@ -119,7 +117,7 @@ static gpupool_error *take_survey(gpupool_client *client, const struct server *o
 static gpupool_error *refresh(gpupool_client *client, const struct server *only)
 {
     struct survey survey;
-    gpupool_error *error = take_survey(client, only, true, &survey);
+    gpupool_error *error = take_survey(client, only, 0, &survey);
     survey_destroy(&survey);
     return error;
 }
@@ -299,7 +297,7 @@ gpupool_error *gpupool_list_servers(gpupool_client *client,
     ENTER(client, visit);
     struct survey survey;
     bool stop = false;
-    gpupool_error *error = take_survey(client, NULL, false, &survey);
+    gpupool_error *error = take_survey(client, NULL, VIEW_HOLDERS, &survey);
     for (size_t i = 0; i < survey.count && !error && !stop; i++)
         error = visit_server(client, &survey.answers[i], visit, context, &stop);
     survey_destroy(&survey);

@@ -27,6 +27,15 @@ static void chore_free(struct chore *chore)
     free(chore);
 }
 
+/* What frees goes first, so that repeated calls never hold more than one's worth of memory. */
+static void enqueue(struct server *server, struct chore *chore)
+{
+    if (creates(&chore->call))
+        STAILQ_INSERT_TAIL(&server->chores, chore, in_server);
+    else
+        STAILQ_INSERT_HEAD(&server->chores, chore, in_server);
+}
+
 static void *tidy(void *argument)
 {
     struct server *server = argument;
@@ -38,6 +47,7 @@ static void *tidy(void *argument)
             background_wait(&server->janitor, client, chore ? retry_at : monotonic_ns() + HOUR);
             continue;
         }
+        STAILQ_REMOVE_HEAD(&server->chores, in_server);
         client_unlock(client);
         ProtobufCMessage *reply = NULL;
         gpupool_error *error = rpc_call(server->control, &chore->call, &reply);
@@ -49,10 +59,10 @@ static void *tidy(void *argument)
 
         client_lock(client);
         if (is_done) {
-            STAILQ_REMOVE_HEAD(&server->chores, in_server);
             server->undo_count -= creates(&chore->call);
             chore_free(chore);
         } else {
+            enqueue(server, chore);
             retry_at = monotonic_ns() + RETRY_WAIT;
         }
     }
@@ -76,7 +86,7 @@ static void add_chore(struct server *server, const struct rpc_unary *call)
     client_lock(server->client);
     if (chore->call.request && !server->client->is_closing &&
         (!creates(call) || server->undo_count < MAX_UNDO_CHORES)) {
-        STAILQ_INSERT_TAIL(&server->chores, chore, in_server);
+        enqueue(server, chore);
         server->undo_count += creates(call);
         error_free(background_start(&server->janitor, tidy, server));
     } else {
@@ -87,8 +97,12 @@ static void add_chore(struct server *server, const struct rpc_unary *call)
 
 gpupool_error *janitor_call(struct server *server, const struct rpc_unary *call, void *out)
 {
-    gpupool_error *error = rpc_call(server->control, call, out);
-    if (error_is_transport(error) || error_is(error, STATUS_OUT_OF_HOST_MEMORY))
+    bool may_have_arrived = false;
+    struct rpc_unary watched = *call;
+    watched.may_have_arrived = &may_have_arrived;
+    gpupool_error *error = rpc_call(server->control, &watched, out);
+    bool lacks_answer = error_is_transport(error) || error_is(error, STATUS_OUT_OF_HOST_MEMORY);
+    if (lacks_answer && (may_have_arrived || !creates(call)))
         add_chore(server, call);
     return error;
 }

@@ -5,6 +5,7 @@
 #include "common/units.h"
 
 #define MAX_RETRY_WAIT SECOND
+enum { ROUND_TRIPS_TO_RECONNECT = 4 };
 
 static int compare_ids(const void *a, const void *b)
 {
@@ -44,12 +45,17 @@ static void renew(struct server *server, uint64_t *ids, size_t count, uint64_t t
     request.lease_ids = ids;
     request.n_lease_ids = count;
     uint64_t asked_at = monotonic_ns();
-    error_free(rpc_call(server->renewal, &UNARY(renew_leases, &request, timeout), &reply));
+    gpupool_error *error =
+        rpc_call(server->renewal, &UNARY(renew_leases, &request, timeout), &reply);
+    uint64_t elapsed = monotonic_ns() - asked_at;
     if (reply && reply->n_lost_lease_ids)
         qsort(reply->lost_lease_ids, reply->n_lost_lease_ids, sizeof *ids, compare_ids);
 
     gpupool_lease *lease;
     client_lock(server->client);
+    if (reply || error_is(error, STATUS_DEADLINE_EXCEEDED))
+        server->link_patience = (reply ? ROUND_TRIPS_TO_RECONNECT : 2) * elapsed;
+    error_free(error);
     LIST_FOREACH (lease, &server->leases, in_server) {
         if (lease->loss || !is_among(lease->id, ids, count))
             continue;
@@ -79,8 +85,9 @@ static void gather(struct server *server, uint64_t now, bool early, struct round
     LIST_FOREACH (lease, &server->leases, in_server) {
         if (lease->loss)
             continue;
-        /* By every lease's TTL: a long wait for one would starve another. */
-        round->timeout = min_u64(round->timeout, lease->ttl / 6);
+        /* By every lease's TTL: a long wait for one would starve another. But a wait shorter than
+         * the link needs would never succeed, and starve them all. */
+        round->timeout = min_u64(round->timeout, max_u64(lease->ttl / 6, server->link_patience));
         server->keeper_wakes_at = min_u64(server->keeper_wakes_at, lease->renew_at);
         bool is_due = lease->renew_at <= now;
         bool is_wanted = early ? !is_due && lease->renew_at <= now + lease->ttl / 6 : is_due;

@@ -210,7 +210,7 @@ gpupool_error *gpupool_list_health(gpupool_client *client,
         requests[check].service = check == LIVENESS ? LIVENESS_SERVICE : "";
         calls[check] = (struct rpc_unary){HEALTH_CHECK_PATH, &requests[check],
                                           &grpc__health__v1__health_check_response__descriptor,
-                                          client->timeout};
+                                          client->timeout, NULL};
         for (size_t i = 0; i < client->server_count; i++)
             answers[i].streams[check] = rpc_call_begin(client->servers[i].control, &calls[check]);
     }

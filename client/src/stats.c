@@ -122,7 +122,7 @@ struct gpupool_watch {
 
 static uint64_t nanoseconds(uint64_t milliseconds)
 {
-    return min_u64(milliseconds, HOUR * 24 * 365 / MILLISECOND) * MILLISECOND;
+    return min_u64(milliseconds, MAX_TIMEOUT / MILLISECOND) * MILLISECOND;
 }
 
 gpupool_error *gpupool_watch_open(gpupool_client *client, size_t device, uint64_t min_interval_ms,

@@ -60,13 +60,27 @@ gpupool_error *gpupool_query_label(gpupool_client *client, const void *pointer, 
     return error;
 }
 
+static void print_quoted(const char *text, FILE *stream)
+{
+    char guarded[2 * MAX_LABEL_BYTES + 1];
+    size_t length = 0;
+    for (; *text && length + 2 < sizeof guarded; text++) {
+        if (*text == '"' || *text == '\\')
+            guarded[length++] = '\\';
+        guarded[length++] = *text;
+    }
+    guarded[length] = '\0';
+    (void)fputc('"', stream);
+    text_print_safely(stream, guarded);
+    (void)fputc('"', stream);
+}
+
 static void print_block(const struct block *block, FILE *stream)
 {
     uint64_t element_size = block->element_size ? block->element_size : 1;
-    (void)fputc('"', stream);
-    text_print_safely(stream, block->label);
-    (void)fputs("\" type=", stream);
-    text_print_safely(stream, *block->element_type ? block->element_type : "byte");
+    print_quoted(block->label, stream);
+    (void)fputs(" type=", stream);
+    print_quoted(*block->element_type ? block->element_type : "byte", stream);
     (void)fprintf(stream,
                   " element_size=%" PRIu64 " elements=%" PRIu64 " range=[0x%" PRIx64 ",0x%" PRIx64
                   ") count=%zu\n",
@@ -92,7 +106,8 @@ gpupool_error *gpupool_print_memory_view(gpupool_client *client, FILE *stream)
             print_block(block, lines);
         address = block ? block->addresses->start : 0;
         client_unlock(client);
-        bool is_written = fclose(lines) == 0 && fwrite(text, 1, size, stream) == size;
+        bool is_written =
+            fclose(lines) == 0 && fwrite(text, 1, size, stream) == size && fflush(stream) == 0;
         free(text);
         if (!is_written)
             return error_new(STATUS_INTERNAL, "cannot write the memory view");

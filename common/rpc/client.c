@@ -1,12 +1,12 @@
 #include "common/rpc/client.h"
 
 #include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
 #include "common/rpc/core.h"
+#include "common/signals.h"
 #include "common/units.h"
 
 /* How long a cancelled call's events are waited for. */
@@ -15,6 +15,7 @@
 struct connection {
     grpc_channel *grpc;
     _Atomic unsigned references;
+    _Atomic bool is_shared; /* More than one call has used it. */
 };
 
 struct rpc_channel {
@@ -57,12 +58,9 @@ static void note_fork(void)
 
 static void start_grpc(void)
 {
-    /* Its threads inherit the mask, and the host program's signals are not theirs to take. */
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    sigset_t previous = signals_block_all();
     grpc_init();
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    signals_restore(&previous);
     pthread_atfork(NULL, NULL, note_fork);
 }
 
@@ -100,10 +98,15 @@ static struct connection *connection_new(const struct address *address)
     char target[8 + TARGET_BYTES];
     core_format_target(address, stpcpy(target, address_is_unix(address) ? "" : "dns:///"));
     grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+    sigset_t previous = signals_block_all();
     connection->grpc =
         grpc_channel_create(target, credentials, &(grpc_channel_args){COUNT_OF(args), args});
+    /* Connecting now has gRPC start its remaining threads here. */
+    grpc_channel_check_connectivity_state(connection->grpc, 1);
+    signals_restore(&previous);
     grpc_channel_credentials_release(credentials);
     connection->references = 1;
+    connection->is_shared = false;
     return connection;
 }
 
@@ -221,8 +224,10 @@ static struct rpc_stream *stream_new(struct rpc_channel *channel, const char *pa
     stream->is_reused = channel->current != NULL;
     if (!channel->current)
         channel->current = connection_new(&channel->address);
-    if ((stream->connection = channel->current))
+    if ((stream->connection = channel->current)) {
         stream->connection->references++;
+        stream->connection->is_shared = stream->is_reused;
+    }
     pthread_mutex_unlock(&channel->lock);
     if (!stream->connection) {
         free(stream);
@@ -410,14 +415,27 @@ struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_
     return begin(channel, call, monotonic_ns() + call->timeout);
 }
 
+/* A connection that was up and broke is idle, until another call has it connect again. */
+static bool never_connected(struct connection *connection)
+{
+    grpc_connectivity_state state = grpc_channel_check_connectivity_state(connection->grpc, 0);
+    return !connection->is_shared &&
+           (state == GRPC_CHANNEL_CONNECTING || state == GRPC_CHANNEL_TRANSIENT_FAILURE);
+}
+
 gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call, void *out)
 {
     if (!stream)
         return error_no_memory();
     struct rpc_channel *channel = stream->channel;
     uint64_t deadline = stream->deadline;
+    struct connection *connection = stream->connection;
     bool is_reused = stream->is_reused;
+    connection->references++;
     gpupool_error *error = rpc_stream_close(stream, call->reply_type, out);
+    if (call->may_have_arrived)
+        *call->may_have_arrived = !error || !never_connected(connection);
+    connection_unref(connection);
     if (!is_reused || !error_is(error, STATUS_UNAVAILABLE) || monotonic_ns() >= deadline ||
         !(stream = begin(channel, call, deadline)))
         return error;

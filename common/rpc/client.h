@@ -21,6 +21,7 @@ struct rpc_unary {
     const void *request;
     const ProtobufCMessageDescriptor *reply_type;
     uint64_t timeout;
+    bool *may_have_arrived; /* Optional. It is set unless the request surely never left. */
 };
 
 /* A call must be safe to repeat: if a connection that had been in use turns out to be broken, it is

@@ -80,18 +80,18 @@ void lease_renew(struct books *books, struct lease *lease)
     RB_INSERT(leases_by_deadline, &books->deadlines, lease);
 }
 
-/* Returns how many allocations it retired. It frees the lease with the last. */
-static uint64_t reclaim_from(struct books *books, struct lease *lease, uint64_t most)
+static void retire_some(struct books *books, struct lease *lease, uint64_t count)
 {
-    uint64_t count = min_u64(most, lease_usage(lease).count);
     for (uint64_t i = 0; i < count; i++)
         allocation_retire(books, RB_MIN(allocations_in_lease, &lease->allocations));
     books->unreclaimed_count -= count;
-    if (lease_usage(lease).count == 0) {
-        labels_drop(lease->labels);
-        free(lease);
-    }
-    return count;
+}
+
+static void retire_rest(struct books *books, struct lease *lease)
+{
+    retire_some(books, lease, lease_usage(lease).count);
+    labels_drop(lease->labels);
+    free(lease);
 }
 
 void lease_end(struct books *books, struct lease *lease)
@@ -111,7 +111,7 @@ void lease_end(struct books *books, struct lease *lease)
 
     books->unreclaimed_count += count;
     if (count <= RECLAIMED_AT_ONCE)
-        reclaim_from(books, lease, RECLAIMED_AT_ONCE);
+        retire_rest(books, lease);
     else
         STAILQ_INSERT_TAIL(&books->ended, lease, in_ended);
 }
@@ -126,8 +126,13 @@ void lease_lose(struct books *books, struct lease *lease, gpupool_error *why)
 void lease_reclaim(struct books *books, uint64_t most)
 {
     for (struct lease *lease; most && (lease = STAILQ_FIRST(&books->ended));) {
-        if (lease_usage(lease).count <= most)
-            STAILQ_REMOVE_HEAD(&books->ended, in_ended);
-        most -= reclaim_from(books, lease, most);
+        uint64_t count = lease_usage(lease).count;
+        if (count > most) {
+            retire_some(books, lease, most);
+            return;
+        }
+        STAILQ_REMOVE_HEAD(&books->ended, in_ended);
+        retire_rest(books, lease);
+        most -= count;
     }
 }

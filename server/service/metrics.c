@@ -43,8 +43,8 @@ static void begin_sample(FILE *stream, const char *name, const struct device *de
 
 struct metric {
     const char *name, *help;
-    enum counter_kind kind;
     size_t offset;
+    enum counter_kind kind;
     bool is_of_heap;
 };
 
@@ -88,9 +88,9 @@ static void write_metric(struct service *service, const struct counters *all,
 static void write_devices(struct service *service, FILE *stream)
 {
 #define OF_DEVICE(name, kind, help) \
-    {#name, help, COUNTER_##kind, offsetof(struct counters, name), false},
+    {#name, help, offsetof(struct counters, name), COUNTER_##kind, false},
 #define OF_HEAP(name, kind, help) \
-    {#name, help, COUNTER_##kind, offsetof(struct heap_counters, name), true},
+    {#name, help, offsetof(struct heap_counters, name), COUNTER_##kind, true},
     static const struct metric metrics[] = {DRIVER_COUNTERS(OF_DEVICE) HEAP_COUNTERS(OF_HEAP)
                                                 ACTIVITY_COUNTERS(OF_DEVICE)};
     struct counters all[MAX_DEVICES];

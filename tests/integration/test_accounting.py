@@ -15,7 +15,8 @@ DEVICE, PINNED, WRITE_COMBINED, MANAGED = HEAPS
 BUDGETS = ("--pinned-memory=96MiB", "--write-combined-memory=48MiB", "--managed-memory=128MiB")
 CLIKA = (
     "device_free_bytes device_total_bytes active_bytes requested_bytes reserved_bytes cached_bytes "
-    "peak_active_bytes peak_reserved_bytes num_allocs num_frees num_oom wrapped_bytes wrapped_allocs"
+    "peak_active_bytes peak_reserved_bytes num_allocs num_frees num_oom "
+    "wrapped_bytes wrapped_allocs"
 )
 
 

@@ -94,6 +94,10 @@ def test_device_selects_by_uuid_across_servers(host, fake):
     [
         (["frob"], {}, 'unknown command "frob"'),
         (["stats", "--frob"], {}, "unknown flag --frob"),
+        (["stats", "-xy"], {}, "unknown flag -x"),
+        (["stats", "--time=1s"], {}, "unknown flag --time"),
+        (["stats", "--json=1"], {}, "--json takes no value"),
+        (["stats", "--timeout", "9999h"], {}, "--timeout: it must be from"),
         (["stats", "--verify"], {}, "stats does not take --verify"),
         (["stats", "extra"], {}, "unexpected argument"),
         (["replay"], {}, "needs a TRACE"),

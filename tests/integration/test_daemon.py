@@ -80,7 +80,8 @@ def test_insecure_allows_any_address(folder):
         (["--listen", "a:b"], "is not an address"),
         (["--socket-group", "no such group"], "there is no group"),
         (["--listen"], "needs a value"),
-        (["--frobnicate"], "unknown option --frobnicate"),
+        (["--frobnicate"], "unknown flag --frobnicate"),
+        (["--head", "1GiB"], "unknown flag --head"),
         (["extra"], "unexpected argument"),
     ],
 )

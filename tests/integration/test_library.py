@@ -3,11 +3,13 @@
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from support.paths import BUILD, GIB, ROOT
 from support.processes import environment, pause, run, run_scenario, wait_until
+from support.proxy import Proxy
 
 
 @pytest.mark.parametrize(
@@ -22,6 +24,7 @@ from support.processes import environment, pause, run, run_scenario, wait_until
         "table_strings_and_bad_handles",
         "blocks_are_tracked_by_any_address_inside",
         "any_thread_may_count",
+        "exit_handlers_still_have_their_memory",
     ],
 )
 def test_scenario(daemon, name):
@@ -143,6 +146,49 @@ def test_the_table_outlives_a_lost_lease(daemon):
             daemon.api.ReleaseLease(lease_id=lease.id)
 
     run_scenario("the_table_outlives_a_lost_lease", daemon, {"release_all_leases": release_all})
+
+
+def test_connecting_may_take_longer_than_a_sixth_of_a_ttl(host):
+    with Proxy(host, connect_seconds=0.5) as link:
+        actions = {"outlast_the_ttl": lambda *_: outlast(host.api, 6)}
+        settings = {"GPUPOOL_SERVERS": link.address, "GPUPOOL_TTL": "5s"}
+        run_scenario("a_slow_link_keeps_its_leases", host, actions, **settings)
+
+
+def test_an_outage_does_not_fill_the_device(host):
+    with Proxy(host) as link:
+        actions = {"cut": link.cut, "mend": link.mend}
+        settings = {"GPUPOOL_SERVERS": link.address}
+        run_scenario("failed_calls_are_tidied_one_by_one", host, actions, **settings)
+    # The library repeats a call only where it cannot be sure that it never left.
+    assert host.api.stats().num_allocs < 20
+
+
+def test_a_replaced_device_is_appended(fake):
+    daemon = fake("t4")
+
+    def replace_gpu(*_):
+        daemon.kill()
+        daemon.settings["FAKE_CUDA_DEVICES"] = "a100"
+        daemon.start()
+
+    run_scenario("a_replaced_device_is_appended", daemon, {"replace_gpu": replace_gpu})
+
+
+def test_the_librarys_threads_take_no_signals(launch):
+    def look(process, _):
+        threads = [
+            t for t in Path(f"/proc/{process.pid}/task").iterdir() if t.name != str(process.pid)
+        ]
+        masks = [re.search(r"SigBlk:\s*(\w+)", (t / "status").read_text())[1] for t in threads]
+        assert masks and all(int(mask, 16) >> (signal.SIGTERM - 1) & 1 for mask in masks)
+
+    daemon = launch("--backend=host", "--listen=127.0.0.1:0")
+    for address in (daemon.address, daemon.tcp_address):
+        actions = {"look_at_threads": look}
+        run_scenario(
+            "the_librarys_threads_take_no_signals", daemon, actions, GPUPOOL_SERVERS=address
+        )
 
 
 def test_a_forked_child(host):

@@ -49,6 +49,7 @@ def test_a_failed_map_leaves_the_old_page(host, folder):
     (folder / "out").mkdir()
     (page := folder / "out/map.html").write_text("old")
     assert host.cli("map", "--html", page, "--server", folder / "none").returncode == 3
+    assert host.cli("map", "--html", page, "--heap", "pinned").returncode == 1
     assert [(path, path.read_text()) for path in page.parent.iterdir()] == [(page, "old")]
     result = host.cli("map", "--html", folder / "no/such/folder")
     assert result.returncode == 1 and "cannot write" in result.stderr

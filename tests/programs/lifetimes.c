@@ -135,3 +135,46 @@ SCENARIO(a_forked_child_fails_at_once_and_frees_nothing)
     CHECK(waitpid(child, &status, 0) == child && status == 0);
     CHECK(stats().active_bytes == 2 * MIB && device_holds(block, "", 1));
 }
+
+SCENARIO(a_slow_link_keeps_its_leases)
+{
+    gpupool_lease *brief;
+    connect_and_lease();
+    OK(gpupool_lease_acquire(
+        client, 0, &(gpupool_lease_options){sizeof(gpupool_lease_options), .ttl_ms = 1000},
+        &brief));
+    ask("outlast_the_ttl");
+    allocate(1);
+}
+
+SCENARIO(failed_calls_are_tidied_one_by_one)
+{
+    void *out;
+    connect_and_lease();
+    char *doomed = allocate(1);
+    ask("cut");
+    for (int i = 0; i < 20; i++)
+        FAILS(gpupool_alloc(lease, 100 * MIB, NULL, &out), UNAVAILABLE, "cannot reach");
+    FAILS(gpupool_free(client, doomed), UNAVAILABLE, "cannot reach");
+    ask("mend");
+    WAIT_UNTIL(stats().num_frees >= 2);
+    CHECK(stats().num_oom == 0 && stats().peak_active_bytes <= 100 * MIB + 256);
+}
+
+SCENARIO(a_replaced_device_is_appended)
+{
+    size_t count;
+    connect_and_lease();
+    ask("replace_gpu");
+    FAILS(gpupool_lease_acquire(client, 0, NULL, &lease), NOT_FOUND, "there is no device");
+    OK(gpupool_device_count(client, &count));
+    CHECK(count == 2);
+    OK(gpupool_lease_acquire(client, 1, NULL, &lease));
+}
+
+SCENARIO(the_librarys_threads_take_no_signals)
+{
+    connect_and_lease();
+    OK(gpupool_write(client, allocate(1), "x", 1));
+    ask("look_at_threads");
+}

@@ -87,3 +87,21 @@ SCENARIO(the_table_outlives_a_lost_lease)
     OK(rt->deallocate(old));
     FAILS(rt->deallocate(old), INVALID_POINTER, "freed already");
 }
+
+static void *kept;
+
+static void save_at_exit(void)
+{
+    char byte = 0;
+    OK(rt->copy_to_host(&byte, kept, 1));
+    CHECK(byte == 5);
+    OK(rt->allocate(device, 1, &kept));
+}
+
+SCENARIO(exit_handlers_still_have_their_memory)
+{
+    CHECK(atexit(save_at_exit) == 0);
+    open_table();
+    OK(rt->allocate(device, 1, &kept));
+    OK(rt->fill(kept, 5, 1));
+}

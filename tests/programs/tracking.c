@@ -15,7 +15,7 @@ SCENARIO(blocks_are_tracked_by_any_address_inside)
           "overflow");
     OK(rt->allocate_tracked(device, "x", "double", 8, 0, &other));
     CHECK(other == NULL && rt->count(NULL) == 0);
-    OK(rt->allocate_tracked(device, "a\nb", "double", 8, 32, &block));
+    OK(rt->allocate_tracked(device, "a\n\"", "double", 8, 32, &block));
     OK(rt->allocate(device, 1, &other));
 
     char *last = (char *)block + 255;
@@ -23,7 +23,7 @@ SCENARIO(blocks_are_tracked_by_any_address_inside)
     OK(rt->increment(block));
     CHECK(rt->count(last) == 3 && rt->count(last + 1) == 0 && rt->count(label) == 0);
     FAILS(rt->increment(last + 1), INVALID_POINTER, "past the end");
-    CHECK(rt->query_label(last, label, &size) == CLIKA_RT_OK && strcmp(label, "a\nb") == 0 &&
+    CHECK(rt->query_label(last, label, &size) == CLIKA_RT_OK && strcmp(label, "a\n\"") == 0 &&
           size == 4);
     size = 2;
     CHECK(rt->query_label(last, label, &size) == CLIKA_RT_BUFFER_TOO_SMALL && size == 4);
@@ -31,9 +31,12 @@ SCENARIO(blocks_are_tracked_by_any_address_inside)
     FILE *stream = open_memstream(&view, &size);
     OK(rt->print_memory_view(stream));
     CHECK(fclose(stream) == 0);
-    CHECK(strstr(view, "\"a\\nb\" type=double element_size=8 elements=32 range=[") == view);
-    CHECK(strstr(view, "count=3\n\"\" type=byte element_size=1 elements=1 "));
+    CHECK(strstr(view, "\"a\\n\\\"\" type=\"double\" element_size=8 elements=32 range=[") == view);
+    CHECK(strstr(view, "count=3\n\"\" type=\"byte\" element_size=1 elements=1 "));
     free(view);
+    CHECK((stream = fopen("/dev/full", "w")));
+    FAILS(rt->print_memory_view(stream), INTERNAL, "cannot write");
+    (void)fclose(stream);
 
     ask("pause_server"); /* Above zero, no call is made. */
     OK(rt->deallocate(block));

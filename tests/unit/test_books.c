@@ -263,6 +263,29 @@ TEST(dirty_or_pinned_memory_serves_no_hit)
     close_books();
 }
 
+TEST(the_limits_count_other_devices_too)
+{
+    struct batch batch;
+    struct lease *refused = NULL;
+    uint64_t id;
+    open_books(GIB, 0);
+    account = (struct account){MAX_LEASES - 1, MAX_ALLOCATIONS - 1};
+    struct lease *lease = acquire(HOUR);
+    require(allocate(lease, 1));
+    assert_fails(lease_acquire(&books, HOUR, NULL, &refused), LIMIT_EXCEEDED, "100000 leases");
+    assert_ok(batch_init(&batch, lease->id,
+                         &(struct allocation_spec){1, 256, 0, HEAP_DEVICE, "", ""}, 1));
+    assert_ok(batch_place(&books, &batch));
+    assert_fails(batch_commit(&books, &batch, &id), LIMIT_EXCEEDED, "limit of 2000000");
+    batch_abort(&books, &batch);
+    batch_destroy(&batch);
+    assert_int_equal(books.event_count, 2);
+    assert_int_equal(counters().num_allocs, 1);
+    account.leases -= MAX_LEASES - 1;
+    account.allocations -= MAX_ALLOCATIONS - 1;
+    close_books();
+}
+
 TEST(only_idle_cache_is_trimmed)
 {
     open_books(GIB, 0);
@@ -300,6 +323,7 @@ int main(void)
         cmocka_unit_test(an_expired_lease_stays_ended_and_frees_all),
         cmocka_unit_test(a_batch_does_not_commit_to_a_lease_that_ended_meanwhile),
         cmocka_unit_test(dirty_or_pinned_memory_serves_no_hit),
+        cmocka_unit_test(the_limits_count_other_devices_too),
         cmocka_unit_test(only_idle_cache_is_trimmed),
         cmocka_unit_test(a_roomy_pool_moves_extents_before_it_outgrows_its_peak),
     };

@@ -232,7 +232,7 @@ typedef struct gpupool_cal_status {
     uint32_t largestBlockCachedRemoteSharedHeap;
 } gpupool_cal_status;
 
-/* The number of ordinals. It first asks, in parallel, the servers that have not answered yet. */
+/* The number of ordinals. It first asks all servers at once, and appends any device that is new. */
 GPUPOOL_FALLIBLE gpupool_device_count(gpupool_client *client, size_t *out);
 
 /* The ordinal for a UUID or, if the client has one server, for that server's index. */
