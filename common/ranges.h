@@ -39,7 +39,8 @@ void ranges_give(struct ranges *set, struct span *span);
 struct span *ranges_take(struct ranges *set, struct span *hole, uint64_t start, uint64_t size);
 
 /* The smallest member that holds `size` bytes at a multiple of `alignment`, the lowest among
- * equals. NULL if there is none. */
+ * equals. NULL if there is none. Behind many that are misaligned, it may miss one that only just
+ * fits. */
 struct span *ranges_best_fit(struct ranges *set, uint64_t size, uint64_t alignment);
 
 /* The member that contains the address, or NULL. */

@@ -14,6 +14,7 @@
 enum { EXIT_USAGE = 2, TICK_MS = 100, TICKS_PER_SWEEP = 10 };
 #define STALL_LIMIT (30 * SECOND)
 #define STOP_GRACE SECOND
+#define STOP_LIMIT_SECONDS 8
 
 struct daemon {
     struct options options;
@@ -164,8 +165,19 @@ static gpupool_error *run_until_stopped(struct daemon *daemon)
     return NULL;
 }
 
+static void on_stop_overdue(int number)
+{
+    static const char text[] = "the driver does not answer; exiting without it\n";
+    (void)number;
+    (void)!write(STDERR_FILENO, text, sizeof text - 1);
+    _exit(EXIT_SUCCESS);
+}
+
 static void stop(struct daemon *daemon)
 {
+    /* Any driver call can hang, and the process's end frees the memory as well. */
+    (void)signal(SIGALRM, on_stop_overdue);
+    alarm(STOP_LIMIT_SECONDS);
     service_begin_stop(&daemon->service);
     if (daemon->server && !rpc_server_stop(daemon->server, STOP_GRACE)) {
         log_warning("a call is stuck on a stopped client or on the driver; exiting without it");
@@ -176,6 +188,7 @@ static void stop(struct daemon *daemon)
     service_destroy(&daemon->service);
     rpc_server_free(daemon->server);
     listeners_close(&daemon->listeners);
+    alarm(0);
 }
 
 static void prepare_process(void)

@@ -70,6 +70,7 @@ struct backend {
     const struct backend_ops *ops;
     struct properties properties;
     uint64_t granule_bytes;
+    uint64_t slack_bytes; /* How much of what it calls free it may refuse. */
     bool has_heap[HEAP_COUNT];
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
 };

@@ -185,6 +185,7 @@ static struct gpu *gpu_new(void)
         .ops = &gpu_ops,
         .properties = {.kind = DEVICE_KIND_CUDA, .name = "CUDA device"},
         .granule_bytes = 2 * MIB,
+        .slack_bytes = 16 * MIB,
     };
     uv_mutex_init(&gpu->lanes_lock);
     nvml_open();

@@ -13,7 +13,8 @@ static uint64_t block_bytes(const struct allocation *allocation)
 gpupool_error *batch_init(struct batch *batch, uint64_t lease_id,
                           const struct allocation_spec *specs, size_t count)
 {
-    *batch = (struct batch){.lease_id = lease_id, .items = calloc(count, sizeof(void *))};
+    *batch = (struct batch){
+        .lease_id = lease_id, .planned_start = NOWHERE, .items = calloc(count, sizeof(void *))};
     if (!batch->items)
         return error_no_memory();
     for (; batch->count < count; batch->count++) {
@@ -47,8 +48,12 @@ void batch_destroy(struct batch *batch)
 static gpupool_error *place_next(struct books *books, struct batch *batch, bool any_arena)
 {
     struct allocation *item = batch->items[batch->placed];
-    TRY(pool_take(&heap_of(books, item)->pool, block_bytes(item), item->spec.alignment, any_arena,
-                  &item->block));
+    struct pool *pool = &heap_of(books, item)->pool;
+    if (batch->planned_start != NOWHERE)
+        TRY(pool_take_at(pool, batch->planned_start, block_bytes(item), &item->block));
+    batch->planned_start = NOWHERE;
+    if (!item->block)
+        TRY(pool_take(pool, block_bytes(item), item->spec.alignment, any_arena, &item->block));
     batch->placed += item->block != NULL;
     return NULL;
 }
@@ -65,28 +70,38 @@ gpupool_error *batch_place(struct books *books, struct batch *batch)
     return NULL;
 }
 
+static gpupool_error *lacks_memory(struct batch *batch, enum heap_kind heap)
+{
+    batch->short_heap = heap;
+    return error_new(STATUS_OUT_OF_MEMORY, "out of memory");
+}
+
 gpupool_error *batch_plan(struct books *books, struct batch *batch, struct plan *out)
 {
-    struct allocation *item = batch->items[batch->placed];
-    struct heap *heap = heap_of(books, item);
-    enum heap_kind kind = batch->short_heap = item->spec.heap;
-    uint64_t room = books_room(books, kind);
     *out = (struct plan){0};
-    /* A batch that cannot fit as a whole should not stir the pool first. */
-    uint64_t most =
-        max_u64(books_available(books, kind), heap->pool.reserved_bytes - heap->usage.active_bytes);
-    if (batch->heap_bytes[kind] <= most) {
-        TRY(plan_block(&heap->pool, block_bytes(item), item->spec.alignment, room, out));
-        item->was_miss |= out->count > 0;
-        if (out->count == 0)
-            TRY(place_next(books, batch, true));
-        /* The device heap's cache may be all that stands in managed memory's way. */
-        if (out->count == 0 && !item->block && kind == HEAP_MANAGED &&
-            room < books->config.heap_bytes[kind] - heap->pool.reserved_bytes)
-            TRY(plan_trim(&books->heaps[HEAP_DEVICE].pool, UINT64_MAX,
-                          block_bytes(item) / heap->pool.granule_bytes + 1, out));
+    /* A batch that cannot fit as a whole should not stir the pools first. */
+    for (enum heap_kind kind = 0; kind < HEAP_COUNT; kind++) {
+        uint64_t cached =
+            books->heaps[kind].pool.reserved_bytes - books->heaps[kind].usage.active_bytes;
+        if (batch->heap_bytes[kind] > max_u64(books_available(books, kind), cached))
+            return lacks_memory(batch, kind);
     }
-    return out->count || item->block ? NULL : error_new(STATUS_OUT_OF_MEMORY, "out of memory");
+
+    struct allocation *item = batch->items[batch->placed];
+    struct pool *pool = &heap_of(books, item)->pool;
+    enum heap_kind kind = batch->short_heap = item->spec.heap;
+    uint64_t room = batch->keeps_to_cache ? 0 : books_room(books, kind);
+    TRY(plan_block(pool, block_bytes(item), item->spec.alignment, room, out,
+                   &batch->planned_start));
+    item->was_miss |= out->count > 0;
+    if (out->count == 0)
+        TRY(place_next(books, batch, true));
+    /* The device heap's cache may be all that stands in managed memory's way. */
+    if (out->count == 0 && !item->block && kind == HEAP_MANAGED && !batch->keeps_to_cache &&
+        room < books->config.heap_bytes[kind] - pool->reserved_bytes)
+        TRY(plan_trim(&books->heaps[HEAP_DEVICE].pool, UINT64_MAX,
+                      block_bytes(item) / pool->granule_bytes + 1, out));
+    return out->count || item->block ? NULL : lacks_memory(batch, kind);
 }
 
 /* Adds an allocation to its lease's figures or takes it out, and keeps the ranking in order. */
@@ -145,6 +160,7 @@ gpupool_error *batch_commit(struct books *books, struct batch *batch, uint64_t *
 
 void batch_abort(struct books *books, struct batch *batch)
 {
+    batch->planned_start = NOWHERE;
     while (batch->placed) {
         struct allocation *item = batch->items[--batch->placed];
         pool_give(&heap_of(books, item)->pool, item->block, books->now);
@@ -166,10 +182,11 @@ gpupool_error *batch_refuse(struct books *books, const struct batch *batch)
         books, batch, kind,
         error_new(
             STATUS_OUT_OF_MEMORY,
-            "cannot allocate %s%s on the %s heap of device %u: %s of %s is available, and the "
+            "cannot allocate %s%s on the %s heap of device %u: %s%s of %s is available, and the "
             "largest block is %s%s%s",
             format_size(batch->heap_bytes[kind]).text, blocks, heap_name(kind),
-            books->config.device_index, format_size(counters.heaps[kind].available_bytes).text,
+            books->config.device_index, batch->keeps_to_cache ? "the driver refused, though " : "",
+            format_size(counters.heaps[kind].available_bytes).text,
             format_size(counters.heaps[kind].total_bytes).text,
             format_size(counters.heaps[kind].largest_block_bytes).text, *holders ? "; " : "",
             holders));

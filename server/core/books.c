@@ -80,7 +80,8 @@ static uint64_t driver_free(const struct books *books)
 static uint64_t room_after(const struct books *books, enum heap_kind heap, uint64_t returned_bytes)
 {
     uint64_t on_device =
-        subtract_floor(driver_free(books) + returned_bytes, books->config.headroom_bytes);
+        subtract_floor(driver_free(books) + returned_bytes,
+                       max_u64(books->config.headroom_bytes, books->config.slack_bytes));
     uint64_t in_budget =
         subtract_floor(books->config.heap_bytes[heap], books->heaps[heap].pool.reserved_bytes);
     return heap == HEAP_DEVICE || heap == HEAP_MANAGED ? min_u64(on_device, in_budget) : in_budget;

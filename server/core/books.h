@@ -100,6 +100,7 @@ struct books_config {
     uint32_t device_index, device_count;
     uint64_t (*random)(void);
     struct account *account;
+    uint64_t slack_bytes; /* The last of what the driver calls free, which no plan counts on. */
 };
 
 struct books {
@@ -214,6 +215,8 @@ struct batch {
     size_t count, placed;
     uint64_t heap_bytes[HEAP_COUNT];
     enum heap_kind short_heap; /* Where it last lacked memory. */
+    uint64_t planned_start;    /* Where the last plan made room for the next item, or NOWHERE. */
+    bool keeps_to_cache;       /* The driver has refused, so plans must not make the pools grow. */
 };
 
 /* These two need no lock. A batch that is freed must be committed or hold no blocks. */

@@ -182,7 +182,7 @@ static gpupool_error *back_block(struct planner *planner, struct interval block,
 }
 
 static gpupool_error *plan_at(struct pool *pool, struct interval block, uint64_t room_bytes,
-                              struct plan *plan)
+                              struct plan *plan, uint64_t *out_start)
 {
     uint64_t peak = max_u64(pool->peak_out_bytes, pool->out_bytes + block.end - block.start);
     struct planner planner = {
@@ -200,6 +200,7 @@ static gpupool_error *plan_at(struct pool *pool, struct interval block, uint64_t
                       planner.large.count * large_extent_bytes(pool);
     if (!error && lacking <= supply)
         error = back_block(&planner, block, room_bytes < lacking + large_extent_bytes(pool));
+    *out_start = !error && lacking <= supply ? block.start : NOWHERE;
     if (error || plan->count == 0)
         plan_commit(plan, 0);
     free(planner.small.starts);
@@ -208,16 +209,17 @@ static gpupool_error *plan_at(struct pool *pool, struct interval block, uint64_t
 }
 
 gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, uint64_t room_bytes,
-                          struct plan *out)
+                          struct plan *out, uint64_t *out_start)
 {
     struct arena *arena = pool_arena_for(pool, size);
     uint64_t start = 0;
     room_bytes = round_down(room_bytes, pool->granule_bytes);
     *out = (struct plan){.pool = pool};
+    *out_start = NOWHERE;
     if (find_best_fit(arena, size, alignment, &start))
-        TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out));
-    if (out->count == 0 && find_fresh(arena, size, alignment, &start))
-        TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out));
+        TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out, out_start));
+    if (*out_start == NOWHERE && find_fresh(arena, size, alignment, &start))
+        TRY(plan_at(pool, (struct interval){start, start + size}, room_bytes, out, out_start));
     return NULL;
 }
 

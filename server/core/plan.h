@@ -25,10 +25,13 @@ struct plan {
     struct ranges held; /* Ready memory that the block will need, kept from other takers. */
 };
 
+#define NOWHERE UINT64_MAX
+
 /* Plans for a block that pool_take could not find, when the driver has `room_bytes` to give. Once
- * the plan is done, pool_take will find it. A plan with no steps means that memory is lacking. */
+ * the plan, which may be empty, is done, the block is ready at *out_start. That is NOWHERE if
+ * memory is lacking. */
 gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, uint64_t room_bytes,
-                          struct plan *out);
+                          struct plan *out, uint64_t *out_start);
 
 /* Plans to release up to `max_steps` free extents that no block has left since `idle_since`. */
 gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_steps,

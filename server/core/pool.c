@@ -43,6 +43,16 @@ void pool_destroy(struct pool *pool)
     *pool = (struct pool){0};
 }
 
+static gpupool_error *take_from(struct pool *pool, struct span *hole, uint64_t start, uint64_t size,
+                                struct span **out)
+{
+    if (!(*out = ranges_take(&pool_arena_at(pool, start)->ready, hole, start, size)))
+        return error_no_memory();
+    pool->out_bytes += size;
+    pool->peak_out_bytes = max_u64(pool->peak_out_bytes, pool->out_bytes);
+    return NULL;
+}
+
 gpupool_error *pool_take(struct pool *pool, uint64_t size, uint64_t alignment, bool any_arena,
                          struct span **out)
 {
@@ -50,16 +60,14 @@ gpupool_error *pool_take(struct pool *pool, uint64_t size, uint64_t alignment, b
     for (size_t i = 0; i < ARENA_COUNT && any_arena && !hole; i++)
         hole = ranges_best_fit(&pool->arenas[i].ready, size, alignment);
     *out = NULL;
-    if (!hole)
-        return NULL;
+    return hole ? take_from(pool, hole, round_up(hole->start, alignment), size, out) : NULL;
+}
 
-    struct arena *arena = pool_arena_at(pool, hole->start);
-    *out = ranges_take(&arena->ready, hole, round_up(hole->start, alignment), size);
-    if (!*out)
-        return error_no_memory();
-    pool->out_bytes += size;
-    pool->peak_out_bytes = max_u64(pool->peak_out_bytes, pool->out_bytes);
-    return NULL;
+gpupool_error *pool_take_at(struct pool *pool, uint64_t start, uint64_t size, struct span **out)
+{
+    struct span *hole = ranges_find(&pool_arena_at(pool, start)->ready, start);
+    *out = NULL;
+    return hole && size <= span_end(hole) - start ? take_from(pool, hole, start, size, out) : NULL;
 }
 
 void pool_give(struct pool *pool, struct span *block, uint64_t now)

@@ -48,10 +48,13 @@ uint64_t pool_address_bytes(uint64_t budget_bytes, uint64_t granule_bytes);
 gpupool_error *pool_init(struct pool *pool, uint64_t budget_bytes, uint64_t granule_bytes);
 void pool_destroy(struct pool *pool);
 
-/* Takes a block from ready memory. *out is NULL if there is none, and a plan is needed. Only when
+/* Takes a block from ready memory. *out is NULL if it finds none, and a plan is needed. Only when
  * no plan is possible should the caller ask for `any_arena`. */
 gpupool_error *pool_take(struct pool *pool, uint64_t size, uint64_t alignment, bool any_arena,
                          struct span **out);
+
+/* Takes a block at an address. *out is NULL unless all of it is ready. */
+gpupool_error *pool_take_at(struct pool *pool, uint64_t start, uint64_t size, struct span **out);
 
 /* Takes back a block whose memory is all zero. */
 void pool_give(struct pool *pool, struct span *block, uint64_t now);

@@ -6,8 +6,10 @@ static bool is_placed(const struct batch *batch)
     return batch->placed == batch->count;
 }
 
-static gpupool_error *place_all(struct device *device, struct batch *batch)
+static gpupool_error *place_all(struct device *device, struct batch *batch,
+                                bool *out_driver_refused)
 {
+    *out_driver_refused = false;
     for (bool has_sampled = false;;) {
         TRY(batch_place(&device->books, batch));
         if (is_placed(batch))
@@ -20,8 +22,9 @@ static gpupool_error *place_all(struct device *device, struct batch *batch)
         }
         struct plan plan;
         TRY(batch_plan(&device->books, batch, &plan));
-        if (plan.count)
-            TRY(device_run_plan(device, &plan));
+        gpupool_error *error = plan.count ? device_run_plan(device, &plan) : NULL;
+        *out_driver_refused = error_is(error, STATUS_OUT_OF_MEMORY);
+        TRY(error);
     }
 }
 
@@ -31,14 +34,19 @@ static gpupool_error *run_miss(struct job *job)
     struct device *device = allocate->device;
     struct batch *batch = &allocate->batch;
 
-    device_settle(device);
-    gpupool_error *error = place_all(device, batch);
-    if (error_is(error, STATUS_OUT_OF_MEMORY)) {
-        /* Another process may have taken memory since the sample, or a client freed some. */
+    gpupool_error *error = NULL;
+    /* By the second try, another process's memory has been sampled and late frees have come back.
+     * If the driver still refuses what it calls free, only the cache is left. */
+    for (int tries = 1;; tries++) {
+        bool driver_refused;
+        device_settle(device);
+        error = place_all(device, batch, &driver_refused);
+        if (!error_is(error, STATUS_OUT_OF_MEMORY) || batch->keeps_to_cache ||
+            (tries > 1 && !driver_refused))
+            break;
         error_free(error);
         batch_abort(&device->books, batch);
-        device_settle(device);
-        error = place_all(device, batch);
+        batch->keeps_to_cache = tries > 1;
     }
     if (!error)
         error = batch_commit(&device->books, batch, allocate->ids);

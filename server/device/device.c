@@ -183,6 +183,7 @@ gpupool_error *device_open(struct backend *backend, const struct device_config *
         .device_count = config->count,
         .random = random_u64,
         .account = config->account,
+        .slack_bytes = backend->slack_bytes,
     };
     for (size_t i = 0; i < HEAP_COUNT; i++)
         books_config.heap_bytes[i] = backend->has_heap[i] ? config->heap_bytes[i] : 0;

@@ -15,7 +15,7 @@ typedef Grpc__Reflection__V1__ServerReflectionResponse Response;
 #define ASKS_FOR(name) GRPC__REFLECTION__V1__SERVER_REFLECTION_REQUEST__MESSAGE_REQUEST_##name
 #define ANSWERS(name) GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__MESSAGE_RESPONSE_##name
 
-enum { MAX_FILES = 32, MAX_SERVICES = 16, CODE_NOT_FOUND = 5 };
+enum { MAX_FILES = 32, MAX_SERVICES = 16, MAX_REQUEST_BYTES = 4096, CODE_NOT_FOUND = 5 };
 
 EMBED_FILE(descriptor_set, DESCRIPTOR_SET_PATH);
 
@@ -197,7 +197,11 @@ static void on_request(void *call, struct rpc_buffer message)
         error = rpc_buffer_unpack(
             &message, &grpc__reflection__v1__server_reflection_request__descriptor, &request);
     rpc_buffer_clear(&message);
-    if (request)
+    /* The reply echoes it. */
+    if (request && protobuf_c_message_get_packed_size(&request->base) > MAX_REQUEST_BYTES)
+        error = error_new(STATUS_INVALID_ARGUMENT, "a reflection request is at most %d bytes",
+                          MAX_REQUEST_BYTES);
+    if (request && !error)
         rpc_call_send(call, answer(request), on_answered, call);
     else
         rpc_call_reply(call, error, NULL);

@@ -125,9 +125,31 @@ def test_a_plan_that_fails_half_way_leaks_nothing(fake, call):
 def test_the_drivers_own_out_of_memory_is_retried_once(fake):
     api = fake("t4", FAKE_CUDA_FAULTS="cuMemCreate:2:2,cuMemCreate:5+:2").api
     api.allocate(api.lease(), 32 * MIB)
-    with out_of_memory():
+    with out_of_memory("the driver refused"):
         api.allocate(api.lease(), 32 * MIB)
     assert api.stats().num_oom == 1
+
+
+def test_the_cache_serves_when_the_driver_refuses(fake, folder):
+    api = fake("t4", FAKE_CUDA_FAULTS=f"cuMemCreate:@{folder}/full:2").api
+    lease = api.lease()
+    for block in [api.allocate(lease, 8 * MIB) for _ in range(32)][::2]:
+        api.free(block)
+    (folder / "full").touch()
+    api.allocate(lease, 16 * MIB)
+
+
+def test_the_largest_block_fits_with_no_headroom(fake):
+    api = fake("t4:1GiB", "--headroom=0").api
+    api.allocate(api.lease(), api.stats().largest_block_bytes)
+
+
+def test_a_stuck_driver_does_not_hold_up_the_shutdown(fake, folder):
+    daemon = fake("t4", FAKE_CUDA_FAULTS=f"cuMemGetInfo_v2:@{folder}/gate:hold")
+    (folder / "gate").touch()
+    wait_until((folder / "gate.held").exists)
+    daemon.stop()
+    assert "exiting without it" in daemon.log
 
 
 def test_memory_whose_clear_failed_is_never_reused(fake, folder):

@@ -59,7 +59,7 @@ def test_a_batch_over_several_heaps_is_all_or_none(fake):
     specs = [{"size_bytes": MIB}, {"size_bytes": 2 * GIB, "heap": PINNED}]
     with out_of_memory("2GiB for 2 blocks on the pinned heap"):
         api.Allocate(lease_id=api.lease(), specs=specs)
-    assert [(h.num_allocs, h.num_oom) for h in api.stats().heaps[:2]] == [(0, 0), (0, 1)]
+    assert [(h.reserved_bytes, h.num_oom) for h in api.stats().heaps[:2]] == [(0, 0), (0, 1)]
 
 
 def test_an_array_must_have_whole_elements(host):

@@ -91,6 +91,17 @@ def test_the_last_bytes_of_a_full_device_can_be_had(start):
         api.allocate(lease, 1)
 
 
+@pytest.mark.parametrize(("size", "alignment"), [(256, 2 * MIB), (2048, 4096)])
+def test_an_aligned_block_is_found_among_many_misaligned_holes(host, size, alignment):
+    api = host.api
+    lease = api.lease()
+    blocks = api.Allocate(lease_id=lease, specs=[{"size_bytes": 2048}] * 1024).allocations
+    api.Free(lease_id=lease, allocation_ids=[block.id for block in blocks[1:-1:2]])
+    aligned = api.allocate(lease, size, alignment=alignment)
+    layout = [block for page in api.pages("GetPoolLayout") for block in page.blocks]
+    assert [b.offset % alignment for b in layout if b.allocation_id == aligned.id] == [0]
+
+
 def test_idle_cache_goes_back_to_the_driver(start):
     api = start(GIB, "--idle-trim", "500ms").api
     lease = api.lease()

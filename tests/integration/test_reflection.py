@@ -6,7 +6,7 @@ import grpc
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool
 
-from support.wire import METHODS, message, path_of
+from support.wire import METHODS, message, path_of, refused
 
 
 @pytest.fixture(params=["v1", "v1alpha"])
@@ -61,3 +61,8 @@ def test_what_is_missing_does_not_end_the_stream(ask):
     )
     assert [miss.error_response.error_code for miss in misses] == [5] * 4
     assert hit.file_descriptor_response.file_descriptor_proto
+
+
+def test_a_request_too_long_to_echo_is_refused(ask):
+    with refused("INVALID_ARGUMENT", "reflection request"):
+        ask({"host": "x" * 3_000_000, "list_services": ""})

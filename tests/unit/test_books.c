@@ -11,7 +11,7 @@ static uint64_t failure_odds; /* One step in this many fails; 0 for none. */
 static void open_books(uint64_t total_bytes, uint64_t headroom_bytes)
 {
     struct books_config config = {{total_bytes}, headroom_bytes, 2 * MIB, 1, 3,
-                                  next_random,   &account};
+                                  next_random,   &account,       0};
     assert_ok(books_init(&books, &config));
     books_set_driver_free(&books, driver_free_bytes = total_bytes);
     failure_odds = 0;
