@@ -429,13 +429,11 @@ gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *c
         return error_no_memory();
     struct rpc_channel *channel = stream->channel;
     uint64_t deadline = stream->deadline;
-    struct connection *connection = stream->connection;
     bool is_reused = stream->is_reused;
-    connection->references++;
-    gpupool_error *error = rpc_stream_close(stream, call->reply_type, out);
+    await(stream, BATCH_STATUS);
     if (call->may_have_arrived)
-        *call->may_have_arrived = !error || !never_connected(connection);
-    connection_unref(connection);
+        *call->may_have_arrived = !never_connected(stream->connection);
+    gpupool_error *error = rpc_stream_close(stream, call->reply_type, out);
     if (!is_reused || !error_is(error, STATUS_UNAVAILABLE) || monotonic_ns() >= deadline ||
         !(stream = begin(channel, call, deadline)))
         return error;
