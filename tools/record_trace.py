@@ -61,7 +61,7 @@ def to_trace(events: list[tuple[int, int]]) -> str:
         live_bytes += size
         peak = max(peak, live_bytes)
     header = [
-        f"# One training step (set-up, forward, backward, AdamW) of a Transformer",
+        "# One training step (set-up, forward, backward, AdamW) of a Transformer",
         f"# with {LAYERS} layers of width {WIDTH}, on {BATCH} sequences of {CONTEXT} tokens.",
         f"# Recorded by tools/record_trace.py with PyTorch {torch.__version__} on the CPU.",
         f"# {len(lines)} events; peak live bytes: {peak}",
