@@ -85,9 +85,8 @@ need_prometheus() {
     PATH=$PATH:$DEPS/prometheus/usr/bin
     command -v prometheus >/dev/null && command -v promtool >/dev/null && return
     command -v apt-get >/dev/null || return 0
-    say "Unpacking Debian's prometheus and promtool into .deps/prometheus"
+    say "Unpacking Debian's prometheus, which has promtool, into .deps/prometheus"
     as_root apt-get update -qq >&2
     mkdir -p "$DEPS/prometheus"
-    (cd "$DEPS/prometheus" && apt-get download -qq prometheus promtool &&
-        for package in *.deb; do dpkg-deb -x "$package" . && rm "$package"; done)
+    (cd "$DEPS/prometheus" && apt-get download -qq prometheus && dpkg-deb -x ./*.deb . && rm ./*.deb)
 }
