@@ -1,8 +1,5 @@
 #include "common/cuda/driver.h"
 
-#include <dlfcn.h>
-#include <string.h>
-
 #include "common/base.h"
 
 #define OLDEST_VERSION 12000
@@ -67,23 +64,20 @@ gpupool_error *cuda_error(CUresult result, const char *call)
                      code.text);
 }
 
-static gpupool_error *find_symbol(void *library, const char *name, void *slot)
+static gpupool_error *require_symbol(void *library, const char *name, void *slot)
 {
-    void *symbol = dlsym(library, name);
-    if (!symbol)
+    if (!library_find(library, name, slot))
         return error_new(STATUS_DEVICE_FAILED,
                          "the CUDA driver lacks %s; gpupool needs CUDA 12.0 or newer", name);
-    memcpy(slot, &symbol, sizeof symbol);
     return NULL;
 }
 
 gpupool_error *cuda_load(void)
 {
-    /* Never closed: the driver's threads outlive its last context. */
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    void *library = library_open("libcuda.so.1");
     if (!library)
         return error_new(STATUS_NOT_FOUND, "no CUDA driver: %s", dlerror());
-#define FIND(name) TRY(find_symbol(library, #name, &cuda.name));
+#define FIND(name) TRY(require_symbol(library, #name, &cuda.name));
     CUDA_SYMBOLS(FIND)
 
     int version = 0;

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "common/cuda/symbols.h"
 #include "common/error.h"
 
 /* Exact exported names. A plain name whose _v2 is listed here resolves too, to an older ABI. */
@@ -41,9 +42,8 @@
     X(cuStreamDestroy_v2) \
     X(cuStreamSynchronize)
 
-#define DRIVER_SLOT(name) __typeof__(name) *(name);
 struct cuda_driver {
-    CUDA_SYMBOLS(DRIVER_SLOT)
+    CUDA_SYMBOLS(SYMBOL_SLOT)
 };
 
 /* Filled by cuda_load. */

@@ -1,8 +1,8 @@
 #include "common/cuda/nvml.h"
 
-#include <dlfcn.h>
 #include <nvml.h>
-#include <string.h>
+
+#include "common/cuda/symbols.h"
 
 #define NVML_SYMBOLS(X) \
     X(nvmlInit_v2) \
@@ -12,27 +12,19 @@
     X(nvmlDeviceGetBAR1MemoryInfo) \
     X(nvmlDeviceGetMemoryInfo_v2)
 
-#define NVML_SLOT(name) __typeof__(name) *(name);
 static struct {
-    NVML_SYMBOLS(NVML_SLOT)
+    NVML_SYMBOLS(SYMBOL_SLOT)
 } nvml;
 
 static unsigned open_count;
 static bool is_working;
 
-static bool find_symbol(void *library, const char *name, void *slot)
-{
-    void *symbol = dlsym(library, name);
-    memcpy(slot, &symbol, sizeof symbol);
-    return symbol != NULL;
-}
-
 void nvml_open(void)
 {
     if (open_count++)
         return;
-    void *library = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-#define FIND(name) &&find_symbol(library, #name, &nvml.name)
+    void *library = library_open("libnvidia-ml.so.1");
+#define FIND(name) &&library_find(library, #name, &nvml.name)
     is_working = library NVML_SYMBOLS(FIND) && nvml.nvmlInit_v2() == NVML_SUCCESS;
 }
 
