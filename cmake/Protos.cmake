@@ -4,7 +4,7 @@ set(generated_dir ${PROJECT_BINARY_DIR}/generated)
 set(descriptor_set ${generated_dir}/gpupool.binpb)
 
 set(proto_names
-  google/protobuf/any google/protobuf/duration google/protobuf/timestamp
+  google/protobuf/any google/protobuf/duration google/protobuf/timestamp google/protobuf/wrappers
   google/rpc/status google/rpc/error_details grpc/health/v1/health
   grpc/reflection/v1/reflection grpc/reflection/v1alpha/reflection)
 foreach(proto IN LISTS own_protos)

@@ -1,5 +1,6 @@
 #include "common/address.h"
 
+#include <arpa/inet.h>
 #include <ctype.h>
 #include <libgen.h>
 #include <netdb.h>
@@ -90,6 +91,17 @@ gpupool_error *address_parse(const char *text, struct address *out)
     if (*at == '/' || *at == '.')
         return set_unix(out, at);
     return parse_tcp(text, at, out);
+}
+
+bool address_is_local(const struct address *address)
+{
+    struct in_addr v4;
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, address->host, &v4) == 1)
+        return ntohl(v4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+    if (inet_pton(AF_INET6, address->host, &v6) == 1)
+        return IN6_IS_ADDR_LOOPBACK(&v6);
+    return address_is_unix(address) || strcmp(address->host, "localhost") == 0;
 }
 
 gpupool_error *address_resolve(const struct address *address, struct addrinfo **out)

@@ -23,6 +23,9 @@ static inline bool address_is_unix(const struct address *address)
     return address->path[0] != '\0';
 }
 
+/* Whether it is a unix socket, localhost or a literal loopback address. It looks nothing up. */
+bool address_is_local(const struct address *address);
+
 /* A TCP address's socket addresses, for freeaddrinfo. */
 struct addrinfo;
 gpupool_error *address_resolve(const struct address *address, struct addrinfo **out);

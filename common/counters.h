@@ -47,7 +47,9 @@ enum counter_kind {
     X(largest_block_bytes, BYTES, "What is sure to fit in one block") \
     X(extents_created, TOTAL, "Extents asked of the driver") \
     X(pool_hits, TOTAL, "Allocations that needed no driver call") \
-    X(pool_misses, TOTAL, "Allocations that needed the driver")
+    X(pool_misses, TOTAL, "Allocations that needed the driver") \
+    X(orphaned_bytes, BYTES, "Live allocations that only a mapping holds") \
+    X(largest_mappable_bytes, BYTES, "What is sure to fit in one mappable block")
 
 #define ACTIVITY_COUNTERS(X) \
     WRAPPED_COUNTERS(X) \
@@ -58,7 +60,10 @@ enum counter_kind {
     X(bar1_free_bytes, BYTES, "What is free of the GPU's BAR1 window") \
     X(live_leases, ITEMS, "Leases now") \
     X(leases_granted, TOTAL, "Leases granted") \
-    X(leases_expired, TOTAL, "Leases that were not renewed in time")
+    X(leases_expired, TOTAL, "Leases that were not renewed in time") \
+    X(promised_bytes, BYTES, "What reservations have not drawn yet") \
+    X(reservable_bytes, BYTES, "What one more reservation could take") \
+    X(num_quota_refusals, TOTAL, "Requests refused at a quota or a lease's limit")
 
 #define CLIKA_COUNTERS(X) DRIVER_COUNTERS(X) USAGE_COUNTERS(X) WRAPPED_COUNTERS(X)
 #define DEVICE_COUNTERS(X) DRIVER_COUNTERS(X) POOL_COUNTERS(X) ACTIVITY_COUNTERS(X)

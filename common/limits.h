@@ -13,6 +13,10 @@
 #define MAX_STREAMS 1024
 #define MAX_LEASES 100000
 #define MAX_ALLOCATIONS 2000000
+#define MAX_NAME_BYTES 512
+#define MAX_METADATA_BYTES (2 * MIB)
+#define MAX_TENANTS 256
+#define MAX_TENANT_NAME_BYTES 64
 #define MAX_ID (UINT64_C(1) << 53)
 
 /* The payload of one message of a copy: fast, and within every stock client's limit. */

@@ -60,6 +60,7 @@ PB_MESSAGE(Lease, lease)
 PB_MESSAGE(Allocation, allocation)
 PB_MESSAGE(AllocationSpec, allocation_spec)
 PB_MESSAGE(Range, range)
+PB_MESSAGE(TenantStats, tenant_stats)
 
 /* Every map of labels has entries of this shape, on the wire and in C. */
 typedef Gpupool__V1__Lease__LabelsEntry PbLabel;

@@ -21,3 +21,8 @@ void log_line(enum log_level level, const char *format, ...)
     (void)fputc('\n', stderr);
     funlockfile(stderr);
 }
+
+void log_event(const char *event, const struct log_field *fields, size_t count)
+{
+    (void)event, (void)fields, (void)count;
+}

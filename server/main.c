@@ -80,7 +80,6 @@ static gpupool_error *open_devices(struct daemon *daemon)
                                   ? 0
                                   : daemon->options.headroom_bytes,
             .idle_trim = daemon->options.idle_trim,
-            .account = &service->account,
         };
         memcpy(config.heap_bytes, daemon->options.heap_bytes, sizeof config.heap_bytes);
         if (error)
@@ -98,6 +97,10 @@ static gpupool_error *start(struct daemon *daemon)
     TRY(rpc_server_new(&config, &daemon->server));
     TRY(listeners_open(&daemon->listeners, &daemon->options, daemon->server));
     TRY(open_devices(daemon));
+    for (size_t i = 0; i < daemon->listeners.count; i++)
+        if (address_is_unix(&daemon->listeners.items[i].address))
+            TRY(service_listen_beside(&daemon->service, &daemon->listeners.items[i].address,
+                                      daemon->options.socket_group));
     if (daemon->options.metrics.text[0]) {
         TRY(http_start(&daemon->service, &daemon->options.metrics, &daemon->http));
         log_info("serving metrics at http://%s/metrics", daemon->options.metrics.text);
@@ -227,7 +230,7 @@ int main(int argc, char **argv)
     }
 
     prepare_process();
-    service_init(&daemon.service);
+    service_init(&daemon.service, NULL);
     error = start(&daemon);
     if (!error)
         error = run_until_stopped(&daemon);

@@ -56,6 +56,7 @@ struct gpupool_client {
 
 struct gpupool_lease {
     struct server *server;
+    size_t device; /* The ordinal. */
     uint64_t id, instance_id, ttl;
     uint64_t renewed_at, renew_at;
     gpupool_error *loss;

@@ -24,6 +24,7 @@ void decode_stats(const PbMemoryStats *from, gpupool_memory_stats *to)
     *to = (gpupool_memory_stats){.struct_size = sizeof *to,
                                  .sampled_at_ns = (int64_t)PB_NANOSECONDS(from->sampled_at)};
     DEVICE_COUNTERS(COUNTER_COPY)
+    to->allowance_bytes = from->allowance_bytes;
 }
 
 void decode_heap_stats(const PbHeapStats *from, gpupool_heap_stats *to)
@@ -80,8 +81,12 @@ size_t view_holders(struct holders_view *view, PbHolder *const *holders, size_t 
     count = min_u64(count, VIEW_HOLDERS);
     for (size_t i = 0; i < count; i++) {
         view->infos[i] = (gpupool_holder_info){
-            sizeof *view->infos, holders[i]->lease_id, holders[i]->active_bytes, view->labels[i],
-            decode_labels(holders[i]->labels, holders[i]->n_labels, view->labels[i])};
+            sizeof *view->infos,
+            holders[i]->lease_id,
+            holders[i]->active_bytes,
+            view->labels[i],
+            decode_labels(holders[i]->labels, holders[i]->n_labels, view->labels[i]),
+            holders[i]->tenant};
         view->list[i] = &view->infos[i];
     }
     return count;
@@ -104,6 +109,20 @@ void view_device(struct device_view *view, const struct server *server, const Pb
     decode_stats(device->stats, &view->stats);
     decode_extended(device->extended, &view->extended);
     decode_cal(device->cal, &view->cal);
+    view->info.tenants = view->tenant_list;
+    view->info.tenant_count = min_u64(device->stats->n_tenants, MAX_TENANTS);
+    for (size_t i = 0; i < view->info.tenant_count; i++) {
+        const PbTenantStats *tenant = device->stats->tenants[i];
+        view->tenants[i] = (gpupool_tenant_info){
+            .struct_size = sizeof *view->tenants,
+            .tenant = tenant->tenant,
+            .used_bytes = tenant->used_bytes,
+            .quota_bytes = tenant->quota_bytes ? tenant->quota_bytes->value : GPUPOOL_UNLIMITED,
+            .live_leases = tenant->live_leases,
+            .num_quota_refusals = tenant->num_quota_refusals,
+        };
+        view->tenant_list[i] = &view->tenants[i];
+    }
     for (size_t i = 0; i < view->info.heap_count; i++) {
         decode_heap_stats(device->stats->heaps[i], &view->heaps[i]);
         view->heap_list[i] = &view->heaps[i];

@@ -42,6 +42,8 @@ struct device_view {
     gpupool_heap_stats heaps[VIEW_HEAPS];
     struct holders_view holders;
     const gpupool_heap_stats *heap_list[VIEW_HEAPS];
+    gpupool_tenant_info tenants[MAX_TENANTS];
+    const gpupool_tenant_info *tenant_list[MAX_TENANTS];
 };
 
 /* All but the ordinal. */

@@ -9,6 +9,7 @@
 #include "server/device/clock.h"
 #include "server/log.h"
 
+static struct account account;
 enum { MAX_WAITING_JOBS = 1024 };
 #define UPKEEP_INTERVAL (250 * MILLISECOND)
 
@@ -182,7 +183,7 @@ gpupool_error *device_open(struct backend *backend, const struct device_config *
         .device_index = config->index,
         .device_count = config->count,
         .random = random_u64,
-        .account = config->account,
+        .account = &account,
         .slack_bytes = backend->slack_bytes,
     };
     for (size_t i = 0; i < HEAP_COUNT; i++)

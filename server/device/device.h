@@ -10,7 +10,6 @@ struct device_config {
                                         them. */
     uint64_t headroom_bytes;
     uint64_t idle_trim;
-    struct account *account;
 };
 
 /* Work for the device's own thread, which is the only one that makes plans. */

@@ -21,7 +21,7 @@ struct health service_health(struct service *service)
         device_unlock(device);
     }
     health.is_stopping = service->is_stopping;
-    health.is_ready &= !health.is_stopping;
+    health.is_ready &= !service->is_draining;
     return health;
 }
 

@@ -49,9 +49,31 @@ static const struct rpc_method methods[] = {
 
 _Static_assert(COUNT_OF(methods) <= MAX_METHODS, "raise MAX_METHODS");
 
-void service_init(struct service *service)
+gpupool_error *service_listen_beside(struct service *service, const struct address *address,
+                                     gid_t group)
 {
-    *service = (struct service){.instance_id = random_u64() % (MAX_ID - 1) + 1};
+    (void)service, (void)address, (void)group;
+    return NULL;
+}
+
+void service_begin_drain(struct service *service)
+{
+    service->is_draining = true;
+}
+
+bool service_holds_anything(struct service *service)
+{
+    bool holds = false;
+    for (size_t i = 0; i < service->device_count; i++) {
+        holds |= device_lock(service->devices[i])->activity.live_leases > 0;
+        device_unlock(service->devices[i]);
+    }
+    return holds;
+}
+
+void service_init(struct service *service, struct access *access)
+{
+    *service = (struct service){.access = access, .instance_id = random_u64() % (MAX_ID - 1) + 1};
     (void)gethostname(service->node_name, sizeof service->node_name - 1);
     uv_mutex_init(&service->requests_lock);
     uv_mutex_init(&service->watchers_lock);
@@ -69,8 +91,11 @@ void service_destroy(struct service *service)
 
 struct rpc_server_config service_rpc_config(struct service *service)
 {
-    return (struct rpc_server_config){methods, COUNT_OF(methods), service, lease_clock_now,
-                                      metrics_observe};
+    return (struct rpc_server_config){.methods = methods,
+                                      .method_count = COUNT_OF(methods),
+                                      .context = service,
+                                      .clock = lease_clock_now,
+                                      .observe = metrics_observe};
 }
 
 void service_tick(struct service *service)
@@ -84,13 +109,13 @@ void service_tick(struct service *service)
 
 void service_begin_stop(struct service *service)
 {
-    service->is_stopping = true;
+    service->is_draining = service->is_stopping = true;
     watchers_update(service);
 }
 
 gpupool_error *service_require_running(const struct service *service)
 {
-    return service->is_stopping ? error_new(STATUS_SHUTTING_DOWN, "the server is shutting down")
+    return service->is_draining ? error_new(STATUS_SHUTTING_DOWN, "the server is shutting down")
                                 : NULL;
 }
 

@@ -5,6 +5,7 @@
 #include "common/rpc/server.h"
 #include "server/core/requests.h"
 #include "server/device/device.h"
+#include "server/trust/access.h"
 
 enum { MAX_METHODS = 48, LATENCY_BUCKETS = 12 };
 
@@ -15,10 +16,10 @@ struct rpc_counters {
 struct service {
     struct device *devices[MAX_DEVICES];
     size_t device_count;
-    struct account account;
+    struct access *access;
     uint64_t instance_id;
     char node_name[256];
-    _Atomic bool is_stopping;
+    _Atomic bool is_draining, is_stopping;
 
     uv_mutex_t requests_lock;
     struct requests requests;
@@ -31,17 +32,26 @@ struct service {
 
 /* ---- service.c ---- */
 
-void service_init(struct service *service);
+void service_init(struct service *service, struct access *access);
+/* Once the devices are open: adds the map socket that goes with one of the daemon's unix sockets.
+ */
+gpupool_error *service_listen_beside(struct service *service, const struct address *address,
+                                     gid_t group);
 
 /* Closes the devices. No call may be in progress. */
 void service_destroy(struct service *service);
 
+/* The caller adds the hooks of trust/access.h. */
 struct rpc_server_config service_rpc_config(struct service *service);
 
 /* To be called several times a second. It keeps the lease clock going. */
 void service_tick(struct service *service);
 
-/* From now on it takes no new memory, is not ready, and ends its watch streams. */
+/* From now on it takes no new memory and is not ready. All else goes on working. */
+void service_begin_drain(struct service *service);
+/* Whether any lease or name is left. */
+bool service_holds_anything(struct service *service);
+/* It drains, and ends its watch streams and waits. */
 void service_begin_stop(struct service *service);
 gpupool_error *service_require_running(const struct service *service);
 

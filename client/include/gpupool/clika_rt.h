@@ -43,6 +43,13 @@ enum {
     CLIKA_RT_INVALID_POINTER = GPUPOOL_INVALID_POINTER,
     CLIKA_RT_BUFFER_TOO_SMALL = GPUPOOL_BUFFER_TOO_SMALL,
     CLIKA_RT_NO_SUCH_HEAP = GPUPOOL_NO_SUCH_HEAP,
+    CLIKA_RT_QUOTA_EXCEEDED = GPUPOOL_QUOTA_EXCEEDED,
+    CLIKA_RT_SEALED = GPUPOOL_SEALED,
+    CLIKA_RT_NOT_MAPPABLE = GPUPOOL_NOT_MAPPABLE,
+    CLIKA_RT_WRONG_STATE = GPUPOOL_WRONG_STATE,
+    CLIKA_RT_UNAUTHENTICATED = GPUPOOL_UNAUTHENTICATED,
+    CLIKA_RT_PERMISSION_DENIED = GPUPOOL_PERMISSION_DENIED,
+    CLIKA_RT_TLS_FAILED = GPUPOOL_TLS_FAILED,
 };
 
 typedef int32_t clika_rt_device_kind;
@@ -132,6 +139,9 @@ typedef struct clika_rt_api {
     clika_rt_error *(*watch_open)(clika_rt_device device, uint64_t min_interval_ms, gpupool_watch **out);
     clika_rt_error *(*watch_next)(gpupool_watch *watch, uint64_t timeout_ms, clika_rt_memory_stats *out);
     void (*watch_close)(gpupool_watch *watch);
+    clika_rt_error *(*wrap)(clika_rt_device device, int descriptor, size_t size, const gpupool_alloc_options *options, void **out);
+    clika_rt_error *(*hold)(clika_rt_device device, uint64_t allocation_id, const gpupool_hold_options *options, void **out);
+    clika_rt_error *(*get_pointer_info)(const void *pointer, gpupool_pointer_info *out);
     /* clang-format on */
 } clika_rt_api;
 

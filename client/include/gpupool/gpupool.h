@@ -41,7 +41,7 @@ enum {
     GPUPOOL_UNKNOWN = 1,             /* A newer server gave a reason that this library lacks. */
     GPUPOOL_INVALID_ARGUMENT = 2,    /* Nonsense, or past a limit of one request. */
     GPUPOOL_OUT_OF_RANGE = 3,        /* A range that leaves its allocation. */
-    GPUPOOL_NOT_FOUND = 4,           /* No such device or allocation. */
+    GPUPOOL_NOT_FOUND = 4,           /* No such device, allocation or name. */
     GPUPOOL_LEASE_LOST = 5,          /* The lease has ended, and its memory is gone. */
     GPUPOOL_OUT_OF_MEMORY = 6,       /* The device cannot hold the request now. */
     GPUPOOL_LIMIT_EXCEEDED = 7,      /* Too many leases, allocations or streams. */
@@ -58,6 +58,13 @@ enum {
     GPUPOOL_INVALID_POINTER = 18,    /* Not a live allocation of this client. */
     GPUPOOL_BUFFER_TOO_SMALL = 19,   /* The caller's buffer cannot hold the result. */
     GPUPOOL_NO_SUCH_HEAP = 20,       /* The device lacks that heap. */
+    GPUPOOL_QUOTA_EXCEEDED = 21,     /* Over the tenant's quota or the lease's limit. */
+    GPUPOOL_SEALED = 22,             /* The memory is sealed, and so read-only. */
+    GPUPOOL_NOT_MAPPABLE = 23,       /* That memory cannot be mapped, or not from here. */
+    GPUPOOL_WRONG_STATE = 24,        /* Not the name's writer, or a write is under way. */
+    GPUPOOL_UNAUTHENTICATED = 25,    /* The server does not know the caller. */
+    GPUPOOL_PERMISSION_DENIED = 26,  /* The caller's role does not allow it. */
+    GPUPOOL_TLS_FAILED = 27,         /* No secure connection could be made. */
 };
 
 typedef struct gpupool_error gpupool_error;
@@ -76,10 +83,19 @@ typedef struct gpupool_client gpupool_client;
 typedef struct gpupool_options {
     size_t struct_size;
     uint64_t timeout_ms; /* Each call's deadline. Default: GPUPOOL_TIMEOUT, else 10 s. */
+    /* Each default is the environment variable with that name, as in GPUPOOL_TOKEN_FILE. */
+    const char *token; /* The tenant's secret. */
+    const char *token_file;
+    const char *tls_ca;   /* A PEM file of whom to trust. With it, TCP connections use TLS. */
+    const char *tls_cert; /* PEM files that say who this client is. */
+    const char *tls_key;
+    const char *tls_server_name; /* What servers' certificates must name, if not their host. */
+    uint64_t insecure;           /* Not 0: the token may go beyond loopback without TLS. */
 } gpupool_options;
 
-/* Makes a client for `servers`, a comma-separated list of unix:PATH and HOST:PORT. NULL means
- * GPUPOOL_SERVERS, else the local daemon's default socket. Servers are first contacted when a call
+/* Makes a client for `servers`, a comma-separated list of unix:PATH, HOST:PORT and dns:NAME:PORT,
+ * which stands for every address that the name has from time to time. NULL means GPUPOOL_SERVERS,
+ * else the local daemon's default socket. Servers are first contacted when a call
  * needs them, and again whenever a connection breaks, so this fails only on bad settings. */
 GPUPOOL_FALLIBLE gpupool_connect(const char *servers, const gpupool_options *options,
                                  gpupool_client **out);
@@ -164,6 +180,12 @@ typedef struct gpupool_memory_stats {
     uint64_t live_leases;
     uint64_t leases_granted;
     uint64_t leases_expired;
+    uint64_t orphaned_bytes; /* Active, and held by nothing but a mapping. */
+    uint64_t largest_mappable_bytes;
+    uint64_t promised_bytes;   /* What reservations have not drawn yet. */
+    uint64_t reservable_bytes; /* The largest reservation that would be granted. */
+    uint64_t num_quota_refusals;
+    uint64_t allowance_bytes; /* What this client may still take, under its quota. */
 } gpupool_memory_stats;
 
 /* The same figures for one heap. One that the device lacks has all zero. */
@@ -185,6 +207,8 @@ typedef struct gpupool_heap_stats {
     uint64_t extents_created;
     uint64_t pool_hits;
     uint64_t pool_misses;
+    uint64_t orphaned_bytes;
+    uint64_t largest_mappable_bytes;
 } gpupool_heap_stats;
 
 /* A snapshot as DotCompute's CudaMemoryStatisticsExtended. */
@@ -288,6 +312,13 @@ typedef struct gpupool_lease_options {
     /* These override GPUPOOL_LABELS, which overrides the library's own host, pid and program. */
     const gpupool_label *labels;
     size_t label_count;
+    uint64_t reserve_bytes; /* Kept free for this lease and its children. */
+    uint64_t external;    /* Not 0: the reservation is for a program that allocates through CUDA. */
+    uint64_t limit_bytes; /* The most that it and its children may hold. */
+    /* A child draws on its parent's reservation and ends with it. Default, for a lease with no
+     * reservation: the parent that GPUPOOL_LEASES gives for this device, if any. */
+    uint64_t parent_lease_id;
+    const char *tenant; /* For an admin: whose lease it is. */
 } gpupool_lease_options;
 
 /* Takes a lease on a device. The library renews it in the background until it is released. If the
@@ -295,12 +326,15 @@ typedef struct gpupool_lease_options {
 GPUPOOL_FALLIBLE gpupool_lease_acquire(gpupool_client *client, size_t device,
                                        const gpupool_lease_options *options, gpupool_lease **out);
 
-/* Frees all that the lease holds. The handle and its pointers are destroyed whatever the result:
- * an error means that the server has not been told yet. Takes NULL. */
+/* Lets go of all that the lease holds. The handle and its pointers are destroyed whatever the
+ * result: an error means that the server has not been told yet. Takes NULL. */
 GPUPOOL_FALLIBLE gpupool_lease_release(gpupool_lease *lease);
 
 /* The lease's id on its server, as `gpupool leases` prints it. */
 GPUPOOL_API uint64_t gpupool_lease_id(const gpupool_lease *lease);
+
+/* The ordinal of its device. */
+GPUPOOL_API size_t gpupool_lease_device(const gpupool_lease *lease);
 
 /* GPUPOOL_LEASE_LOST, with the cause, once the server has said that the lease ended. It makes no
  * call. A lost lease's pointers stay reserved, and fail likewise, until they are freed. */
@@ -309,7 +343,12 @@ GPUPOOL_FALLIBLE gpupool_lease_check(gpupool_lease *lease);
 /* ---- Memory ----
  *
  * A device pointer is unique in this process and supports arithmetic, so any address inside an
- * allocation can start a copy. Touching it faults, as with a GPU's pointer. */
+ * allocation can start a copy. Touching it faults, as with a GPU's pointer, unless it is mapped.
+ *
+ * A mapped pointer is the memory itself: for the CPU on the host device and the pinned heap, and
+ * otherwise in the GPU's primary context. It stays valid until it is freed, even if its lease is
+ * lost or the daemon dies. Mapping needs a server on this host, and keeps one descriptor open.
+ * Wait for your own GPU work before you ask the server to copy mapped memory. */
 
 typedef struct gpupool_alloc_options {
     size_t struct_size;
@@ -318,6 +357,9 @@ typedef struct gpupool_alloc_options {
     gpupool_heap heap;
     const char *element_type; /* What it is an array of, such as "float"; like a label. */
     size_t element_size;      /* If set, it must divide the size. */
+    uint64_t
+        mappable; /* Not 0: a process on the server's host can map it. It takes whole granules. */
+    uint64_t mapped; /* Not 0: it is mappable, and mapped into this process. */
 } gpupool_alloc_options;
 
 /* Allocates zeroed memory. A zero size gives NULL. */
@@ -344,6 +386,108 @@ GPUPOOL_FALLIBLE gpupool_fill(gpupool_client *client, void *target, uint8_t valu
 /* Device to device, without overlap. Between servers the bytes pass through this process. */
 GPUPOOL_FALLIBLE gpupool_copy(gpupool_client *client, void *target, const void *source,
                               size_t size);
+
+/* ---- Sharing ---- */
+
+typedef struct gpupool_pointer_info {
+    size_t struct_size;
+    void *base; /* The allocation's first address. */
+    uint64_t size_bytes;
+    uint64_t allocation_id; /* What another client passes to gpupool_hold. */
+    uint64_t lease_id;
+    size_t device;
+    gpupool_heap heap;
+    void *host_address;   /* Where the CPU reaches `base`, or NULL. */
+    uint64_t gpu_address; /* Where the GPU reaches it, or 0. */
+    int32_t cuda_ordinal; /* That GPU in this process, or -1. */
+    uint32_t mappable;
+    uint32_t wrapped;
+    uint32_t sealed;
+} gpupool_pointer_info;
+
+/* For any address inside a block. It makes no call. */
+GPUPOOL_FALLIBLE gpupool_get_pointer_info(gpupool_client *client, const void *pointer,
+                                          gpupool_pointer_info *out);
+
+typedef struct gpupool_hold_options {
+    size_t struct_size;
+    uint64_t mapped; /* Not 0: map it into this process. It must be mappable. */
+} gpupool_hold_options;
+
+/* Makes the lease one more holder of an allocation that its tenant has on its device. The memory
+ * stays until every holder has freed it. If the lease has a pointer to it already, the result is
+ * that pointer, with its count one higher. */
+GPUPOOL_FALLIBLE gpupool_hold(gpupool_lease *lease, uint64_t allocation_id,
+                              const gpupool_hold_options *options, void **out);
+
+/* Adopts the caller's own memory, so that other clients can hold, read and write it. The server
+ * must be on this host. On a GPU's device heap, the descriptor is from cuMemExportToShareableHandle
+ * and `size` is the handle's. On its pinned heap and on the host device, it is a memfd that is
+ * sealed against shrinking. The caller may close it afterwards. The result is not mapped, and
+ * freeing it leaves the memory's contents alone. */
+GPUPOOL_FALLIBLE gpupool_wrap(gpupool_lease *lease, int descriptor, size_t size,
+                              const gpupool_alloc_options *options, void **out);
+
+/* ---- Names ----
+ *
+ * A name publishes read-only allocations and metadata within one tenant and one device, and keeps
+ * them while their users come and go. */
+
+/* What opening does unless the name is sealed. */
+enum {
+    GPUPOOL_OPEN_FAIL = 1,   /* The default: GPUPOOL_NOT_FOUND. */
+    GPUPOOL_OPEN_WAIT = 2,   /* Waits until someone has sealed it. */
+    GPUPOOL_OPEN_CREATE = 3, /* Becomes its writer if it has none, and otherwise waits. */
+};
+
+#define GPUPOOL_UNLIMITED UINT64_MAX
+
+typedef struct gpupool_open_options {
+    size_t struct_size;
+    uint64_t mode;
+    uint64_t mapped;  /* Not 0: map its allocations, read-only. They must be mappable. */
+    uint64_t wait_ms; /* Then GPUPOOL_DEADLINE_EXCEEDED. Default: the client's timeout. */
+} gpupool_open_options;
+
+typedef struct gpupool_contents {
+    size_t struct_size;
+    uint64_t writer; /* Not 0: the caller is to allocate, write and seal. The rest is empty. */
+    void *const *pointers; /* Each as from gpupool_hold. */
+    const size_t *sizes;
+    size_t count;
+    const void *metadata;
+    size_t metadata_size;
+} gpupool_contents;
+
+/* The writer is a lease, so threads that race to create a name need a lease each. If the writer's
+ * lease ends before the seal, a waiter takes over from nothing. If no answer comes, the lease may
+ * be the writer or a holder all the same: open again, or release it. */
+GPUPOOL_FALLIBLE gpupool_name_open(gpupool_lease *lease, const char *name,
+                                   const gpupool_open_options *options, gpupool_contents **out);
+
+/* Frees the struct, not the pointers in it. Takes NULL. */
+GPUPOOL_API void gpupool_contents_free(gpupool_contents *contents);
+
+typedef struct gpupool_seal_options {
+    size_t struct_size;
+    const void *metadata; /* At most 2 MiB. */
+    size_t metadata_size;
+    uint64_t linger_ms; /* How long it stays after its last holder has gone. Default: 1 h. */
+    uint64_t keep;      /* Not 0: it stays until it is deleted. */
+} gpupool_seal_options;
+
+/* Publishes up to 4,096 of the writer's allocations. It waits for this process's work on the GPU,
+ * and makes its mappings of them read-only. The writer goes on holding them. */
+GPUPOOL_FALLIBLE gpupool_name_seal(gpupool_lease *lease, const char *name, void *const *pointers,
+                                   size_t count, const gpupool_seal_options *options);
+
+/* The writer gives up, so that a waiter can take over. For any other lease it does nothing. */
+GPUPOOL_FALLIBLE gpupool_name_abandon(gpupool_lease *lease, const char *name);
+
+/* Like unlink: holders keep their memory. `tenant` is NULL, unless an admin means another's name.
+ */
+GPUPOOL_FALLIBLE gpupool_name_delete(gpupool_client *client, size_t device, const char *name,
+                                     const char *tenant);
 
 /* ---- Tracking, as in Kokkos ----
  *
@@ -384,7 +528,18 @@ typedef struct gpupool_holder_info {
     uint64_t active_bytes;
     const gpupool_label *labels;
     size_t label_count;
+    const char *tenant;
 } gpupool_holder_info;
+
+/* One tenant on one device. */
+typedef struct gpupool_tenant_info {
+    size_t struct_size;
+    const char *tenant;
+    uint64_t used_bytes;  /* Allocated on any heap, or reserved. */
+    uint64_t quota_bytes; /* GPUPOOL_UNLIMITED without a quota. */
+    uint64_t live_leases;
+    uint64_t num_quota_refusals;
+} gpupool_tenant_info;
 
 typedef struct gpupool_device_info {
     size_t struct_size;
@@ -397,6 +552,8 @@ typedef struct gpupool_device_info {
     size_t heap_count;
     const gpupool_holder_info *const *holders; /* The five biggest of the device heap. */
     size_t holder_count;
+    const gpupool_tenant_info *const *tenants; /* For a user, its own alone. */
+    size_t tenant_count;
 } gpupool_device_info;
 
 typedef struct gpupool_server_info {
@@ -408,6 +565,7 @@ typedef struct gpupool_server_info {
     uint64_t instance_id; /* Changes with every start of the daemon. */
     const gpupool_device_info *const *devices;
     size_t device_count;
+    uint64_t local; /* Not 0: it is reached by a unix socket or loopback, so it is on this host. */
 } gpupool_server_info;
 
 /* Asks all servers at once for their devices, and visits each server, reached or not. */
@@ -439,12 +597,42 @@ typedef struct gpupool_lease_info {
     uint64_t active_bytes;
     uint64_t requested_bytes;
     uint64_t allocation_count;
+    const char *tenant;
+    uint64_t reserve_bytes;
+    uint64_t drawn_bytes; /* What the daemon holds under the reservation. */
+    uint64_t external;
+    uint64_t limit_bytes;
+    uint64_t parent_lease_id;
 } gpupool_lease_info;
 
-/* Every client's leases on a device, in id order. */
+/* The tenant's leases on a device, in id order. Here and below, an admin gets every tenant's. */
 GPUPOOL_FALLIBLE gpupool_list_leases(gpupool_client *client, size_t device,
                                      int (*visit)(const gpupool_lease_info *, void *),
                                      void *context);
+
+/* A process's mapping, known by the lease through which it was made. That may have ended. */
+typedef struct gpupool_mapping_info {
+    size_t struct_size;
+    uint64_t allocation_id;
+    uint64_t active_bytes;
+    uint64_t lease_id;
+    const gpupool_label *labels;
+    size_t label_count;
+} gpupool_mapping_info;
+
+typedef struct gpupool_revocation_info {
+    size_t struct_size;
+    uint64_t held_bytes;   /* What the lease and its children held. */
+    uint64_t mapped_bytes; /* What they still map, which no server can take back. */
+    uint64_t mapping_count;
+    const gpupool_mapping_info *const *mappings; /* As many as fit one reply. */
+    size_t listed_mapping_count;
+} gpupool_revocation_info;
+
+/* For an admin: ends any lease on the device's server. `visit` is called once, and may be NULL. */
+GPUPOOL_FALLIBLE gpupool_lease_revoke(gpupool_client *client, size_t device, uint64_t lease_id,
+                                      int (*visit)(const gpupool_revocation_info *, void *),
+                                      void *context);
 
 typedef struct gpupool_allocation_info {
     size_t struct_size;
@@ -458,12 +646,45 @@ typedef struct gpupool_allocation_info {
     gpupool_heap heap;
     const char *element_type;
     uint64_t element_size;
+    const char *tenant;
+    const char *name; /* The name that publishes it, or "". */
+    uint32_t mappable;
+    uint32_t wrapped;
+    uint32_t sealed;
+    uint32_t orphaned;
+    uint64_t mapping_count;
+    const gpupool_mapping_info *const *mappings; /* Up to 8 of them. */
+    size_t listed_mapping_count;
 } gpupool_allocation_info;
 
-/* The allocations on a device, in id order: one lease's, or with 0 everyone's. */
+/* The allocations on a device, in id order: one lease's, or with 0 all. */
 GPUPOOL_FALLIBLE gpupool_list_allocations(gpupool_client *client, size_t device, uint64_t lease_id,
                                           int (*visit)(const gpupool_allocation_info *, void *),
                                           void *context);
+
+typedef struct gpupool_name_info {
+    size_t struct_size;
+    uint64_t id;
+    const char *name;
+    const char *tenant;
+    uint32_t sealed; /* If not, it is being written. */
+    uint32_t keep;
+    uint64_t writer_lease_id;
+    const gpupool_label *labels; /* The writer's. */
+    size_t label_count;
+    int64_t created_at_ns; /* Since the Unix epoch. */
+    uint64_t size_bytes;
+    uint64_t active_bytes;
+    uint64_t allocation_count;
+    uint64_t metadata_bytes;
+    uint64_t holder_count;
+    uint64_t linger_ms;
+    uint64_t expires_in_ms; /* GPUPOOL_UNLIMITED unless it is lingering. */
+} gpupool_name_info;
+
+/* The names on a device, in id order. */
+GPUPOOL_FALLIBLE gpupool_list_names(gpupool_client *client, size_t device,
+                                    int (*visit)(const gpupool_name_info *, void *), void *context);
 
 /* An extent of physical memory, which has no allocation_id, or a block that lies on extents. */
 typedef struct gpupool_layout_info {
@@ -496,12 +717,51 @@ typedef struct gpupool_event_info {
     gpupool_heap heap;
     const gpupool_holder_info *const *holders; /* The biggest of that heap at the time. */
     size_t holder_count;
+    const char *tenant;
 } gpupool_event_info;
 
 /* A device's recent refusals and lost leases, oldest first. */
 GPUPOOL_FALLIBLE gpupool_list_events(gpupool_client *client, size_t device,
                                      int (*visit)(const gpupool_event_info *, void *),
                                      void *context);
+
+/* ---- Placement ---- */
+
+typedef struct gpupool_fit_options {
+    size_t struct_size;
+    int32_t compute_capability_major; /* The least that will do. */
+    int32_t compute_capability_minor;
+    uint32_t needs_bf16;
+    uint32_t needs_fp8;
+    const char *name;   /* Part of the device's name, in any letter case. */
+    const char *device; /* Only this one, as for gpupool_device_find. */
+    const char *tenant; /* For an admin: whose quota counts, and whose the leases are. */
+    size_t count;       /* How many devices, each with the whole size: all or none. Default: 1. */
+    uint32_t same_host; /* Not 0: all on one server. */
+    uint32_t local;     /* Not 0: only servers on this host. */
+} gpupool_fit_options;
+
+typedef struct gpupool_fit_info {
+    size_t struct_size;
+    const gpupool_server_info *server;
+    const gpupool_device_info *device; /* NULL for a server that has an error. */
+    uint64_t room_bytes;               /* The most that the caller could reserve there. */
+} gpupool_fit_info;
+
+/* Asks all servers at once. It visits the devices on which `size_bytes` could be reserved, the
+ * tightest first, and then the servers that gave no answer. It visits no device that could not be
+ * one of `count`. */
+GPUPOOL_FALLIBLE gpupool_list_fits(gpupool_client *client, uint64_t size_bytes,
+                                   const gpupool_fit_options *options,
+                                   int (*visit)(const gpupool_fit_info *, void *), void *context);
+
+/* Reserves `size_bytes` on each of the `count` tightest devices, and puts that many leases in
+ * `out`. Where it loses a race it takes the next device. If they fit nowhere it holds nothing, and
+ * fails with GPUPOOL_OUT_OF_MEMORY or GPUPOOL_QUOTA_EXCEEDED; if no device meets the conditions
+ * however empty, with GPUPOOL_NOT_FOUND. */
+GPUPOOL_FALLIBLE gpupool_reserve(gpupool_client *client, uint64_t size_bytes,
+                                 const gpupool_fit_options *options,
+                                 const gpupool_lease_options *lease_options, gpupool_lease **out);
 
 #ifdef __cplusplus
 }
