@@ -144,10 +144,12 @@ gpupool_error *device_resolve(gpupool_client *client, size_t device, struct devi
 /* Whether the ordinal exists. It contacts the servers only if none has been asked yet. */
 gpupool_error *device_require(gpupool_client *client, size_t device);
 
-/* ---- leases.c ---- */
+/* ---- farewell.c ---- */
 
 /* Tells the servers that all leases have ended, and marks them lost. The handles stay valid. */
 void leases_end_all(gpupool_client *client, uint64_t timeout);
+
+/* ---- leases.c ---- */
 
 /* With the lock held. */
 void lease_destroy(gpupool_lease *lease);
