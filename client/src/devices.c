@@ -3,23 +3,11 @@
 #include <strings.h>
 
 #include "client/src/decode.h"
+#include "client/src/survey.h"
 #include "common/text.h"
 #include "common/units.h"
 
-/* One server's answer to ListDevices. */
-struct answer {
-    struct server *server;
-    struct rpc_stream *call;
-    gpupool_error *error;
-    PbListDevicesResponse *reply;
-};
-
-struct survey {
-    struct answer *answers;
-    size_t count;
-};
-
-static void survey_destroy(struct survey *survey)
+void survey_destroy(struct survey *survey)
 {
     for (size_t i = 0; i < survey->count; i++) {
         error_free(survey->answers[i].error);
@@ -78,10 +66,8 @@ static gpupool_error *check_answer(const struct answer *answer)
     return answer->reply->n_devices ? NULL : bad_reply(answer->server, "lists no device");
 }
 
-/* Asks servers at once, so that hung ones cost one timeout in all, and numbers what is new: one
- * server, or all. */
-static gpupool_error *take_survey(gpupool_client *client, const struct server *only,
-                                  uint32_t holder_count, struct survey *out)
+gpupool_error *survey_take(gpupool_client *client, struct audience audience, uint32_t holder_count,
+                           struct survey *out)
 {
     PbListDevicesRequest request = pb_list_devices_request();
     request.holder_count = holder_count;
@@ -91,7 +77,7 @@ static gpupool_error *take_survey(gpupool_client *client, const struct server *o
         return error_no_memory();
     for (struct server *server = client->servers; server < client->servers + client->server_count;
          server++)
-        if (!only || server == only)
+        if (!audience.includes || audience.includes(server, audience.context))
             out->answers[out->count++].server = server;
 
     size_t most_new = 0;
@@ -114,10 +100,16 @@ static gpupool_error *take_survey(gpupool_client *client, const struct server *o
     return devices ? NULL : error_no_memory();
 }
 
+static bool is_same_server(const struct server *server, const void *other)
+{
+    return server == other;
+}
+
 static gpupool_error *refresh(gpupool_client *client, const struct server *only)
 {
     struct survey survey;
-    gpupool_error *error = take_survey(client, only, 0, &survey);
+    gpupool_error *error =
+        survey_take(client, (struct audience){only ? is_same_server : NULL, only}, 0, &survey);
     survey_destroy(&survey);
     return error;
 }
@@ -255,38 +247,44 @@ gpupool_error *gpupool_get_device_properties(gpupool_client *client, size_t devi
     return NULL;
 }
 
-static gpupool_error *visit_server(gpupool_client *client, const struct answer *answer,
-                                   int (*visit)(const gpupool_server_info *, void *), void *context,
-                                   bool *out_stop)
+size_t survey_ordinal(const struct answer *answer, const PbDevice *device)
 {
-    gpupool_server_info info = {.struct_size = sizeof info,
-                                .server = answer->server->address.text,
-                                .error = answer->error,
-                                .node_name = "",
-                                .server_version = ""};
+    gpupool_client *client = answer->server->client;
+    client_lock(client);
+    size_t ordinal =
+        ordinal_of(client, answer->server, device->properties->uuid, device->properties->index);
+    client_unlock(client);
+    return ordinal;
+}
+
+gpupool_error *view_server(const struct answer *answer, gpupool_server_info **out)
+{
     size_t count = answer->error ? 0 : answer->reply->n_devices;
-    struct device_view *views = calloc(count + 1, sizeof *views + sizeof(void *));
-    if (!views)
+    gpupool_server_info *info =
+        malloc(sizeof *info + count * (sizeof(struct device_view) + sizeof(void *)));
+    if (!info)
         return error_no_memory();
+    struct device_view *views = (void *)(info + 1);
     const gpupool_device_info **list = (void *)&views[count];
+    *info = (gpupool_server_info){.struct_size = sizeof *info,
+                                  .server = answer->server->address.text,
+                                  .error = answer->error,
+                                  .node_name = "",
+                                  .server_version = "",
+                                  .local = address_is_local(&answer->server->address)};
     for (size_t i = 0; i < count; i++) {
-        struct device_view *view = &views[i];
-        view_device(view, answer->server, answer->reply->devices[i]);
-        client_lock(client);
-        view->info.device =
-            ordinal_of(client, answer->server, view->properties.uuid, view->properties.index);
-        client_unlock(client);
-        list[i] = &view->info;
+        view_device(&views[i], answer->server, answer->reply->devices[i]);
+        views[i].info.device = survey_ordinal(answer, answer->reply->devices[i]);
+        list[i] = &views[i].info;
     }
     if (!answer->error) {
-        info.node_name = answer->reply->node_name;
-        info.server_version = answer->reply->server_version;
-        info.instance_id = answer->reply->instance_id;
-        info.devices = list;
-        info.device_count = count;
+        info->node_name = answer->reply->node_name;
+        info->server_version = answer->reply->server_version;
+        info->instance_id = answer->reply->instance_id;
+        info->devices = list;
+        info->device_count = count;
     }
-    *out_stop = visit(&info, context) != 0;
-    free(views);
+    *out = info;
     return NULL;
 }
 
@@ -297,9 +295,13 @@ gpupool_error *gpupool_list_servers(gpupool_client *client,
     ENTER(client, visit);
     struct survey survey;
     bool stop = false;
-    gpupool_error *error = take_survey(client, NULL, VIEW_HOLDERS, &survey);
-    for (size_t i = 0; i < survey.count && !error && !stop; i++)
-        error = visit_server(client, &survey.answers[i], visit, context, &stop);
+    gpupool_error *error = survey_take(client, (struct audience){0}, VIEW_HOLDERS, &survey);
+    for (size_t i = 0; i < survey.count && !error && !stop; i++) {
+        gpupool_server_info *info = NULL;
+        if (!(error = view_server(&survey.answers[i], &info)))
+            stop = visit(info, context) != 0;
+        free(info);
+    }
     survey_destroy(&survey);
     return error;
 }
