@@ -12,15 +12,25 @@ enum exit_status { EXIT_OK, EXIT_FAILED, EXIT_USAGE, EXIT_UNREACHED };
 
 enum view { VIEW_ALL, VIEW_CLIKA, VIEW_EXTENDED, VIEW_CAL };
 
+/* The operands end with NULL, as exec wants. */
+struct words {
+    char **items;
+    size_t count;
+};
+
+void words_add(struct words *words, char *word);
+
 struct cli {
-    /* From the command line. */
-    bool json, verify, reset_peaks;
-    const char *device, *html_path;
+    /* From the command line. Zero stands for a flag that was not given. */
+    struct words operands, hosts;
+    bool json, verify, reset_peaks, may_map;
+    const char *device, *html_path, *output_path, *role;
     enum view view;
-    gpupool_heap heap; /* 0 for all. */
-    uint64_t interval;
+    gpupool_heap heap;
+    uint64_t timeout, interval;
     uint64_t lease_id;
-    const char *operand;
+    uint64_t quota_bytes; /* GPUPOOL_UNLIMITED if it was not given. */
+    char *servers;        /* Comma-separated. */
 
     gpupool_client *client;
     bool has_many_servers;
@@ -57,6 +67,10 @@ enum exit_status output_end(struct cli *cli);
 json_t *text_json(const char *text);
 void set_text(json_t *object, const char *key, const char *text);
 void set_number(json_t *object, const char *key, uint64_t number);
+void set_flag(json_t *object, const char *key, bool flag);
+void set_seconds(json_t *object, const char *key, uint64_t milliseconds);
+/* GPUPOOL_UNLIMITED is null. */
+void set_limit(json_t *object, const char *key, uint64_t number);
 
 json_t *labels_json(const gpupool_label *labels, size_t count);
 
@@ -90,3 +104,9 @@ void run_events(struct cli *cli);
 void run_trim(struct cli *cli);
 void run_top(struct cli *cli);
 void run_map(struct cli *cli);
+void run_init(struct cli *cli);
+void run_token(struct cli *cli);
+
+/* These look at the operands before anything is done. An error is wrong usage. */
+gpupool_error *check_init(struct cli *cli);
+gpupool_error *check_token(struct cli *cli);

@@ -53,6 +53,27 @@ void set_number(json_t *object, const char *key, uint64_t number)
     json_object_set_new(object, key, or_exit(json_integer((json_int_t)number)));
 }
 
+void set_flag(json_t *object, const char *key, bool flag)
+{
+    json_object_set_new(object, key, json_boolean(flag));
+}
+
+void set_seconds(json_t *object, const char *key, uint64_t milliseconds)
+{
+    json_object_set_new(object, key,
+                        milliseconds == GPUPOOL_UNLIMITED
+                            ? json_null()
+                            : or_exit(json_real((double)milliseconds / 1000)));
+}
+
+void set_limit(json_t *object, const char *key, uint64_t number)
+{
+    if (number == GPUPOOL_UNLIMITED)
+        json_object_set_new(object, key, json_null());
+    else
+        set_number(object, key, number);
+}
+
 json_t *output_item(const char *server)
 {
     json_t *item = or_exit(json_object());
@@ -81,7 +102,8 @@ void output_warning(const char *subject, const char *text)
 void output_error(struct cli *cli, const char *server, const gpupool_error *error)
 {
     cli->has_failed = true;
-    cli->has_silence |= error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR);
+    cli->has_silence |= error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR) ||
+                        error_is(error, STATUS_TLS_FAILED);
     output_warning(NULL, gpupool_error_message(error));
     json_t *item = output_item(server ? server : "");
     set_text(item, "reason", gpupool_status_name(gpupool_error_status(error)));

@@ -153,7 +153,7 @@ static void report(struct cli *cli, const gpupool_device_properties *device)
     if (cli->json) {
         json_t *item = output_item(device->server);
         set_text(item, "device", device->uuid);
-        set_text(item, "trace", cli->operand);
+        set_text(item, "trace", cli->operands.items[0]);
         set_number(item, "events", trace->event_count);
         set_number(item, "allocations", trace->block_count);
         set_number(item, "frees", trace->event_count - trace->block_count);
@@ -191,8 +191,13 @@ static gpupool_error *replay_on(struct cli *cli, const gpupool_server_info *serv
     if (replay.device || (!cli->device && device->properties->unavailable_reason[0]))
         return NULL;
     setenv("GPUPOOL_SERVERS", server->server, 1);
+    if (cli->timeout) {
+        char *timeout = text_of("%" PRIu64 "ms", cli->timeout / MILLISECOND);
+        setenv("GPUPOOL_TIMEOUT", timeout, 1);
+        free(timeout);
+    }
     TRY(imported(replay.rt->device_at(device->properties->index, &replay.device)));
-    TRY(run_trace(cli->operand, device->stats->peak_reserved_bytes));
+    TRY(run_trace(cli->operands.items[0], device->stats->peak_reserved_bytes));
     report(cli, device->properties);
     return NULL;
 }
@@ -210,7 +215,7 @@ void run_replay(struct cli *cli)
     replay =
         (struct replay){.rt = gpupool_clika_rt_api(CLIKA_RT_API_VERSION), .verify = cli->verify};
     output_begin(cli, "replays");
-    gpupool_error *error = trace_load(cli->operand, &replay.trace);
+    gpupool_error *error = trace_load(cli->operands.items[0], &replay.trace);
     if (!error) {
         replay.blocks = or_exit(calloc(replay.trace.block_count, sizeof *replay.blocks));
         sigaction(SIGINT, &action, NULL);

@@ -15,6 +15,16 @@ void *or_exit(void *allocated)
     return allocated;
 }
 
+char *text_of(const char *format, ...)
+{
+    char *text = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return or_exit(length < 0 ? NULL : text);
+}
+
 static int width_of(const char *text)
 {
     int width = 0;

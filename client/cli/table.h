@@ -26,3 +26,6 @@ void table_flush(struct table *table, bool discard);
 
 /* Ends the program if memory has run out. */
 NEVER_NULL void *or_exit(void *allocated);
+
+/* As printf would print it, from malloc. */
+NEVER_NULL PRINTF_LIKE(1) char *text_of(const char *format, ...);

@@ -1,0 +1,142 @@
+/* Every flag, and how its value is read. A flag means the same in each command that takes it. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "client/cli/arguments.h"
+#include "common/limits.h"
+#include "common/text.h"
+
+#define HEAP_NAMES "device, pinned, write_combined or managed"
+
+static gpupool_error *set_true(void *field, char *value)
+{
+    (void)value;
+    *(bool *)field = true;
+    return NULL;
+}
+
+/* Taken as it is, as a path or a name must be. */
+static gpupool_error *set_exact(void *field, char *value)
+{
+    *(const char **)field = value;
+    return *value ? NULL : error_new(STATUS_INVALID_ARGUMENT, "it is empty");
+}
+
+static gpupool_error *set_trimmed(void *field, char *value)
+{
+    return set_exact(field, text_trim(value));
+}
+
+static gpupool_error *add_word(void *field, char *value)
+{
+    words_add(field, value);
+    return NULL;
+}
+
+static gpupool_error *add_server(void *field, char *value)
+{
+    char **servers = field, *before = *servers;
+    if (!value[strspn(value, " ,")])
+        return error_new(STATUS_INVALID_ARGUMENT, "the address is empty");
+    *servers = text_of("%s%s%s", before ? before : "", before ? "," : "", value);
+    free(before);
+    return NULL;
+}
+
+static gpupool_error *set_period(void *field, char *value)
+{
+    uint64_t *period = field;
+    TRY(parse_duration(value, period));
+    if (*period < MILLISECOND || *period > MAX_TIMEOUT)
+        return error_new(STATUS_INVALID_ARGUMENT, "it must be from 1ms to %s",
+                         format_duration(MAX_TIMEOUT).text);
+    return NULL;
+}
+
+static gpupool_error *set_size(void *field, char *value)
+{
+    return parse_size(value, field);
+}
+
+static gpupool_error *set_lease(void *field, char *value)
+{
+    if (!parse_u64(value, field) || *(uint64_t *)field == 0)
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not a lease's id", value);
+    return NULL;
+}
+
+/* The place of `value` among the choices, which NULL ends. */
+static gpupool_error *choose(char *value, const char *const *choices, const char *in_words,
+                             size_t *out)
+{
+    value = text_trim(value);
+    for (*out = 0; choices[*out]; ++*out)
+        if (strcasecmp(value, choices[*out]) == 0)
+            return NULL;
+    return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not %s", value, in_words);
+}
+
+static gpupool_error *set_view(void *field, char *value)
+{
+    static const char *const views[] = {"clika", "extended", "cal", NULL};
+    size_t choice;
+    TRY(choose(value, views, "clika, extended or cal", &choice));
+    *(enum view *)field = (enum view)(VIEW_CLIKA + choice);
+    return NULL;
+}
+
+static gpupool_error *set_heap(void *field, char *value)
+{
+    const char *heaps[HEAP_COUNT + 1] = {NULL};
+    size_t choice;
+    for (size_t i = 0; i < HEAP_COUNT; i++)
+        heaps[i] = heap_name(i);
+    for (char *dash; (dash = strchr(value, '-'));)
+        *dash = '_';
+    TRY(choose(value, heaps, HEAP_NAMES, &choice));
+    *(gpupool_heap *)field = GPUPOOL_HEAP_DEVICE + choice;
+    return NULL;
+}
+
+static gpupool_error *set_role(void *field, char *value)
+{
+    static const char *const roles[] = {"observer", "user", "admin", NULL};
+    size_t choice;
+    TRY(choose(value, roles, "observer, user or admin", &choice));
+    *(const char **)field = roles[choice];
+    return NULL;
+}
+
+#define INTO(set, field) set, offsetof(struct cli, field)
+
+const struct flag_info flags[FLAG_KINDS] = {
+    [FLAG_SERVER] = {"server", "ADDR", INTO(add_server, servers),
+                     "unix:PATH, HOST:PORT or dns:NAME:PORT; repeatable"},
+    [FLAG_TIMEOUT] = {"timeout", "DURATION", INTO(set_period, timeout),
+                      "each call's deadline, such as 500ms (default 10s)"},
+    [FLAG_JSON] = {"json", NULL, INTO(set_true, json), "print one JSON object"},
+    [FLAG_HELP] = {"help", NULL, NULL, 0, "print this text"},
+    [FLAG_VERSION] = {"version", NULL, NULL, 0, "print the version"},
+    [FLAG_DEVICE] = {"device", "DEVICE", INTO(set_trimmed, device),
+                     "a UUID or, with one server, an index"},
+    [FLAG_LEASE] = {"lease", "ID", INTO(set_lease, lease_id), "only this lease's"},
+    [FLAG_VIEW] = {"view", "VIEW", INTO(set_view, view),
+                   "clika, extended or cal: the fields of that interface"},
+    [FLAG_HEAP] = {"heap", "HEAP", INTO(set_heap, heap), HEAP_NAMES},
+    [FLAG_HTML] = {"html", "FILE", INTO(set_exact, html_path),
+                   "write a page that needs nothing else"},
+    [FLAG_INTERVAL] = {"interval", "DURATION", INTO(set_period, interval),
+                       "the time between two frames (default 1s)"},
+    [FLAG_RESET_PEAKS] = {"reset-peaks", NULL, INTO(set_true, reset_peaks),
+                          "then set the peaks to the present figures"},
+    [FLAG_VERIFY] = {"verify", NULL, INTO(set_true, verify),
+                     "write to both ends of every block, and check them"},
+    [FLAG_HOST] = {"host", "NAME...", INTO(add_word, hosts),
+                   "the DNS names and IP addresses that clients will use"},
+    [FLAG_ROLE] = {"role", "ROLE", INTO(set_role, role), "observer, user (the default) or admin"},
+    [FLAG_QUOTA] = {"quota", "SIZE", INTO(set_size, quota_bytes),
+                    "the most that it may have on each device"},
+    [FLAG_MAP] = {"map", NULL, INTO(set_true, may_map), "let it map memory into its processes"},
+    [FLAG_OUTPUT] = {"output", "FILE", INTO(set_exact, output_path),
+                     "where the token goes (default TENANT.token)"},
+};
