@@ -3,7 +3,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake_cuda)
 add_library(fake_machine SHARED machine.c ledger.c faults.c)
 target_link_libraries(fake_machine PUBLIC common)
 
-add_library(fake_cuda SHARED driver.c memory.c contents.c streams.c traps.c)
+add_library(fake_cuda SHARED
+  driver.c objects.c memory.c physical.c host.c contents.c streams.c traps.c)
 add_library(fake_nvml SHARED nvml.c)
 set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)

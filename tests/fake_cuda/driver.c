@@ -3,23 +3,24 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/text.h"
 #include "common/units.h"
 #include "tests/fake_cuda/fake.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Atomic pid_t initialised_in;
+static _Atomic bool is_initialised, is_forked;
 static CUresult sticky;
 static const char *function_in_progress;
 static struct CUctx_st contexts[MAX_GPUS];
 static int visible_count;
-static _Thread_local struct CUctx_st *current;
+/* The current context, and those that pushes have covered. */
+static _Thread_local struct CUctx_st *current, *covered[64];
+static _Thread_local size_t covered_count;
 
-static bool is_forked(void)
+static void note_fork(void)
 {
-    return initialised_in && initialised_in != getpid();
+    is_forked = true;
 }
 
 void *must_allocate(size_t size)
@@ -54,7 +55,7 @@ static CUresult admit(enum needs needs, CUresult injected)
         return sticky;
     if (injected)
         return injected >= 700 && injected <= 719 ? become_sticky(injected) : injected;
-    if (needs != NEEDS_NOTHING && !initialised_in)
+    if (needs != NEEDS_NOTHING && !is_initialised)
         return violation(CUDA_ERROR_NOT_INITIALIZED, "cuInit has not succeeded");
     if (needs == NEEDS_CONTEXT && (!current || current->retain_count == 0))
         return violation(CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context");
@@ -64,7 +65,7 @@ static CUresult admit(enum needs needs, CUresult injected)
 struct entry fake_enter(const char *function, enum needs needs)
 {
     /* A child may have inherited the lock taken. */
-    if (is_forked())
+    if (is_forked)
         return (struct entry){CUDA_ERROR_NOT_INITIALIZED};
     CUresult injected = (CUresult)faults_inject(function);
     pthread_mutex_lock(&lock);
@@ -75,7 +76,7 @@ struct entry fake_enter(const char *function, enum needs needs)
 void fake_leave(struct entry *entry)
 {
     (void)entry;
-    if (!is_forked())
+    if (!is_forked)
         pthread_mutex_unlock(&lock);
 }
 
@@ -87,6 +88,14 @@ struct CUctx_st *current_context(void)
 struct CUctx_st *context_of(int ordinal)
 {
     return ordinal >= 0 && ordinal < visible_count ? &contexts[ordinal] : NULL;
+}
+
+int ordinal_of(const uint8_t uuid[16])
+{
+    for (int ordinal = 0; ordinal < visible_count; ordinal++)
+        if (memcmp(machine_gpu(contexts[ordinal].gpu)->uuid, uuid, 16) == 0)
+            return ordinal;
+    return -1;
 }
 
 static int find_visible(const char *name)
@@ -120,11 +129,13 @@ CUresult cuInit(unsigned int flags)
 {
     ENTER(NEEDS_NOTHING);
     REQUIRE(flags == 0, "flags must be 0");
-    if (!initialised_in && !machine_has_mode("no-device"))
+    if (!is_initialised && !machine_has_mode("no-device"))
         choose_visible();
     if (visible_count == 0)
         return CUDA_ERROR_NO_DEVICE;
-    initialised_in = getpid();
+    if (!is_initialised)
+        pthread_atfork(NULL, NULL, note_fork);
+    is_initialised = true;
     return CUDA_SUCCESS;
 }
 
@@ -196,6 +207,10 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1},
         {CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, !machine_has_mode("no-managed")},
         {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, !machine_has_mode("no-vmm")},
+        {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+         !machine_has_mode("no-export")},
+        {CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, 1},
+        {CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, 1},
     };
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         if (known[i].attribute == attribute) {
@@ -230,9 +245,17 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
     ENTER_DEVICE(device);
     if (context->retain_count == 0)
         return violation(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
-    if (--context->retain_count == 0)
+    if (--context->retain_count == 0) {
+        streams_reset_context(context);
+        host_reset_context(context);
         ledger_refund(context->gpu, gpu->model.context_bytes);
+    }
     return CUDA_SUCCESS;
+}
+
+static void pop_context(void)
+{
+    current = covered_count ? covered[--covered_count] : NULL;
 }
 
 CUresult cuCtxSetCurrent(CUcontext context)
@@ -240,7 +263,40 @@ CUresult cuCtxSetCurrent(CUcontext context)
     ENTER(NEEDS_INIT);
     if (context && context->retain_count == 0)
         return violation(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+    if (context)
+        current = context;
+    else
+        pop_context();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *out)
+{
+    ENTER(NEEDS_INIT);
+    *out = current;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent_v2(CUcontext context)
+{
+    ENTER(NEEDS_INIT);
+    if (!context || context->retain_count == 0)
+        return violation(CUDA_ERROR_INVALID_CONTEXT, "the context is not retained");
+    REQUIRE(covered_count < COUNT_OF(covered), "contexts are pushed and never popped");
+    if (current)
+        covered[covered_count++] = current;
     current = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent_v2(CUcontext *out)
+{
+    ENTER(NEEDS_INIT);
+    if (!current)
+        return violation(CUDA_ERROR_INVALID_CONTEXT, "this thread has no current context");
+    if (out)
+        *out = current;
+    pop_context();
     return CUDA_SUCCESS;
 }
 
@@ -255,11 +311,12 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 /* After a sticky error nothing can be given back, so nothing counts as leaked. */
 __attribute__((destructor)) static void report_leaks(void)
 {
-    if (!initialised_in || is_forked() || sticky)
+    if (!is_initialised || is_forked || sticky)
         return;
     for (int i = 0; i < visible_count; i++)
         if (contexts[i].retain_count)
             machine_report("leak: the context of device %d", i);
     memory_report_leaks();
+    host_report_leaks();
     streams_report_leaks();
 }

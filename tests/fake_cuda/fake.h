@@ -9,10 +9,19 @@
 
 #include "tests/fake_cuda/machine.h"
 
+#define GARBAGE 0xA5
+#define HOST_PAGE_BYTES (4 * KIB)
+
+static inline void *host_pointer(uint64_t address)
+{
+    return (void *)(uintptr_t)address;
+}
+
 /* A device's primary context. */
 struct CUctx_st {
     int gpu; /* Its number in the machine, which is not its ordinal. */
     int retain_count;
+    CUstream default_stream; /* Made on first use. */
 };
 
 /* ---- driver.c ---- */
@@ -41,16 +50,53 @@ CUresult become_sticky(CUresult code);
 
 struct CUctx_st *current_context(void);
 struct CUctx_st *context_of(int ordinal); /* NULL if there is no such device. */
+int ordinal_of(const uint8_t uuid[16]);   /* -1 if the GPU is hidden. */
 NEVER_NULL void *must_allocate(size_t size);
 
 /* ---- contents.c: bytes, of which only those that were copied in cost RAM ---- */
 
 struct contents;
-struct contents *contents_new(uint64_t size, uint8_t value);
+/* Kept in the file `fd`, which has contents_storage_bytes(size), or privately if that is -1. A new
+ * file holds garbage. NULL if it cannot be mapped. */
+struct contents *contents_new(uint64_t size, int fd);
+uint64_t contents_storage_bytes(uint64_t size);
+struct contents *contents_of_host(void *memory);
 void contents_free(struct contents *contents);
 void contents_write(struct contents *contents, uint64_t offset, const void *source, uint64_t size);
 void contents_read(const struct contents *contents, uint64_t offset, void *target, uint64_t size);
 void contents_fill(struct contents *contents, uint64_t offset, uint8_t value, uint64_t size);
+
+/* ---- physical.c ---- */
+
+struct physical {
+    enum origin { PRIVATE, EXPORTABLE, IMPORTED, HOST } origin;
+    int gpu;
+    uint64_t size;
+    unsigned references; /* The handle and each mapping. */
+    struct contents *contents;
+    struct share_fds {
+        int storage, token;
+    } fds;            /* If exportable. */
+    int share;        /* If exportable: its number in the ledger. */
+    void *token_page; /* If imported. */
+};
+
+/* NULL if there is no room. */
+struct physical *physical_new(int gpu, uint64_t size);
+struct physical *physical_new_exportable(int gpu, uint64_t size);
+struct physical *physical_of_host(int gpu, void *memory, uint64_t size);
+void physical_free(struct physical *physical);
+CUresult physical_export(const struct physical *physical, int *out);
+/* A foreign fd or a hidden GPU is no violation, since only trying can tell. */
+CUresult physical_import(int fd, struct physical **out);
+
+/* ---- host.c ---- */
+
+bool host_is_pinned(uint64_t start, uint64_t size);
+/* Whether the range can be the host's side of a copy. */
+CUresult host_check_copy(uint64_t start, uint64_t size, bool for_writing);
+void host_reset_context(const struct CUctx_st *context);
+void host_report_leaks(void);
 
 /* ---- memory.c ---- */
 
@@ -62,11 +108,13 @@ struct device_run {
 
 /* False unless the address is mapped with access for the GPU. */
 bool memory_find(CUdeviceptr address, int gpu, bool for_writing, struct device_run *out);
-bool memory_is_pinned(const void *pointer, size_t size);
+/* Whether it is pinned or managed. */
+bool memory_is_seen_by_cpu(CUdeviceptr address);
 void memory_report_leaks(void);
 
 /* ---- streams.c ---- */
 
 /* Whether queued work touches the range, of device or of host addresses. */
 bool streams_use(uint64_t start, uint64_t size);
+void streams_reset_context(struct CUctx_st *context);
 void streams_report_leaks(void);

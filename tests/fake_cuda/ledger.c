@@ -1,49 +1,78 @@
 /* How much of each GPU is in use, by all the processes that share the file FAKE_CUDA_STATE.
  *
- * Each process has a row, and locks the byte with its number for as long as it lives. A row whose
- * lock has gone does not count, so a killed process's memory comes back as on hardware. */
+ * Each process has a row, and each piece of exportable memory a share. Either counts for as long as
+ * its byte of the file is locked. The locks belong to open files, not to processes, so the kernel
+ * drops one exactly when its last holder has gone, in whatever namespace and however it ended. */
+#include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/text.h"
 #include "tests/fake_cuda/machine.h"
 
-enum { MAX_PROCESSES = 256, TABLE_LOCK = MAX_PROCESSES };
+enum { MAX_PROCESSES = 256, TABLE_LOCK = MAX_PROCESSES, FIRST_SHARE_LOCK = TABLE_LOCK + 1 };
+enum { MAX_SHARES = 65536, NOBODY = -1 };
+
+struct table {
+    uint64_t rows[MAX_PROCESSES][MAX_GPUS];
+    int share_count;
+    struct share {
+        uint64_t bytes; /* 0 if vacant. */
+        int gpu;
+        int maker; /* Its row while it holds the memory, which saves asking about each lock. */
+    } shares[MAX_SHARES];
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static uint64_t (*rows)[MAX_GPUS];
+static struct table *table;
 static int fd = -1, own_row;
 
-static bool set_lock(int command, short type, int byte)
+static bool set_lock(int file, int command, short type, int byte)
 {
-    return fcntl(fd, command, &(struct flock){.l_type = type, .l_start = byte, .l_len = 1}) == 0;
+    return fcntl(file, command, &(struct flock){.l_type = type, .l_start = byte, .l_len = 1}) == 0;
 }
 
-static bool is_alive(int row)
+static bool is_locked(int byte)
 {
-    struct flock probe = {.l_type = F_WRLCK, .l_start = row, .l_len = 1};
-    return row == own_row || (fcntl(fd, F_GETLK, &probe) == 0 && probe.l_type != F_UNLCK);
+    struct flock probe = {.l_type = F_WRLCK, .l_start = byte, .l_len = 1};
+    return fcntl(fd, F_OFD_GETLK, &probe) == 0 && probe.l_type != F_UNLCK;
+}
+
+/* A forked child must not keep its parent's locks alive. */
+static void forget_ledger(void)
+{
+    if (fd >= 0)
+        close(fd);
+    fd = -1;
+    own_row = 0;
 }
 
 static void open_ledger(void)
 {
     const char *path = text_from_environment("FAKE_CUDA_STATE");
-    size_t size = MAX_PROCESSES * sizeof *rows;
     fd = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)
               : memfd_create("fake_cuda", MFD_CLOEXEC);
-    if (fd < 0 || ftruncate(fd, (off_t)size) != 0 ||
-        (rows = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED) {
+    if (fd < 0 || ftruncate(fd, sizeof *table) != 0 ||
+        (table = mmap(NULL, sizeof *table, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) ==
+            MAP_FAILED) {
         machine_report("cannot open FAKE_CUDA_STATE");
         _Exit(2);
     }
-    set_lock(F_SETLKW, F_WRLCK, TABLE_LOCK);
-    while (own_row < MAX_PROCESSES - 1 && !set_lock(F_SETLK, F_WRLCK, own_row))
+    fchmod(fd, 0666); /* Like a GPU, it is for every user. */
+    madvise(table, sizeof *table, MADV_DONTFORK);
+    pthread_atfork(NULL, NULL, forget_ledger);
+    set_lock(fd, F_OFD_SETLKW, F_WRLCK, TABLE_LOCK);
+    while (own_row < MAX_PROCESSES - 1 && !set_lock(fd, F_OFD_SETLK, F_WRLCK, own_row))
         own_row++;
-    memset(rows[own_row], 0, sizeof *rows);
+    memset(table->rows[own_row], 0, sizeof *table->rows);
+    for (int i = 0; i < table->share_count; i++)
+        if (table->shares[i].maker == own_row)
+            table->shares[i].maker = NOBODY;
 }
 
 static void enter(void)
@@ -51,21 +80,34 @@ static void enter(void)
     pthread_mutex_lock(&lock);
     if (fd < 0)
         open_ledger();
-    set_lock(F_SETLKW, F_WRLCK, TABLE_LOCK);
+    while (!set_lock(fd, F_OFD_SETLKW, F_WRLCK, TABLE_LOCK) && errno == EINTR)
+        continue;
 }
 
 static void leave(void)
 {
-    set_lock(F_SETLK, F_UNLCK, TABLE_LOCK);
+    set_lock(fd, F_OFD_SETLK, F_UNLCK, TABLE_LOCK);
     pthread_mutex_unlock(&lock);
 }
 
+/* It also vacates the GPU's shares that nobody holds any more. */
 static uint64_t count_free(int gpu)
 {
     uint64_t used = 0;
-    for (int row = 0; row < MAX_PROCESSES; row++)
-        if (rows[row][gpu] && is_alive(row))
-            used += rows[row][gpu];
+    bool is_alive[MAX_PROCESSES];
+    for (int row = 0; row < MAX_PROCESSES; row++) {
+        is_alive[row] = table->rows[row][gpu] && (row == own_row || is_locked(row));
+        used += is_alive[row] ? table->rows[row][gpu] : 0;
+    }
+    for (int i = 0; i < table->share_count; i++) {
+        struct share *share = &table->shares[i];
+        if (!share->bytes || share->gpu != gpu)
+            continue;
+        if ((share->maker != NOBODY && is_alive[share->maker]) || is_locked(FIRST_SHARE_LOCK + i))
+            used += share->bytes;
+        else
+            share->bytes = 0;
+    }
     return subtract_floor(machine_gpu(gpu)->model.total_bytes, used);
 }
 
@@ -73,7 +115,7 @@ bool ledger_charge(int gpu, uint64_t bytes, uint64_t margin_bytes)
 {
     enter();
     bool fits = range_fits(margin_bytes, bytes, count_free(gpu));
-    rows[own_row][gpu] += fits ? bytes : 0;
+    table->rows[own_row][gpu] += fits ? bytes : 0;
     leave();
     return fits;
 }
@@ -81,7 +123,50 @@ bool ledger_charge(int gpu, uint64_t bytes, uint64_t margin_bytes)
 void ledger_refund(int gpu, uint64_t bytes)
 {
     enter();
-    rows[own_row][gpu] -= bytes;
+    table->rows[own_row][gpu] -= bytes;
+    leave();
+}
+
+/* A duplicate would share this process's locks. */
+static int open_again(void)
+{
+    char own_path[64];
+    const char *path = text_from_environment("FAKE_CUDA_STATE");
+    (void)snprintf(own_path, sizeof own_path, "/proc/self/fd/%d", fd);
+    return open(path ? path : own_path, O_RDONLY | O_CLOEXEC);
+}
+
+static int add_share(int gpu, uint64_t bytes, int *number)
+{
+    int i = 0;
+    while (i < table->share_count && table->shares[i].bytes)
+        i++;
+    int token = i < MAX_SHARES ? open_again() : -1;
+    if (token < 0)
+        return -1;
+    if (!set_lock(token, F_OFD_SETLK, F_RDLCK, FIRST_SHARE_LOCK + i)) {
+        close(token);
+        return -1;
+    }
+    table->shares[i] = (struct share){bytes, gpu, own_row};
+    table->share_count += i == table->share_count;
+    *number = i;
+    return token;
+}
+
+int ledger_share(int gpu, uint64_t bytes, uint64_t margin_bytes, int *number)
+{
+    enter();
+    int token =
+        range_fits(margin_bytes, bytes, count_free(gpu)) ? add_share(gpu, bytes, number) : -1;
+    leave();
+    return token;
+}
+
+void ledger_disown(int number)
+{
+    enter();
+    table->shares[number].maker = NOBODY;
     leave();
 }
 

@@ -37,6 +37,10 @@ EXPORT PRINTF_LIKE(1) void machine_report(const char *format, ...);
 /* Fails if less than `margin_bytes` would be left. */
 EXPORT bool ledger_charge(int gpu, uint64_t bytes, uint64_t margin_bytes);
 EXPORT void ledger_refund(int gpu, uint64_t bytes);
+/* Charges memory that may outlive this process. It gives a token, or -1: an fd whose open file
+ * keeps the charge alive. The maker calls ledger_disown before it closes the token. */
+EXPORT int ledger_share(int gpu, uint64_t bytes, uint64_t margin_bytes, int *number);
+EXPORT void ledger_disown(int number);
 EXPORT uint64_t ledger_free_bytes(int gpu);
 
 /* ---- faults.c: FAKE_CUDA_FAULTS ---- */

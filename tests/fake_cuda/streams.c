@@ -17,6 +17,7 @@ struct work {
 
 struct CUstream_st {
     struct CUctx_st *context;
+    bool is_blocking; /* Ordered with the default stream. */
     STAILQ_HEAD(, work) queue;
     LIST_ENTRY(CUstream_st) in_driver;
 };
@@ -32,8 +33,33 @@ static bool is_live(CUstream wanted)
     return false;
 }
 
+static CUstream add_stream(bool is_blocking)
+{
+    CUstream stream = must_allocate(sizeof *stream);
+    stream->context = current_context();
+    stream->is_blocking = is_blocking;
+    STAILQ_INIT(&stream->queue);
+    LIST_INSERT_HEAD(&streams, stream, in_driver);
+    return stream;
+}
+
+static CUstream default_stream(void)
+{
+    struct CUctx_st *context = current_context();
+    if (!context->default_stream)
+        context->default_stream = add_stream(true);
+    return context->default_stream;
+}
+
+static bool is_default(CUstream stream)
+{
+    return stream == stream->context->default_stream;
+}
+
 #define ENTER_STREAM(stream) \
     ENTER(NEEDS_CONTEXT); \
+    if (!(stream) || (stream) == CU_STREAM_LEGACY) \
+        (stream) = default_stream(); \
     if (!is_live(stream) || (stream)->context != current_context()) \
     return violation(CUDA_ERROR_INVALID_HANDLE, "this is not a stream of the current context")
 
@@ -52,11 +78,6 @@ bool streams_use(uint64_t start, uint64_t size)
                 (work->operation != FILL && ranges_overlap(start, size, work->source, work->size)))
                 return true;
     return false;
-}
-
-static void *host_pointer(uint64_t address)
-{
-    return (void *)(uintptr_t)address;
 }
 
 static void move_run(const struct work *work, uint64_t done, struct device_run to,
@@ -104,74 +125,135 @@ static CUresult drain(CUstream stream)
     return result;
 }
 
+/* The default stream and the blocking streams of its context wait for each other. */
+static CUresult drain_earlier(CUstream stream)
+{
+    CUresult result = CUDA_SUCCESS;
+    CUstream other;
+    LIST_FOREACH (other, &streams, in_driver)
+        if (other->context == stream->context && other->is_blocking && stream->is_blocking &&
+            is_default(other) != is_default(stream) && result == CUDA_SUCCESS)
+            result = drain(other);
+    return result;
+}
+
+static CUresult check_work(const struct work *work, int gpu)
+{
+    REQUIRE(work->operation != COPY ||
+                !ranges_overlap(work->target, work->size, work->source, work->size),
+            "the ranges overlap");
+    REQUIRE(walk(work, gpu, false), "the range is not all mapped with access");
+    return work->operation == UPLOAD     ? host_check_copy(work->source, work->size, false)
+           : work->operation == DOWNLOAD ? host_check_copy(work->target, work->size, true)
+                                         : CUDA_SUCCESS;
+}
+
 static CUresult enqueue(CUstream stream, struct work wanted)
 {
-    REQUIRE(walk(&wanted, stream->context->gpu, false), "the range is not all mapped with access");
+    CUresult result = check_work(&wanted, stream->context->gpu);
+    if (result == CUDA_SUCCESS)
+        result = drain_earlier(stream);
+    if (result != CUDA_SUCCESS || wanted.size == 0)
+        return result;
     struct work *work = must_allocate(sizeof *work);
     *work = wanted;
-    if (work->operation == UPLOAD && !memory_is_pinned(host_pointer(work->source), work->size)) {
-        work->staged =
-            memcpy(must_allocate(work->size + 1), host_pointer(work->source), work->size);
+    if (work->operation == UPLOAD && !host_is_pinned(work->source, work->size)) {
+        work->staged = memcpy(must_allocate(work->size), host_pointer(work->source), work->size);
         work->source = (uintptr_t)work->staged;
     }
     STAILQ_INSERT_TAIL(&stream->queue, work, in_stream);
     return CUDA_SUCCESS;
 }
 
+/* The calls that take no stream. Only some of them finish before they return. */
+static CUresult enqueue_plain(struct work wanted, bool finishes)
+{
+    CUresult result = enqueue(default_stream(), wanted);
+    return result == CUDA_SUCCESS && finishes ? drain(default_stream()) : result;
+}
+
+static struct work copy_of(enum operation operation, uint64_t target, uint64_t source, size_t size)
+{
+    return (struct work){.operation = operation, .target = target, .source = source, .size = size};
+}
+
+static struct work fill_of(uint64_t target, uint8_t value, size_t size)
+{
+    return (struct work){.operation = FILL, .target = target, .size = size, .value = value};
+}
+
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr target, const void *source, size_t size, CUstream stream)
 {
     ENTER_STREAM(stream);
-    return enqueue(stream, (struct work){.operation = UPLOAD,
-                                         .target = target,
-                                         .source = (uintptr_t)source,
-                                         .size = size});
+    return enqueue(stream, copy_of(UPLOAD, target, (uintptr_t)source, size));
 }
 
 CUresult cuMemcpyDtoHAsync_v2(void *target, CUdeviceptr source, size_t size, CUstream stream)
 {
     ENTER_STREAM(stream);
-    return enqueue(stream, (struct work){.operation = DOWNLOAD,
-                                         .target = (uintptr_t)target,
-                                         .source = source,
-                                         .size = size});
+    return enqueue(stream, copy_of(DOWNLOAD, (uintptr_t)target, source, size));
 }
 
 CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr target, CUdeviceptr source, size_t size, CUstream stream)
 {
     ENTER_STREAM(stream);
-    REQUIRE(!ranges_overlap(target, size, source, size), "the ranges overlap");
-    return enqueue(
-        stream, (struct work){.operation = COPY, .target = target, .source = source, .size = size});
+    return enqueue(stream, copy_of(COPY, target, source, size));
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t size, CUstream stream)
 {
     ENTER_STREAM(stream);
-    return enqueue(
-        stream, (struct work){.operation = FILL, .target = target, .size = size, .value = value});
+    return enqueue(stream, fill_of(target, value, size));
+}
+
+CUresult cuMemcpyHtoD_v2(CUdeviceptr target, const void *source, size_t size)
+{
+    ENTER(NEEDS_CONTEXT);
+    /* It waits for earlier work, and then only stages a pageable source. */
+    CUresult result = drain(default_stream());
+    if (result != CUDA_SUCCESS)
+        return result;
+    return enqueue_plain(copy_of(UPLOAD, target, (uintptr_t)source, size),
+                         host_is_pinned((uintptr_t)source, size));
+}
+
+CUresult cuMemcpyDtoH_v2(void *target, CUdeviceptr source, size_t size)
+{
+    ENTER(NEEDS_CONTEXT);
+    return enqueue_plain(copy_of(DOWNLOAD, (uintptr_t)target, source, size), true);
+}
+
+CUresult cuMemcpyDtoD_v2(CUdeviceptr target, CUdeviceptr source, size_t size)
+{
+    ENTER(NEEDS_CONTEXT);
+    return enqueue_plain(copy_of(COPY, target, source, size), false);
+}
+
+CUresult cuMemsetD8_v2(CUdeviceptr target, unsigned char value, size_t size)
+{
+    ENTER(NEEDS_CONTEXT);
+    return enqueue_plain(fill_of(target, value, size), memory_is_seen_by_cpu(target));
 }
 
 CUresult cuStreamCreate(CUstream *out, unsigned int flags)
 {
     ENTER(NEEDS_CONTEXT);
     REQUIRE(flags <= CU_STREAM_NON_BLOCKING, "unknown flags");
-    CUstream stream = must_allocate(sizeof *stream);
-    stream->context = current_context();
-    STAILQ_INIT(&stream->queue);
-    LIST_INSERT_HEAD(&streams, stream, in_driver);
-    *out = stream;
+    *out = add_stream(flags != CU_STREAM_NON_BLOCKING);
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream)
 {
     ENTER_STREAM(stream);
-    return drain(stream);
+    CUresult result = is_default(stream) ? drain_earlier(stream) : CUDA_SUCCESS;
+    return result == CUDA_SUCCESS ? drain(stream) : result;
 }
 
 CUresult cuStreamDestroy_v2(CUstream stream)
 {
     ENTER_STREAM(stream);
+    REQUIRE(!is_default(stream), "the default stream cannot be destroyed");
     REQUIRE(STAILQ_EMPTY(&stream->queue), "the stream has work that nobody waited for");
     LIST_REMOVE(stream, in_driver);
     free(stream);
@@ -189,8 +271,29 @@ CUresult cuCtxSynchronize(void)
     return result;
 }
 
+void streams_reset_context(struct CUctx_st *context)
+{
+    CUstream stream = context->default_stream;
+    if (!stream)
+        return;
+    if (!STAILQ_EMPTY(&stream->queue))
+        violation(CUDA_SUCCESS, "the last release discards work that nobody waited for");
+    for (struct work *work; (work = STAILQ_FIRST(&stream->queue)); free(work)) {
+        STAILQ_REMOVE_HEAD(&stream->queue, in_stream);
+        free(work->staged);
+    }
+    LIST_REMOVE(stream, in_driver);
+    free(stream);
+    context->default_stream = NULL;
+}
+
 void streams_report_leaks(void)
 {
-    if (!LIST_EMPTY(&streams))
-        machine_report("leak: streams");
+    CUstream stream;
+    LIST_FOREACH (stream, &streams, in_driver) {
+        if (!is_default(stream)) {
+            machine_report("leak: streams");
+            return;
+        }
+    }
 }

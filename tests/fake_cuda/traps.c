@@ -15,6 +15,12 @@
     X(cuMemGetInfo) \
     X(cuMemAlloc) \
     X(cuMemFree) \
+    X(cuMemHostRegister) \
+    X(cuMemHostGetDevicePointer) \
+    X(cuMemcpyHtoD) \
+    X(cuMemcpyDtoH) \
+    X(cuMemcpyDtoD) \
+    X(cuMemsetD8) \
     X(cuMemcpyHtoDAsync) \
     X(cuMemcpyDtoHAsync) \
     X(cuMemcpyDtoDAsync) \
