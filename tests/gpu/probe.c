@@ -1,66 +1,10 @@
 /* Asks the driver what its documentation leaves open. Each question runs in a process of its own,
  * since some fault on purpose, and nothing is cleaned up.
  * Usage: probe QUESTION, or no arguments for the list. */
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "tests/gpu/probe.h"
 
-#include "common/cuda/driver.h"
-#include "common/units.h"
-
-static CUcontext context;
-static CUstream stream;
-static CUmemAllocationProp kind = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                   .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
-static size_t granule;
-static CUdeviceptr base;
-static uint64_t free_at_start;
-
-static void must(gpupool_error *error)
-{
-    if (error) {
-        printf("could not ask: %s\n", error->message);
-        (void)fflush(stdout);
-        _Exit(1);
-    }
-}
-
-#define MUST(...) must(CUDA(__VA_ARGS__))
-/* Prints a call's code. */
-#define ASK(what, function, ...) printf("%s: %d\n", what, cuda.function(__VA_ARGS__))
-
-static uint64_t free_now(void)
-{
-    size_t free_bytes = 0, total_bytes = 0;
-    MUST(cuMemGetInfo_v2, &free_bytes, &total_bytes);
-    return free_bytes;
-}
-
-static CUmemGenericAllocationHandle create(size_t size)
-{
-    CUmemGenericAllocationHandle handle = 0;
-    MUST(cuMemCreate, &handle, size, &kind, 0);
-    return handle;
-}
-
-static CUresult allow(CUdeviceptr address, size_t size)
-{
-    return cuda.cuMemSetAccess(
-        address, size, &(CUmemAccessDesc){kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}, 1);
-}
-
-static void bring_up(CUdeviceptr address, size_t size)
-{
-    MUST(cuMemMap, address, size, 0, create(size), 0);
-    must(cuda_error(allow(address, size), "cuMemSetAccess"));
-}
-
-static void *pinned(size_t size, unsigned flags)
-{
-    void *block = NULL;
-    MUST(cuMemHostAlloc, &block, size, flags);
-    return block;
-}
+#include <fcntl.h>
+#include <sys/mman.h>
 
 /* ---- Behaviour: the fake should give the same answers ---- */
 
@@ -187,6 +131,118 @@ static void fresh_memory(void)
            found[0] || memcmp(found, found + 1, granule - 1) != 0 ? "no" : "yes");
 }
 
+static void exported_fds(void)
+{
+    int fd = export_fd(create_exportable(granule)), other;
+    CUmemGenericAllocationHandle handle = 0;
+    printf("close-on-exec: %s\n", fcntl(fd, F_GETFD) & FD_CLOEXEC ? "yes" : "no");
+    printf("exporting a handle made without the type: %d\n",
+           sharing.cuMemExportToShareableHandle(&other, create(granule), POSIX_FD, 0));
+    printf("importing a memfd: %d\n", try_import(memfd_create("probe", 0), &handle));
+    printf("importing in the same process: %d\n", try_import(fd, &handle));
+    printf("exporting an imported handle: %d\n",
+           sharing.cuMemExportToShareableHandle(&other, handle, POSIX_FD, 0));
+    ASK("mapping more than was imported", cuMemMap, base, 2 * granule, 0, handle, 0);
+}
+
+static void exporter(void)
+{
+    CUmemGenericAllocationHandle handle = create_exportable(granule);
+    MUST(cuMemMap, base, granule, 0, handle, 0);
+    allow(base, granule);
+    write_byte(base, 42);
+    pass_fd(STDIN_FILENO, export_fd(handle));
+    (void)getchar();
+}
+
+static void importer(void)
+{
+    CUmemGenericAllocationHandle handle;
+    printf("the import: %d\n", try_import(pass_fd(STDIN_FILENO, -1), &handle));
+}
+
+static void import_with_the_device_hidden(void)
+{
+    int count = 0;
+    MUST(cuDeviceGetCount, &count);
+    if (count < 2) {
+        puts("there is only one GPU");
+        return;
+    }
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    const char *comma = visible ? strchr(visible, ',') : NULL;
+    setenv("CUDA_VISIBLE_DEVICES", comma ? comma + 1 : "1", 1);
+    struct partner partner = start_partner("importer");
+    pass_fd(partner.link, export_fd(create_exportable(granule)));
+    await_partner(partner);
+}
+
+static void the_exporters_exit(void)
+{
+    struct partner partner = start_partner("exporter");
+    int fd = pass_fd(partner.link, -1);
+    close(partner.link);
+    await_partner(partner);
+    import_and_map(fd, granule, CU_MEM_ACCESS_FLAGS_PROT_READ);
+    printf("an fd keeps the contents: %s\n", read_byte(base) == 42 ? "yes" : "no");
+
+    MUST(cuMemUnmap, base, granule);
+    partner = start_partner("exporter");
+    import_and_map(pass_fd(partner.link, -1), granule, CU_MEM_ACCESS_FLAGS_PROT_READ);
+    close(partner.link);
+    await_partner(partner);
+    printf("a mapping keeps the contents: %s\n", read_byte(base) == 42 ? "yes" : "no");
+}
+
+static void read_only_access(void)
+{
+    import_and_map(export_fd(create_exportable(granule)), granule,
+                   CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    ASK("taking write access away", cuMemSetAccess, base, granule,
+        &(CUmemAccessDesc){kind.location, CU_MEM_ACCESS_FLAGS_PROT_READ}, 1);
+    ASK("a read", cuMemcpyDtoHAsync_v2, pinned(MIB, 0), base, MIB, stream);
+    ASK("its wait", cuStreamSynchronize, stream);
+    ASK("a fill", cuMemsetD8Async, base, 1, MIB, stream);
+    report_aftermath();
+}
+
+static CUdeviceptr register_memfd(int fd, int protection, unsigned flags)
+{
+    CUdeviceptr address = 0;
+    void *host = mmap(NULL, granule, protection, MAP_SHARED, fd, 0);
+    CUresult result = sharing.cuMemHostRegister_v2(
+        host, granule, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | flags);
+    printf("registering %s pages%s: %d\n", protection & PROT_WRITE ? "writable" : "read-only",
+           flags ? " as READ_ONLY" : "", result);
+    if (result == CUDA_SUCCESS)
+        MUST_SHARE(cuMemHostGetDevicePointer_v2, &address, host, 0);
+    return address;
+}
+
+static void registrar(void)
+{
+    int fd = pass_fd(STDIN_FILENO, -1);
+    register_memfd(fd, PROT_READ, 0);
+    CUdeviceptr address = register_memfd(fd, PROT_READ, CU_MEMHOSTREGISTER_READ_ONLY);
+    if (!address)
+        address = register_memfd(fd, PROT_READ | PROT_WRITE, 0);
+    printf("the other process's write is seen: %s\n",
+           address && read_byte(address) == 42 ? "yes" : "no");
+}
+
+static void one_memfd_in_two_processes(void)
+{
+    int fd = memfd_create("probe", MFD_CLOEXEC);
+    require(ftruncate(fd, (off_t)granule) == 0, "sizing a memfd");
+    CUdeviceptr address = register_memfd(fd, PROT_READ | PROT_WRITE, 0);
+    if (!address)
+        return;
+    write_byte(address, 42);
+    struct partner partner = start_partner("registrar");
+    pass_fd(partner.link, fd);
+    await_partner(partner);
+}
+
 /* ---- Measures: these mean something only on hardware ---- */
 
 static void memory_overheads(void)
@@ -218,13 +274,6 @@ static void filling_the_device(void)
         count++;
     printf("handles of one granule: %" PRIu64 ", then code %d\n", count, result);
     printf("left free by those: %s\n", format_size(free_now()).text);
-}
-
-static double lap_us(uint64_t *since)
-{
-    uint64_t before = *since;
-    *since = monotonic_ns();
-    return (double)(*since - before) / 1000;
 }
 
 static void time_one_extent(const char *prefix, uint64_t size)
@@ -297,20 +346,62 @@ static void transfer_rates(void)
     print_copy_rates("pageable", pageable, MIB);
 }
 
-/* That this succeeds also answers whether every symbol resolves, and whether the driver gives the
- * pool's 32 addresses for each byte. */
-static void set_up(void)
+static void mapper(void)
 {
-    size_t total_bytes = 0;
-    must(cuda_load());
-    MUST(cuDevicePrimaryCtxSetFlags_v2, 0, CU_CTX_SCHED_BLOCKING_SYNC);
-    MUST(cuDevicePrimaryCtxRetain, &context, 0);
-    MUST(cuCtxSetCurrent, context);
-    MUST(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-    MUST(cuMemGetAllocationGranularity, &granule, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    MUST(cuDeviceTotalMem_v2, &total_bytes, 0);
-    MUST(cuMemAddressReserve, &base, 32 * round_up(total_bytes, granule), 0, 0, 0);
-    free_at_start = free_now();
+    import_and_map(pass_fd(STDIN_FILENO, -1), GIB, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    require(write(STDIN_FILENO, "", 1) == 1, "answering");
+    (void)getchar();
+}
+
+static void memory_after_an_importer_is_killed(void)
+{
+    struct partner partner = start_partner("mapper");
+    CUmemGenericAllocationHandle handle = create_exportable(GIB);
+    close(pass_fd(partner.link, export_fd(handle)));
+    require(read(partner.link, &(char){0}, 1) == 1, "the other process");
+    MUST(cuMemRelease, handle);
+    printf("held by it, with 1 GiB mapped: %s\n",
+           format_size(subtract_floor(free_at_start, free_now())).text);
+    uint64_t since = monotonic_ns();
+    kill(partner.pid, SIGKILL);
+    while (free_now() + 32 * MIB < free_at_start && monotonic_ns() - since < 5 * SECOND)
+        usleep(100);
+    double waited = lap_us(&since);
+    printf("held %.0f us after the kill: %s\n", waited,
+           format_size(subtract_floor(free_at_start, free_now())).text);
+    waitpid(partner.pid, NULL, 0);
+}
+
+static const uint64_t shared_sizes[] = {2 * MIB, 64 * MIB, 2 * GIB};
+
+static void timed_importer(void)
+{
+    for (size_t i = 0; i < COUNT_OF(shared_sizes); i++) {
+        uint64_t size = round_up(shared_sizes[i], granule);
+        int fd = pass_fd(STDIN_FILENO, -1);
+        uint64_t since = monotonic_ns();
+        import_and_map(fd, size, CU_MEM_ACCESS_FLAGS_PROT_READ);
+        printf("%s: import, map and access %.0f us\n", format_size(size).text, lap_us(&since));
+        MUST(cuMemUnmap, base, size);
+    }
+}
+
+static void sharing_times(void)
+{
+    int fds[COUNT_OF(shared_sizes)];
+    for (size_t i = 0; i < COUNT_OF(shared_sizes); i++) {
+        uint64_t size = round_up(shared_sizes[i], granule);
+        uint64_t since = monotonic_ns();
+        CUmemGenericAllocationHandle handle = create_exportable(size);
+        double created = lap_us(&since);
+        fds[i] = export_fd(handle);
+        printf("%s: create %.0f, export %.0f us\n", format_size(size).text, created,
+               lap_us(&since));
+    }
+    struct partner partner = start_partner("timed_importer");
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        pass_fd(partner.link, fds[i]);
+    await_partner(partner);
 }
 
 #define BEHAVIOUR(name) \
@@ -320,6 +411,11 @@ static void set_up(void)
 #define MEASURE(name) \
     { \
         "measure", #name, name \
+    }
+/* The other side of a question, which is not listed. */
+#define PARTNER(name) \
+    { \
+        NULL, #name, name \
     }
 
 int main(int argc, char **argv)
@@ -338,16 +434,28 @@ int main(int argc, char **argv)
         BEHAVIOUR(unmap_under_queued_work),
         BEHAVIOUR(a_fault_and_other_devices),
         BEHAVIOUR(fresh_memory),
+        BEHAVIOUR(exported_fds),
+        BEHAVIOUR(import_with_the_device_hidden),
+        BEHAVIOUR(the_exporters_exit),
+        BEHAVIOUR(read_only_access),
+        BEHAVIOUR(one_memfd_in_two_processes),
         MEASURE(memory_overheads),
         MEASURE(filling_the_device),
         MEASURE(extent_times),
         MEASURE(transfer_rates),
+        MEASURE(memory_after_an_importer_is_killed),
+        MEASURE(sharing_times),
+        PARTNER(exporter),
+        PARTNER(importer),
+        PARTNER(registrar),
+        PARTNER(mapper),
+        PARTNER(timed_importer),
     };
     (void)setvbuf(stdout, NULL, _IOLBF, 0);
     for (size_t i = 0; i < COUNT_OF(questions); i++) {
-        if (argc < 2) {
+        if (argc < 2 && questions[i].kind) {
             printf("%s %s\n", questions[i].kind, questions[i].name);
-        } else if (strcmp(argv[1], questions[i].name) == 0) {
+        } else if (argc >= 2 && strcmp(argv[1], questions[i].name) == 0) {
             set_up();
             questions[i].ask();
             _Exit(0);

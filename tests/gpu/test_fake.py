@@ -10,7 +10,7 @@ import pytest
 
 from gpu.puppet import READ, READ_WRITE, CudaError, Fd, Puppet, sanitizer_settings
 from support.paths import BUILD, FAKE_CUDA, GIB, KIB, MIB
-from support.processes import environment, fake_driver, run
+from support.processes import check, environment, fake_driver, run
 
 SIZE = 2 * MIB
 PORTABLE, DEVICEMAP, READ_ONLY = 1, 2, 8
@@ -26,6 +26,7 @@ PORTABLE, DEVICEMAP, READ_ONLY = 1, 2, 8
         ("copy_to_unmapped_memory", [1, 0, 0]),
         ("copy_without_access", [1, 0, 0]),
         ("a_fault_and_other_devices", [0, 700, 700, 700, 700]),
+        ("read_only_access", [0, 0, 0, 1, 0, 0]),
     ],
 )
 def test_misuse_is_refused_and_reported(question, codes):
@@ -37,6 +38,23 @@ def test_misuse_is_refused_and_reported(question, codes):
 def test_new_memory_is_garbage():
     result = run(BUILD / "tests/probe", "fresh_memory", **fake_driver("t4"))
     assert result.stdout == "reads as zero: no\n"
+
+
+@pytest.mark.parametrize(
+    ("question", "answers"),
+    [
+        ("exported_fds", "no 1 1 0 1 1"),
+        ("import_with_the_device_hidden", "101"),
+        ("the_exporters_exit", "yes yes"),
+        ("one_memfd_in_two_processes", "0 1 0 yes"),
+        ("memory_after_an_importer_is_killed", "1.1GiB 0B"),
+        ("sharing_times", "us us us us us us"),
+    ],
+)
+def test_the_probe_asks_about_sharing(question, answers, folder):
+    settings = fake_driver("t4,t4", FAKE_CUDA_STATE=folder / "gpus")
+    lines = check(BUILD / "tests/probe", question, **settings).splitlines()
+    assert [line.split()[-1] for line in lines] == answers.split()
 
 
 @pytest.fixture
