@@ -173,34 +173,60 @@ static gpupool_error *listen_on_all(struct listeners *listeners, const struct ad
     return listeners->count > first ? NULL : system_error("listen on", address->text);
 }
 
-static gpupool_error *listen_on_tcp(struct listeners *listeners, const struct address *address,
-                                    bool insecure, struct rpc_server *server)
+/* The addresses for freeaddrinfo, if the config is safe enough for all of them. */
+static gpupool_error *resolve_safely(const struct config *config, const struct address *address,
+                                     struct addrinfo **out)
+{
+    bool has_tls = config->options.tls_cert[0], has_tenants = config->roster->tenant_count;
+    TRY(address_resolve(address, out));
+    if (config->options.insecure || (has_tls && has_tenants))
+        return NULL;
+    const struct addrinfo *info = *out;
+    while (info && is_loopback(info))
+        info = info->ai_next;
+    if (!info)
+        return NULL;
+    freeaddrinfo(*out);
+    return error_new(STATUS_INVALID_ARGUMENT,
+                     "%s is beyond loopback, so it needs %s%s%s. gpupool init writes a config with "
+                     "both; --insecure does without, which lets strangers at the memory",
+                     address->text, has_tls ? "" : "TLS (--tls-cert, --tls-key)",
+                     has_tls || has_tenants ? "" : " and ",
+                     has_tenants ? "" : "tenants (--config)");
+}
+
+static gpupool_error *listen_on_tcp(struct listeners *listeners, const struct config *config,
+                                    const struct address *address, struct rpc_server *server)
 {
     struct addrinfo *all;
-    TRY(address_resolve(address, &all));
-    gpupool_error *error = NULL;
-    for (const struct addrinfo *info = all; info && !error && !insecure; info = info->ai_next)
-        if (!is_loopback(info))
-            error =
-                error_new(STATUS_INVALID_ARGUMENT,
-                          "%s is beyond loopback, and anyone who reaches it could read and take "
-                          "all the memory; give --insecure to allow that",
-                          address->text);
-    if (!error)
-        error = listen_on_all(listeners, address, all, server);
+    TRY(resolve_safely(config, address, &all));
+    gpupool_error *error = listen_on_all(listeners, address, all, server);
     freeaddrinfo(all);
     return error;
 }
 
-gpupool_error *listeners_open(struct listeners *listeners, const struct options *options,
+gpupool_error *listeners_check(const struct config *config)
+{
+    for (size_t i = 0; i < config->options.listen_count; i++) {
+        struct addrinfo *all;
+        if (address_is_unix(&config->options.listen[i]))
+            continue;
+        TRY(resolve_safely(config, &config->options.listen[i], &all));
+        freeaddrinfo(all);
+    }
+    return NULL;
+}
+
+gpupool_error *listeners_open(struct listeners *listeners, const struct config *config,
                               struct rpc_server *server)
 {
+    const struct options *options = &config->options;
     listeners->count = 0;
     for (size_t i = 0; i < options->listen_count; i++) {
         const struct address *address = &options->listen[i];
         TRY(address_is_unix(address)
                 ? listen_on_unix(add_listener(listeners, address), options->socket_group, server)
-                : listen_on_tcp(listeners, address, options->insecure, server));
+                : listen_on_tcp(listeners, config, address, server));
     }
     return NULL;
 }

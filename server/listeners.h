@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/rpc/server.h"
-#include "server/options.h"
+#include "server/config.h"
 
 struct listeners {
     struct listener {
@@ -12,8 +12,11 @@ struct listeners {
     size_t count;
 };
 
+/* Whether the config may listen where it says. It binds nothing. */
+gpupool_error *listeners_check(const struct config *config);
+
 /* Needs listeners_close after a failure too. */
-gpupool_error *listeners_open(struct listeners *listeners, const struct options *options,
+gpupool_error *listeners_open(struct listeners *listeners, const struct config *config,
                               struct rpc_server *server);
 
 /* Only once the server has let go of the sockets. */

@@ -1,4 +1,6 @@
 /* gpupoold: starts the parts in order, runs the timers and signals, and stops them in reverse. */
+#include <errno.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/resource.h>
@@ -9,20 +11,26 @@
 #include "common/units.h"
 #include "server/listeners.h"
 #include "server/log.h"
+#include "server/reload.h"
 #include "server/service/http.h"
 
-enum { EXIT_USAGE = 2, TICK_MS = 100, TICKS_PER_SWEEP = 10 };
+enum { EXIT_USAGE = 2, TICK_MS = 100, TICKS_PER_LOOK = 2, TICKS_PER_SWEEP = 10 };
 #define STALL_LIMIT (30 * SECOND)
 #define STOP_GRACE SECOND
 #define STOP_LIMIT_SECONDS 8
 
+static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
+
 struct daemon {
-    struct options options;
+    struct options options; /* As it started with them. */
+    struct reloader reloader;
+    struct access *access;
     struct service service;
     struct rpc_server *server;
     struct listeners listeners;
     struct http *http;
     uint64_t tick_count;
+    uint64_t drain_deadline; /* 0 until it drains. */
 };
 
 static gpupool_error *open_backends(const struct daemon *daemon, struct backend *out[MAX_DEVICES],
@@ -90,27 +98,50 @@ static gpupool_error *open_devices(struct daemon *daemon)
     return error;
 }
 
+static void log_transport_error(const char *message)
+{
+    log_event("transport_error", &(struct log_field){"message", message, 0}, 1);
+}
+
 /* The addresses are claimed first, so that a second daemon never touches the GPUs. */
 static gpupool_error *start(struct daemon *daemon)
 {
+    TRY(log_start(daemon->options.log_format));
+    rpc_divert_log(log_transport_error);
     struct rpc_server_config config = service_rpc_config(&daemon->service);
+    TRY(access_guard(daemon->access, &config));
     TRY(rpc_server_new(&config, &daemon->server));
-    TRY(listeners_open(&daemon->listeners, &daemon->options, daemon->server));
+    TRY(reloader_start(&daemon->reloader, daemon->access, daemon->server));
+    TRY(listeners_open(&daemon->listeners, daemon->reloader.config, daemon->server));
     TRY(open_devices(daemon));
     for (size_t i = 0; i < daemon->listeners.count; i++)
         if (address_is_unix(&daemon->listeners.items[i].address))
             TRY(service_listen_beside(&daemon->service, &daemon->listeners.items[i].address,
                                       daemon->options.socket_group));
-    if (daemon->options.metrics.text[0]) {
-        TRY(http_start(&daemon->service, &daemon->options.metrics, &daemon->http));
-        log_info("serving metrics at http://%s/metrics", daemon->options.metrics.text);
+    struct address metrics = daemon->options.metrics;
+    if (metrics.text[0]) {
+        TRY(http_start(&daemon->service, &metrics, &daemon->http));
+        log_info("serving metrics at http://%s/metrics", metrics.text);
     }
     TRY(rpc_server_start(daemon->server));
-    for (size_t i = 0; i < daemon->listeners.count; i++)
-        log_info("listening on %s", daemon->listeners.items[i].address.text);
+    for (size_t i = 0; i < daemon->listeners.count; i++) {
+        const struct address *address = &daemon->listeners.items[i].address;
+        log_info("listening on %s%s", address->text,
+                 daemon->options.tls_cert[0] && !address_is_unix(address) ? " with TLS" : "");
+    }
     log_info("gpupoold " PROJECT_VERSION " is ready");
     sd_notify(0, "READY=1");
     return NULL;
+}
+
+static void stop_if_drained(struct daemon *daemon, uv_loop_t *loop)
+{
+    bool holds_anything = service_holds_anything(&daemon->service);
+    if (holds_anything && monotonic_ns() < daemon->drain_deadline)
+        return;
+    log_info("stopping, since %s",
+             holds_anything ? "the time to drain is up" : "nothing is held any more");
+    uv_stop(loop);
 }
 
 static void on_tick(uv_timer_t *timer)
@@ -119,12 +150,36 @@ static void on_tick(uv_timer_t *timer)
     service_tick(&daemon->service);
     if (++daemon->tick_count % TICKS_PER_SWEEP == 0)
         rpc_server_cancel_stalled(daemon->server, STALL_LIMIT);
+    if (daemon->tick_count % TICKS_PER_LOOK == 0)
+        reloader_look(&daemon->reloader);
+    if (daemon->drain_deadline)
+        stop_if_drained(daemon, timer->loop);
 }
 
-static void on_stop_signal(uv_signal_t *watcher, int number)
+static void begin_drain(struct daemon *daemon, uint64_t timeout)
 {
-    log_info("stopping on %s", number == SIGTERM ? "SIGTERM" : "SIGINT");
+    service_begin_drain(&daemon->service);
+    daemon->drain_deadline = add_ceiling(monotonic_ns(), timeout);
+    log_info("draining on SIGTERM, for up to %s", format_duration(timeout).text);
+    /* Or systemd would kill it after its own timeout. */
+    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%" PRIu64,
+               add_ceiling(timeout, 2 * SECOND * STOP_LIMIT_SECONDS) / 1000);
+}
+
+static void on_signal(uv_signal_t *watcher, int number)
+{
+    struct daemon *daemon = watcher->data;
+    if (number == SIGHUP) {
+        reloader_reload(&daemon->reloader);
+        return;
+    }
     sd_notify(0, "STOPPING=1");
+    uint64_t drain_timeout = daemon->reloader.config->options.drain_timeout;
+    if (number == SIGTERM && drain_timeout && !daemon->drain_deadline) {
+        begin_drain(daemon, drain_timeout);
+        return;
+    }
+    log_info("stopping on %s", number == SIGTERM ? "SIGTERM" : "SIGINT");
     uv_stop(watcher->loop);
 }
 
@@ -134,12 +189,12 @@ static void close_handle(uv_handle_t *handle, void *unused)
     uv_close(handle, NULL);
 }
 
-static void mask_stop_signals(int how)
+static void mask_signals(int how)
 {
     sigset_t signals;
     sigemptyset(&signals);
-    sigaddset(&signals, SIGTERM);
-    sigaddset(&signals, SIGINT);
+    for (size_t i = 0; i < COUNT_OF(handled_signals); i++)
+        sigaddset(&signals, handled_signals[i]);
     pthread_sigmask(how, &signals, NULL);
 }
 
@@ -147,20 +202,21 @@ static gpupool_error *run_until_stopped(struct daemon *daemon)
 {
     uv_loop_t loop;
     uv_timer_t timer = {.data = daemon};
-    uv_signal_t term, interrupt;
+    uv_signal_t watchers[COUNT_OF(handled_signals)];
     int result = uv_loop_init(&loop);
     if (result != 0)
         return error_new(STATUS_INTERNAL, "cannot start the event loop: %s", uv_strerror(result));
     uv_timer_init(&loop, &timer);
     uv_timer_start(&timer, on_tick, TICK_MS, TICK_MS);
-    uv_signal_init(&loop, &term);
-    uv_signal_start(&term, on_stop_signal, SIGTERM);
-    uv_signal_init(&loop, &interrupt);
-    uv_signal_start(&interrupt, on_stop_signal, SIGINT);
+    for (size_t i = 0; i < COUNT_OF(watchers); i++) {
+        uv_signal_init(&loop, &watchers[i]);
+        watchers[i].data = daemon;
+        uv_signal_start(&watchers[i], on_signal, handled_signals[i]);
+    }
 
-    mask_stop_signals(SIG_UNBLOCK);
+    mask_signals(SIG_UNBLOCK);
     uv_run(&loop, UV_RUN_DEFAULT);
-    mask_stop_signals(SIG_BLOCK);
+    mask_signals(SIG_BLOCK);
 
     uv_walk(&loop, close_handle, NULL);
     uv_run(&loop, UV_RUN_DEFAULT);
@@ -168,19 +224,22 @@ static gpupool_error *run_until_stopped(struct daemon *daemon)
     return NULL;
 }
 
-static void on_stop_overdue(int number)
+/* Any driver call can hang, and the process's end frees the memory as well. */
+static void exit_if_overdue(void *stopped)
 {
-    static const char text[] = "the driver does not answer; exiting without it\n";
-    (void)number;
-    (void)!write(STDERR_FILENO, text, sizeof text - 1);
-    _exit(EXIT_SUCCESS);
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += STOP_LIMIT_SECONDS;
+    while (sem_timedwait(stopped, &deadline) != 0) {
+        if (errno == ETIMEDOUT) {
+            log_warning("the driver does not answer; exiting without it");
+            _exit(EXIT_SUCCESS);
+        }
+    }
 }
 
-static void stop(struct daemon *daemon)
+static void stop_parts(struct daemon *daemon)
 {
-    /* Any driver call can hang, and the process's end frees the memory as well. */
-    (void)signal(SIGALRM, on_stop_overdue);
-    alarm(STOP_LIMIT_SECONDS);
     service_begin_stop(&daemon->service);
     if (daemon->server && !rpc_server_stop(daemon->server, STOP_GRACE)) {
         log_warning("a call is stuck on a stopped client or on the driver; exiting without it");
@@ -191,13 +250,25 @@ static void stop(struct daemon *daemon)
     service_destroy(&daemon->service);
     rpc_server_free(daemon->server);
     listeners_close(&daemon->listeners);
-    alarm(0);
+}
+
+static void stop(struct daemon *daemon)
+{
+    sem_t stopped;
+    uv_thread_t watchdog;
+    sem_init(&stopped, 0, 0);
+    bool is_watched = uv_thread_create(&watchdog, exit_if_overdue, &stopped) == 0;
+    stop_parts(daemon);
+    sem_post(&stopped);
+    if (is_watched)
+        uv_thread_join(&watchdog);
+    sem_destroy(&stopped);
 }
 
 static void prepare_process(void)
 {
     /* Blocked before any thread starts, so that the main thread alone takes them. */
-    mask_stop_signals(SIG_BLOCK);
+    mask_signals(SIG_BLOCK);
     (void)signal(SIGPIPE, SIG_IGN);
     /* The daemon runs no kernels, so the driver need not load its compilers. */
     setenv("CUDA_FORCE_PRELOAD_LIBRARIES", "0", 0);
@@ -209,37 +280,73 @@ static void prepare_process(void)
     }
 }
 
+/* Takes the error. */
+static int exit_status(gpupool_error *error)
+{
+    int status = !error                                     ? EXIT_SUCCESS
+                 : error_is(error, STATUS_INVALID_ARGUMENT) ? EXIT_USAGE
+                                                            : EXIT_FAILURE;
+    error_free(error);
+    return status;
+}
+
+/* For what goes wrong before there is a log. */
+static int complain(gpupool_error *error, const char *advice)
+{
+    (void)fputs("gpupoold: ", stderr);
+    text_print_safely(stderr, error->message);
+    (void)fprintf(stderr, "\n%s", advice);
+    return exit_status(error);
+}
+
+static int check_config(const struct config *config)
+{
+    gpupool_error *error = listeners_check(config);
+    if (error)
+        return complain(error, "");
+    config_print(config, stdout);
+    return EXIT_SUCCESS;
+}
+
+static int serve(struct daemon *daemon)
+{
+    daemon->options = daemon->reloader.config->options;
+    gpupool_error *error = access_new(daemon->options.tls_client_ca[0], &daemon->access);
+    if (error)
+        return complain(error, "");
+    service_init(&daemon->service, daemon->access);
+    error = start(daemon);
+    if (!error)
+        error = run_until_stopped(daemon);
+    if (error)
+        log_error("%s", error->message);
+    stop(daemon);
+    access_free(daemon->access);
+    log_stop();
+    return exit_status(error);
+}
+
 int main(int argc, char **argv)
 {
     static struct daemon daemon;
+    static struct options flags;
     (void)setvbuf(stderr, NULL, _IOLBF, 0);
-    gpupool_error *error = options_parse(argc, argv, &daemon.options);
-    if (error) {
-        (void)fputs("gpupoold: ", stderr);
-        text_print_safely(stderr, error->message);
-        (void)fputs("\nSee gpupoold --help.\n", stderr);
-        error_free(error);
-        return EXIT_USAGE;
-    }
-    if (daemon.options.wants_help || daemon.options.wants_version) {
-        if (daemon.options.wants_help)
+    gpupool_error *error = options_parse(argc, argv, &flags);
+    if (error)
+        return complain(error, "See gpupoold --help.\n");
+    if (flags.wants_help || flags.wants_version) {
+        if (flags.wants_help)
             options_print_help(stdout);
         else
             puts("gpupoold " PROJECT_VERSION);
         return EXIT_SUCCESS;
     }
 
-    prepare_process();
-    service_init(&daemon.service, NULL);
-    error = start(&daemon);
-    if (!error)
-        error = run_until_stopped(&daemon);
-    if (error)
-        log_error("%s", error->message);
-    stop(&daemon);
-    int status = !error                                     ? EXIT_SUCCESS
-                 : error_is(error, STATUS_INVALID_ARGUMENT) ? EXIT_USAGE
-                                                            : EXIT_FAILURE;
-    error_free(error);
+    if (!flags.wants_check)
+        prepare_process();
+    if ((error = reloader_init(&daemon.reloader, &flags)))
+        return complain(error, "");
+    int status = flags.wants_check ? check_config(daemon.reloader.config) : serve(&daemon);
+    reloader_destroy(&daemon.reloader);
     return status;
 }

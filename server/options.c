@@ -102,57 +102,125 @@ static gpupool_error *set_idle_trim(struct options *options, const char *value)
     return parse_duration(value, &options->idle_trim);
 }
 
-/* A setting takes a value and has a setter, or takes none and is a flag at an offset. */
+static gpupool_error *set_drain_timeout(struct options *options, const char *value)
+{
+    return parse_duration(value, &options->drain_timeout);
+}
+
+static gpupool_error *set_log_format(struct options *options, const char *value)
+{
+    if (strcasecmp(value, "text") != 0 && strcasecmp(value, "json") != 0)
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not text or json", value);
+    options->log_format = strcasecmp(value, "json") == 0 ? LOG_FORMAT_JSON : LOG_FORMAT_TEXT;
+    return NULL;
+}
+
+enum trait {
+    IS_SWITCH = 1, /* It takes no value on the command line, and yes or no in the file. */
+    IS_PATH = 2,
+    IS_REPEATABLE = 4,
+    IS_RELOADED = 8,
+    IS_ONLY_A_FLAG = 16,
+};
+
+#define FIELD(member) offsetof(struct options, member), sizeof((struct options *)0)->member
+
+/* A setting that is neither a switch nor a path has a setter. */
 static const struct setting {
     const char *name, *value_name;
     gpupool_error *(*set)(struct options *options, const char *value);
-    size_t flag_offset;
+    size_t offset, size;
+    unsigned traits;
     const char *help;
 } settings[] = {
-    {"listen", "ADDR", set_listen, 0,
+    {"config", "FILE", NULL, FIELD(config), IS_PATH | IS_ONLY_A_FLAG,
+     "an INI file of tenants, and of these flags as keys of [server]; flags win.\n"
+     "It and the TLS files are read again when they change, and on SIGHUP"},
+    {"check-config", NULL, NULL, FIELD(wants_check), IS_SWITCH | IS_ONLY_A_FLAG,
+     "check the flags, the config file and the TLS files, and exit"},
+    {"listen", "ADDR", set_listen, FIELD(listen), IS_REPEATABLE,
      "unix:PATH or HOST:PORT; repeatable. Default: gpupool/gpupool.sock\n"
      "under /run for root, else under $XDG_RUNTIME_DIR or in /tmp"},
-    {"socket-group", "GROUP", set_socket_group, 0, "who else may open the unix sockets"},
-    {"insecure", NULL, NULL, offsetof(struct options, insecure),
-     "allow a listener beyond loopback, open to all who can reach it"},
-    {"backend", "auto|cuda|host", set_backend, 0,
+    {"socket-group", "GROUP", set_socket_group, FIELD(socket_group), 0,
+     "who else may open the unix sockets"},
+    {"tls-cert", "FILE", NULL, FIELD(tls_cert), IS_PATH | IS_RELOADED,
+     "the certificate chain (PEM) of the TCP listeners, which then speak TLS"},
+    {"tls-key", "FILE", NULL, FIELD(tls_key), IS_PATH | IS_RELOADED, "its private key (PEM)"},
+    {"tls-client-ca", "FILE", NULL, FIELD(tls_client_ca), IS_PATH | IS_RELOADED,
+     "the CAs (PEM) whose client certificates are believed"},
+    {"insecure", NULL, NULL, FIELD(insecure), IS_SWITCH,
+     "allow a listener beyond loopback without TLS or without tenants"},
+    {"backend", "auto|cuda|host", set_backend, FIELD(backend), 0,
      "auto serves the GPUs if there are any, else host memory"},
-    {"host-memory", "SIZE", set_host_memory, 0,
+    {"host-memory", "SIZE", set_host_memory, FIELD(host_memory_bytes), 0,
      "the host device's size. Default: half of RAM or of the cgroup's limit"},
-    {"headroom", "SIZE", set_headroom, 0,
+    {"headroom", "SIZE", set_headroom, FIELD(headroom_bytes), 0,
      "memory that the pool leaves free on a GPU. Default: 1GiB"},
-    {"pinned-memory", "SIZE", set_pinned, 0,
+    {"pinned-memory", "SIZE", set_pinned, FIELD(heap_bytes[HEAP_PINNED]), 0,
      "each GPU's budget of pinned host memory. Default: 1GiB"},
-    {"write-combined-memory", "SIZE", set_write_combined, 0,
+    {"write-combined-memory", "SIZE", set_write_combined, FIELD(heap_bytes[HEAP_WRITE_COMBINED]), 0,
      "each GPU's budget of write-combined host memory. Default: 1GiB"},
-    {"managed-memory", "SIZE", set_managed, 0,
+    {"managed-memory", "SIZE", set_managed, FIELD(heap_bytes[HEAP_MANAGED]), 0,
      "each GPU's budget of managed memory. Default: 1GiB"},
-    {"metrics", "HOST:PORT", set_metrics, 0,
+    {"metrics", "HOST:PORT", set_metrics, FIELD(metrics), 0,
      "serve Prometheus /metrics, /healthz and /readyz over HTTP"},
-    {"idle-trim", "DURATION", set_idle_trim, 0,
+    {"idle-trim", "DURATION", set_idle_trim, FIELD(idle_trim), 0,
      "give the driver back cache that is unused for this long. Default: 60s"},
-    {"version", NULL, NULL, offsetof(struct options, wants_version), "print the version"},
-    {"help", NULL, NULL, offsetof(struct options, wants_help), "print this text"},
+    {"drain-timeout", "DURATION", set_drain_timeout, FIELD(drain_timeout), IS_RELOADED,
+     "after SIGTERM, serve what clients hold for up to this long. Default: 0"},
+    {"log-format", "text|json", set_log_format, FIELD(log_format), 0, "Default: text"},
+    {"version", NULL, NULL, FIELD(wants_version), IS_SWITCH | IS_ONLY_A_FLAG, "print the version"},
+    {"help", NULL, NULL, FIELD(wants_help), IS_SWITCH | IS_ONLY_A_FLAG, "print this text"},
 };
 
-static gpupool_error *apply(struct options *options, const struct setting *setting,
-                            const char *value)
+static uint32_t bit_of(const struct setting *setting)
 {
-    if (!setting->set) {
-        *(bool *)((char *)options + setting->flag_offset) = true;
+    _Static_assert(COUNT_OF(settings) <= 32, "widen the sets of settings");
+    return UINT32_C(1) << (setting - settings);
+}
+
+static gpupool_error *join_path(char out[PATH_MAX], const char *folder, const char *path)
+{
+    if (!*path)
+        return error_new(STATUS_INVALID_ARGUMENT, "the path is empty");
+    if (snprintf(out, PATH_MAX, "%s%s", *path == '/' ? "" : folder, path) >= PATH_MAX)
+        return error_new(STATUS_INVALID_ARGUMENT, "the path is too long");
+    return NULL;
+}
+
+static gpupool_error *anchor_socket(struct address *address, const char *folder)
+{
+    char path[PATH_MAX], text[PATH_MAX + sizeof "unix:"];
+    if (!address_is_unix(address))
         return NULL;
-    }
+    TRY(join_path(path, folder, address->path));
+    (void)snprintf(text, sizeof text, "unix:%s", path);
+    return address_parse(text, address);
+}
+
+/* `folder` is what a relative path starts from: empty, or with a slash at its end. */
+static gpupool_error *apply(struct options *options, const struct setting *setting,
+                            const char *value, const char *folder)
+{
+    char *field = (char *)options + setting->offset;
+    if (setting->traits & IS_SWITCH)
+        return ini_parse_switch(value, (bool *)field);
+    if (setting->traits & IS_PATH)
+        return join_path(field, folder, value);
     char copy[2 * ADDRESS_BYTES];
     text_copy(copy, sizeof copy, value);
-    return error_wrap(setting->set(options, text_trim(copy)), "--%s", setting->name);
+    TRY(setting->set(options, text_trim(copy)));
+    return setting->set == set_listen
+               ? anchor_socket(&options->listen[options->listen_count - 1], folder)
+               : NULL;
 }
 
 gpupool_error *options_parse(int argc, char **argv, struct options *out)
 {
     struct option table[COUNT_OF(settings) + 1] = {{0}};
     for (size_t i = 0; i < COUNT_OF(settings); i++)
-        table[i] =
-            (struct option){settings[i].name, settings[i].set != NULL, NULL, FIRST_FLAG + (int)i};
+        table[i] = (struct option){settings[i].name, !(settings[i].traits & IS_SWITCH), NULL,
+                                   FIRST_FLAG + (int)i};
     *out = (struct options){
         .socket_group = NO_GROUP,
         .host_memory_bytes = host_backend_default_bytes(),
@@ -161,16 +229,74 @@ gpupool_error *options_parse(int argc, char **argv, struct options *out)
         .idle_trim = MINUTE,
     };
 
-    for (int found = 0; found >= 0;) {
+    for (;;) {
+        int found;
         TRY(flags_next(argc, argv, table, &found));
-        if (found >= 0)
-            TRY(apply(out, &settings[found], optarg));
+        if (found < 0)
+            break;
+        const struct setting *setting = &settings[found];
+        TRY(error_wrap(apply(out, setting, optarg ? optarg : "yes", ""), "--%s", setting->name));
+        out->from_flags |= bit_of(setting);
     }
     if (optind < argc)
         return error_new(STATUS_INVALID_ARGUMENT, "unexpected argument \"%s\"", argv[optind]);
-    if (out->listen_count == 0 && !out->wants_help && !out->wants_version)
-        return address_default_listener(&out->listen[out->listen_count++]);
     return NULL;
+}
+
+gpupool_error *options_set_key(struct options *options, const struct ini_entry *entry,
+                               const char *folder)
+{
+    const struct setting *setting = settings;
+    while (setting < settings + COUNT_OF(settings) && !ini_key_is(entry, setting->name))
+        setting++;
+    if (setting == settings + COUNT_OF(settings))
+        return ini_unknown_key(entry, "[server] takes the flags of gpupoold --help");
+    if (setting->traits & IS_ONLY_A_FLAG)
+        return error_new(STATUS_INVALID_ARGUMENT, "%s is only for the command line", entry->key);
+    if (options->from_file & bit_of(setting) && !(setting->traits & IS_REPEATABLE))
+        return error_new(STATUS_INVALID_ARGUMENT, "%s is given twice", entry->key);
+    options->from_file |= bit_of(setting);
+
+    /* A key that a flag overrides is checked all the same. */
+    struct options overridden = {0};
+    struct options *target = options->from_flags & bit_of(setting) ? &overridden : options;
+    return error_wrap(apply(target, setting, entry->value, folder), "%s", entry->key);
+}
+
+gpupool_error *options_finish(struct options *options)
+{
+    if (!options->tls_cert[0] != !options->tls_key[0])
+        return error_new(STATUS_INVALID_ARGUMENT, "--tls-cert and --tls-key need each other");
+    if (options->tls_client_ca[0] && !options->tls_cert[0])
+        return error_new(STATUS_INVALID_ARGUMENT, "--tls-client-ca needs --tls-cert and --tls-key");
+    if (options->listen_count == 0)
+        return address_default_listener(&options->listen[options->listen_count++]);
+    return NULL;
+}
+
+static bool needs_restart(const struct setting *setting, const struct options *running,
+                          const struct options *wanted)
+{
+    const char *old = (const char *)running + setting->offset;
+    const char *new = (const char *)wanted + setting->offset;
+    /* A file can be swapped for another, but a listener stays of the kind that it is. */
+    if (setting->traits & IS_PATH)
+        return !*old != !*new;
+    return !(setting->traits & IS_RELOADED) && memcmp(old, new, setting->size) != 0;
+}
+
+void options_name_restarts(const struct options *running, const struct options *wanted, char *out,
+                           size_t size)
+{
+    *out = '\0';
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        size_t length = strlen(out);
+        if (needs_restart(&settings[i], running, wanted))
+            (void)snprintf(out + length, size - length, "%s%s", length ? ", " : "",
+                           settings[i].name);
+    }
+    for (char *at = out; (at = strchr(at, '-'));)
+        *at = '_';
 }
 
 void options_print_help(FILE *stream)
@@ -179,14 +305,15 @@ void options_print_help(FILE *stream)
                 "Example: gpupoold --listen unix:/tmp/gpupool.sock --listen 127.0.0.1:7411\n\n",
                 stream);
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        (void)fprintf(stream, "  --%s%s%s\n      ", settings[i].name, settings[i].set ? " " : "",
-                      settings[i].set ? settings[i].value_name : "");
+        const char *value_name = settings[i].value_name;
+        (void)fprintf(stream, "  --%s%s%s\n      ", settings[i].name, value_name ? " " : "",
+                      value_name ? value_name : "");
         for (const char *at = settings[i].help; *at; at++)
             (void)fprintf(stream, *at == '\n' ? "%c      " : "%c", *at);
         (void)fputc('\n', stream);
     }
-    (void)fputs(
-        "\nSizes are written 4096, 512MiB or 2GB, and durations 500ms, 15s or 1h30m.\n"
-        "Exit status: 0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage.\n",
-        stream);
+    (void)fputs("\nSizes are written 4096, 512MiB or 2GB, and durations 500ms, 15s or 1h30m.\n"
+                "Exit status: 0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage\n"
+                "or a bad config.\n",
+                stream);
 }

@@ -1,11 +1,14 @@
 /* The daemon's settings. */
 #pragma once
 
+#include <linux/limits.h>
 #include <stdio.h>
 #include <sys/types.h>
 
 #include "common/address.h"
 #include "common/counters.h"
+#include "server/ini_file.h"
+#include "server/log.h"
 
 enum { MAX_LISTEN_ADDRESSES = 16 };
 #define NO_GROUP ((gid_t)-1)
@@ -21,10 +24,27 @@ struct options {
     uint64_t heap_bytes[HEAP_COUNT];
     uint64_t headroom_bytes;
     struct address metrics; /* Its text is empty when there are none. */
-    uint64_t idle_trim;
+    uint64_t idle_trim, drain_timeout;
+    enum log_format log_format;
+    /* Each is empty when it is not given. */
+    char config[PATH_MAX], tls_cert[PATH_MAX], tls_key[PATH_MAX], tls_client_ca[PATH_MAX];
     bool insecure;
-    bool wants_help, wants_version;
+    bool wants_check, wants_help, wants_version;
+    uint32_t from_flags, from_file; /* A bit for each setting that was given there. */
 };
 
+/* The defaults, and the flags over them. */
 gpupool_error *options_parse(int argc, char **argv, struct options *out);
+
+/* A key of [server], unless a flag has set it. `folder` is the file's, with its last slash. */
+gpupool_error *options_set_key(struct options *options, const struct ini_entry *entry,
+                               const char *folder);
+
+/* After the flags and the keys: checks what depends on several of them. */
+gpupool_error *options_finish(struct options *options);
+
+/* Lists the keys that differ and that a reload cannot change. */
+void options_name_restarts(const struct options *running, const struct options *wanted, char *out,
+                           size_t size);
+
 void options_print_help(FILE *stream);

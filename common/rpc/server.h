@@ -24,6 +24,31 @@ struct rpc_method {
     enum rpc_kind kind;
 };
 
+/* What the guard found out about a caller. */
+struct rpc_pass {
+    void *holder;
+    int rank;
+};
+
+/* Decides who gets in. Its functions are called from any thread, under any lock. */
+struct rpc_guard {
+    void *context;
+    /* Before the request is read. It fills in the pass even as it refuses. */
+    gpupool_error *(*admit)(void *context, const struct rpc_call *call, struct rpc_pass *out);
+    /* Whether an admitted call may go on. */
+    gpupool_error *(*review)(void *context, const struct rpc_call *call);
+    /* An admitted call is over. */
+    void (*release)(void *context, const struct rpc_call *call);
+    /* Told of each error that a call of a known method is answered with. */
+    void (*note_error)(void *context, const struct rpc_call *call, const gpupool_error *error);
+};
+
+/* PEM texts. A client's certificate is asked for if there is a CA, and must then be from it; but a
+ * client without one gets as far as the guard, which can tell it what is missing. */
+struct rpc_tls {
+    const char *certificate, *key, *client_ca;
+};
+
 struct rpc_server_config {
     const struct rpc_method *methods;
     size_t method_count;
@@ -31,9 +56,17 @@ struct rpc_server_config {
     uint64_t (*clock)(void); /* What a stalled peer's time is measured on. */
     /* Told of each call of a known method as it finishes, with the time since it arrived. */
     void (*observe)(void *context, size_t method_index, enum status status, uint64_t elapsed);
+    struct rpc_guard guard;
 };
 
+/* Gives `report` the errors that gRPC would print to stderr itself. */
+void rpc_divert_log(void (*report)(const char *message));
+
 gpupool_error *rpc_server_new(const struct rpc_server_config *config, struct rpc_server **out);
+
+/* Before the first listener, it puts TLS on the TCP ones. Later it replaces the texts for new
+ * connections; a client CA can then be changed, but neither added nor, with NULL, removed. */
+gpupool_error *rpc_server_set_tls(struct rpc_server *server, const struct rpc_tls *tls);
 
 /* Before the start. A TCP port of 0 becomes the port that was picked. */
 gpupool_error *rpc_server_listen(struct rpc_server *server, struct address *address);
@@ -43,6 +76,9 @@ gpupool_error *rpc_server_start(struct rpc_server *server);
 /* Cancels the calls that have waited on their peer for longer than `limit`. */
 void rpc_server_cancel_stalled(struct rpc_server *server, uint64_t limit);
 
+/* Asks the guard about every call in progress, and cuts off those that it refuses. */
+void rpc_server_review(struct rpc_server *server);
+
 /* Refuses new calls, gives the others `grace` to finish and then cancels them. False if some still
  * do not end, as with a peer that is stopped; the server can then not be freed. */
 bool rpc_server_stop(struct rpc_server *server, uint64_t grace);
@@ -50,6 +86,27 @@ bool rpc_server_stop(struct rpc_server *server, uint64_t grace);
 void rpc_server_free(struct rpc_server *server);
 
 void *rpc_call_context(const struct rpc_call *call);
+
+const struct rpc_method *rpc_call_method(const struct rpc_call *call);
+struct rpc_pass rpc_call_pass(const struct rpc_call *call);
+
+/* From the peer, so without a NUL at the end and perhaps with one inside. */
+struct rpc_text {
+    const char *bytes;
+    size_t size;
+};
+
+/* The first with that key, which lasts as long as the call. Its bytes are NULL if there is none. */
+struct rpc_text rpc_call_header(const struct rpc_call *call, const char *key);
+
+/* HOST:PORT, or "unix". */
+void rpc_call_peer(const struct rpc_call *call, char out[ADDRESS_BYTES]);
+
+enum rpc_security { RPC_PLAIN, RPC_TLS, RPC_TLS_WITH_CERTIFICATE };
+
+/* Also shows `visit` the common name and each alternative name of a verified client certificate. */
+enum rpc_security rpc_call_security(const struct rpc_call *call,
+                                    void (*visit)(void *state, struct rpc_text name), void *state);
 
 /* Whether the peer has gone, so that nobody will see the answer. */
 bool rpc_call_is_cancelled(const struct rpc_call *call);
