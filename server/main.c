@@ -3,6 +3,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <strings.h>
 #include <sys/resource.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
@@ -100,7 +101,11 @@ static gpupool_error *open_devices(struct daemon *daemon)
 
 static void log_transport_error(const char *message)
 {
-    log_event("transport_error", &(struct log_field){"message", message, 0}, 1);
+    /* An abort follows, which an event would not outlive. */
+    if (strncasecmp(message, "assertion failed", strlen("assertion failed")) == 0)
+        log_error("gRPC: %s", message);
+    else
+        log_event("transport_error", &(struct log_field){"message", message, 0}, 1);
 }
 
 /* The addresses are claimed first, so that a second daemon never touches the GPUs. */

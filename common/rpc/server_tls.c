@@ -25,9 +25,11 @@ static grpc_ssl_certificate_config_reload_status fetch(void *state,
     struct server_tls *tls = port->tls;
     uv_mutex_lock(&tls->lock);
     bool is_new = port->generation != tls->generation;
+    /* gRPC 1.51 aborts without roots here, even if it asks no client for a certificate. */
+    const char *roots = tls->client_ca ? tls->client_ca : tls->certificate;
     if (is_new)
         *out = grpc_ssl_server_certificate_config_create(
-            tls->client_ca, &(grpc_ssl_pem_key_cert_pair){tls->key, tls->certificate}, 1);
+            roots, &(grpc_ssl_pem_key_cert_pair){tls->key, tls->certificate}, 1);
     port->generation = tls->generation;
     uv_mutex_unlock(&tls->lock);
     return is_new ? GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW
