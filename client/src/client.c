@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "client/src/servers.h"
 #include "common/random.h"
 #include "common/signals.h"
 #include "common/text.h"
@@ -37,60 +38,6 @@ void background_wait(struct background *background, gpupool_client *client, uint
     pthread_cond_clockwait(&background->wake, &client->lock, CLOCK_MONOTONIC, &time);
 }
 
-static void background_join(struct background *background)
-{
-    if (background->is_running)
-        pthread_join(background->thread, NULL);
-    pthread_cond_destroy(&background->wake);
-}
-
-static gpupool_error *add_server(gpupool_client *client, const struct address *address)
-{
-    for (size_t i = 0; i < client->server_count; i++)
-        if (strcmp(client->servers[i].address.text, address->text) == 0)
-            return NULL;
-    struct server *server = &client->servers[client->server_count++];
-    server->client = client;
-    server->address = *address;
-    STAILQ_INIT(&server->chores);
-    pthread_cond_init(&server->keeper.wake, NULL);
-    pthread_cond_init(&server->janitor.wake, NULL);
-    TRY(rpc_channel_new(address, &server->control));
-    TRY(rpc_channel_new(address, &server->bulk));
-    return rpc_channel_new(address, &server->renewal);
-}
-
-static gpupool_error *add_listed_servers(gpupool_client *client, char *list)
-{
-    struct address address;
-    for (char *item; (item = text_next_item(&list));) {
-        TRY(address_parse(item, &address));
-        TRY(add_server(client, &address));
-    }
-    return client->server_count
-               ? NULL
-               : error_new(STATUS_INVALID_ARGUMENT, "the list of servers is empty");
-}
-
-static gpupool_error *add_servers(gpupool_client *client, const char *given)
-{
-    const char *list = given ? given : text_from_environment("GPUPOOL_SERVERS");
-    size_t most = 1;
-    for (const char *at = list; at && *at; at++)
-        most += *at == ',';
-    if (!(client->servers = calloc(most, sizeof *client->servers)))
-        return error_no_memory();
-    if (!list) {
-        struct address address;
-        TRY(address_default_server(&address));
-        return add_server(client, &address);
-    }
-    char *copy = strdup(list);
-    gpupool_error *error = copy ? add_listed_servers(client, copy) : error_no_memory();
-    free(copy);
-    return given ? error : error_wrap(error, "GPUPOOL_SERVERS");
-}
-
 static gpupool_error *read_duration(const char *variable, uint64_t least, uint64_t most,
                                     uint64_t *out)
 {
@@ -117,7 +64,8 @@ static gpupool_error *configure(gpupool_client *client, const char *servers,
         TRY(read_duration("GPUPOOL_TIMEOUT", MILLISECOND, MAX_TIMEOUT, &client->timeout));
     TRY(read_duration("GPUPOOL_TTL", MIN_TTL, MAX_TTL, &client->ttl));
     TRY(own_labels_new(&client->labels));
-    return add_servers(client, servers);
+    TRY(identity_read(&options, &client->credentials));
+    return servers_configure(client, servers);
 }
 
 gpupool_error *gpupool_connect(const char *servers, const gpupool_options *options,
@@ -136,26 +84,6 @@ gpupool_error *gpupool_connect(const char *servers, const gpupool_options *optio
     return error;
 }
 
-size_t gpupool_server_count(const gpupool_client *client)
-{
-    return client ? client->server_count : 0;
-}
-
-static void destroy_server(struct server *server)
-{
-    background_join(&server->keeper);
-    background_join(&server->janitor);
-    janitor_drop_chores(server);
-    client_lock(server->client);
-    while (!LIST_EMPTY(&server->leases))
-        lease_destroy(LIST_FIRST(&server->leases));
-    client_unlock(server->client);
-    error_free(server->last_error);
-    rpc_channel_free(server->control);
-    rpc_channel_free(server->bulk);
-    rpc_channel_free(server->renewal);
-}
-
 void gpupool_disconnect(gpupool_client *client)
 {
     /* In a forked child the leases are still the parent's, and the threads do not exist. */
@@ -164,18 +92,17 @@ void gpupool_disconnect(gpupool_client *client)
     client_lock(client);
     client->is_closing = true;
     for (size_t i = 0; i < client->server_count; i++) {
-        pthread_cond_signal(&client->servers[i].keeper.wake);
-        pthread_cond_signal(&client->servers[i].janitor.wake);
+        pthread_cond_signal(&client->servers[i]->keeper.wake);
+        pthread_cond_signal(&client->servers[i]->janitor.wake);
     }
     client_unlock(client);
 
     leases_end_all(client, client->timeout);
-    for (size_t i = 0; i < client->server_count; i++)
-        destroy_server(&client->servers[i]);
+    servers_destroy(client);
     pointers_destroy(&client->pointers);
     pthread_mutex_destroy(&client->lock);
     free(client->devices);
-    free(client->servers);
+    credentials_free(client->credentials);
     free(client->labels);
     free(client);
 }

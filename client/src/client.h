@@ -20,6 +20,14 @@ struct background {
 struct server {
     gpupool_client *client;
     struct address address;
+    struct rpc_peer peer;
+    const struct fleet_name *name; /* The dns: entry that it is an address of, if any. */
+    size_t entry;                  /* Its place, or its name's, in the client's list. */
+    uint64_t serial;               /* No other server of this client ever has the same. */
+    bool has_left;                 /* Its name no longer has this address. */
+    bool has_ordinal;              /* It has had one, so pointers to it may be anywhere. */
+    size_t survey_count;           /* The surveys that point to it. */
+
     /* Three connections, so that copies hold up neither quick calls nor renewals. */
     struct rpc_channel *control, *bulk, *renewal;
     bool has_answered;
@@ -44,10 +52,14 @@ struct known_device {
 struct gpupool_client {
     uint64_t timeout, ttl;
     struct own_labels *labels;
-    struct server *servers;
-    size_t server_count;
+    struct credentials *credentials;
+    struct fleet_name *names;
+    size_t name_count;
 
     pthread_mutex_t lock;
+    struct server **servers; /* Those that have left too. */
+    size_t server_count;
+    uint64_t roster_version; /* It grows whenever servers may have come or gone. */
     bool is_closing;
     struct known_device *devices;
     size_t device_count;
@@ -119,6 +131,11 @@ void write_result(void *result, const void *value, size_t size);
 
 /* *size goes in as the buffer's and comes out as the size needed. False if the buffer is short. */
 bool write_string(const char *text, char *buffer, size_t *size);
+
+/* ---- identity.c ---- */
+
+/* The options' credentials, and the environment's where they have none. */
+gpupool_error *identity_read(const gpupool_options *options, struct credentials **out);
 
 /* ---- labels.c ---- */
 

@@ -3,17 +3,15 @@
 #include <strings.h>
 
 #include "client/src/decode.h"
+#include "client/src/servers.h"
 #include "client/src/survey.h"
 #include "common/text.h"
 #include "common/units.h"
 
-void survey_destroy(struct survey *survey)
+/* A node that comes back at a new address, as a pod does, keeps its ordinals. */
+static bool has_moved(const struct server *from, const struct server *to)
 {
-    for (size_t i = 0; i < survey->count; i++) {
-        error_free(survey->answers[i].error);
-        wire_free(survey->answers[i].reply);
-    }
-    free(survey->answers);
+    return from->has_left && from->name == to->name && LIST_EMPTY(&from->leases);
 }
 
 /* The ordinal of a server's device, or the count if it has none. A device that had no UUID, like
@@ -24,17 +22,47 @@ static size_t ordinal_of(const gpupool_client *client, const struct server *serv
     size_t heir = client->device_count;
     for (size_t i = 0; i < client->device_count; i++) {
         const gpupool_device_properties *known = &client->devices[i].properties;
-        if (client->devices[i].server != server)
+        const struct server *owner = client->devices[i].server;
+        if (owner != server && !has_moved(owner, server))
             continue;
-        if (*uuid && strncmp(known->uuid, uuid, sizeof known->uuid - 1) == 0)
+        bool is_same = *uuid && strncmp(known->uuid, uuid, sizeof known->uuid - 1) == 0;
+        if (is_same && owner == server)
             return i;
-        if (!known->uuid[0] && known->index == index)
+        if (is_same || (owner == server && !known->uuid[0] && known->index == index))
             heir = i;
     }
     return heir;
 }
 
-/* There is room in the list for all that the answer can add. */
+/* With the lock held. */
+static gpupool_error *make_room(gpupool_client *client, size_t more)
+{
+    struct known_device *devices =
+        reallocarray(client->devices, client->device_count + more + 1, sizeof *devices);
+    if (!devices)
+        return error_no_memory();
+    client->devices = devices;
+    return NULL;
+}
+
+/* Gives a placeholder to each server, before that entry, that was given by address and has no
+ * ordinal. A name's addresses get none, or every node that never came up would keep one. */
+static void hold_places(gpupool_client *client, size_t entry, size_t *next_server)
+{
+    for (; *next_server < client->server_count; ++*next_server) {
+        struct server *server = client->servers[*next_server];
+        if (server->name || server->entry >= entry)
+            return;
+        if (server->has_ordinal)
+            continue;
+        struct known_device *device = &client->devices[client->device_count++];
+        *device = (struct known_device){.server = server, .is_placeholder = true};
+        text_copy(device->properties.server, sizeof device->properties.server,
+                  server->address.text);
+        server->has_ordinal = true;
+    }
+}
+
 static void learn(gpupool_client *client, const struct answer *answer)
 {
     struct server *server = answer->server;
@@ -44,16 +72,51 @@ static void learn(gpupool_client *client, const struct answer *answer)
         client->device_count += ordinal == client->device_count;
         client->devices[ordinal] = (struct known_device){.server = server};
         decode_properties(server, properties, &client->devices[ordinal].properties);
-    }
-    if (answer->error && !server->has_answered && !server->last_error) {
-        struct known_device *device = &client->devices[client->device_count++];
-        *device = (struct known_device){.server = server, .is_placeholder = true};
-        text_copy(device->properties.server, sizeof device->properties.server,
-                  server->address.text);
+        answer->ordinals[i] = ordinal;
     }
     server->has_answered |= !answer->error;
+    server->has_ordinal |= !answer->error;
     error_free(server->last_error);
     server->last_error = answer->error ? error_copy(answer->error) : NULL;
+}
+
+static int seniority(const struct server *server)
+{
+    return server->name ? server->has_ordinal : 2;
+}
+
+/* Whether a name's address leads to a daemon that has answered elsewhere too, as where a node has
+ * both an IPv4 and an IPv6 address. */
+static bool is_alias(const struct survey *survey, const struct answer *answer)
+{
+    if (answer->error || !answer->server->name)
+        return false;
+    for (const struct answer *other = survey->answers; other < survey->answers + survey->count;
+         other++)
+        if (!other->error && other->reply->instance_id == answer->reply->instance_id &&
+            seniority(other->server) + (other < answer) > seniority(answer->server))
+            return true;
+    return false;
+}
+
+/* With the lock held. */
+static gpupool_error *learn_all(gpupool_client *client, struct survey *survey)
+{
+    size_t most_new = client->server_count, next_server = 0;
+    for (size_t i = survey->count; i-- > 0;) {
+        if (is_alias(survey, &survey->answers[i]))
+            survey_drop(survey, i);
+        else if (!survey->answers[i].error)
+            most_new += survey->answers[i].reply->n_devices;
+    }
+    TRY(make_room(client, most_new));
+    for (size_t i = 0; i < survey->count; i++) {
+        hold_places(client, survey->answers[i].entry, &next_server);
+        if (survey->answers[i].server)
+            learn(client, &survey->answers[i]);
+    }
+    hold_places(client, SIZE_MAX, &next_server);
+    return NULL;
 }
 
 static gpupool_error *check_answer(const struct answer *answer)
@@ -66,38 +129,20 @@ static gpupool_error *check_answer(const struct answer *answer)
     return answer->reply->n_devices ? NULL : bad_reply(answer->server, "lists no device");
 }
 
-gpupool_error *survey_take(gpupool_client *client, struct audience audience, uint32_t holder_count,
-                           struct survey *out)
+gpupool_error *survey_devices(gpupool_client *client, struct audience audience,
+                              uint32_t holder_count, struct survey *out)
 {
     PbListDevicesRequest request = pb_list_devices_request();
     request.holder_count = holder_count;
-    struct rpc_unary call = UNARY(list_devices, &request, client->timeout);
-    *out = (struct survey){calloc(client->server_count, sizeof *out->answers), 0};
-    if (!out->answers)
-        return error_no_memory();
-    for (struct server *server = client->servers; server < client->servers + client->server_count;
-         server++)
-        if (!audience.includes || audience.includes(server, audience.context))
-            out->answers[out->count++].server = server;
-
-    size_t most_new = 0;
-    for (size_t i = 0; i < out->count; i++)
-        out->answers[i].call = rpc_call_begin(out->answers[i].server->control, &call);
-    for (struct answer *answer = out->answers; answer < out->answers + out->count; answer++) {
-        if (!(answer->error = rpc_call_end(answer->call, &call, &answer->reply)))
-            answer->error = check_answer(answer);
-        most_new += answer->error ? 1 : answer->reply->n_devices;
-    }
-
+    TRY(survey_ask(client, audience, &UNARY(list_devices, &request, client->timeout), 1, out));
+    for (struct answer *answer = out->answers; answer < out->answers + out->count; answer++)
+        if (!answer->error && !(answer->error = check_answer(answer)) &&
+            !(answer->ordinals = calloc(answer->reply->n_devices, sizeof *answer->ordinals)))
+            answer->error = error_no_memory();
     client_lock(client);
-    struct known_device *devices =
-        reallocarray(client->devices, client->device_count + most_new + 1, sizeof *devices);
-    if (devices)
-        client->devices = devices;
-    for (size_t i = 0; devices && i < out->count; i++)
-        learn(client, &out->answers[i]);
+    gpupool_error *error = learn_all(client, out);
     client_unlock(client);
-    return devices ? NULL : error_no_memory();
+    return error;
 }
 
 static bool is_same_server(const struct server *server, const void *other)
@@ -108,8 +153,8 @@ static bool is_same_server(const struct server *server, const void *other)
 static gpupool_error *refresh(gpupool_client *client, const struct server *only)
 {
     struct survey survey;
-    gpupool_error *error =
-        survey_take(client, (struct audience){only ? is_same_server : NULL, only}, 0, &survey);
+    gpupool_error *error = survey_devices(
+        client, (struct audience){only ? is_same_server : NULL, only, only != NULL}, 0, &survey);
     survey_destroy(&survey);
     return error;
 }
@@ -122,14 +167,30 @@ static size_t known_count(gpupool_client *client)
     return count;
 }
 
+/* With the lock held: why there may be devices that the client does not know, or NULL. */
+static gpupool_error *first_silence(const gpupool_client *client)
+{
+    for (size_t i = 0; i < client->server_count; i++) {
+        const struct server *server = client->servers[i];
+        if (!server->has_left && !server->has_answered && server->last_error)
+            return error_copy(server->last_error);
+    }
+    for (size_t i = 0; i < client->name_count; i++)
+        TRY(servers_name_error(client, &client->names[i]));
+    return NULL;
+}
+
 gpupool_error *device_require(gpupool_client *client, size_t device)
 {
     if (known_count(client) == 0)
         TRY(refresh(client, NULL));
-    size_t count = known_count(client);
-    if (device >= count)
+    client_lock(client);
+    size_t count = client->device_count;
+    gpupool_error *error = count ? NULL : first_silence(client);
+    client_unlock(client);
+    if (!error && device >= count)
         return error_new(STATUS_NOT_FOUND, "there is no such device; this client knows %zu", count);
-    return NULL;
+    return error;
 }
 
 /* What is known of a device. If its server has still not answered, that is the error. */
@@ -181,21 +242,19 @@ gpupool_error *gpupool_device_count(gpupool_client *client, size_t *out)
 static gpupool_error *find_known(gpupool_client *client, const char *name, size_t *out)
 {
     uint64_t index = UINT64_MAX;
-    if (parse_u64(name, &index) && client->server_count > 1)
+    if (parse_u64(name, &index) && servers_present(client) > 1)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "with several servers, name a device by its UUID");
     for (size_t i = client->device_count; i-- > 0;) {
         const struct known_device *device = &client->devices[i];
-        if (!device->is_placeholder &&
+        if (!device->is_placeholder && !device->server->has_left &&
             (device->properties.index == index ||
              (*name && strcasecmp(device->properties.uuid, name) == 0))) {
             *out = i;
             return NULL;
         }
     }
-    for (size_t i = 0; i < client->server_count; i++)
-        if (!client->servers[i].has_answered && client->servers[i].last_error)
-            return error_copy(client->servers[i].last_error);
+    TRY(first_silence(client));
     return error_new(STATUS_NOT_FOUND, "there is no device \"%s\"", name);
 }
 
@@ -247,16 +306,6 @@ gpupool_error *gpupool_get_device_properties(gpupool_client *client, size_t devi
     return NULL;
 }
 
-size_t survey_ordinal(const struct answer *answer, const PbDevice *device)
-{
-    gpupool_client *client = answer->server->client;
-    client_lock(client);
-    size_t ordinal =
-        ordinal_of(client, answer->server, device->properties->uuid, device->properties->index);
-    client_unlock(client);
-    return ordinal;
-}
-
 gpupool_error *view_server(const struct answer *answer, gpupool_server_info **out)
 {
     size_t count = answer->error ? 0 : answer->reply->n_devices;
@@ -267,14 +316,15 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
     struct device_view *views = (void *)(info + 1);
     const gpupool_device_info **list = (void *)&views[count];
     *info = (gpupool_server_info){.struct_size = sizeof *info,
-                                  .server = answer->server->address.text,
+                                  .server = answer->address,
                                   .error = answer->error,
                                   .node_name = "",
                                   .server_version = "",
-                                  .local = address_is_local(&answer->server->address)};
+                                  .local =
+                                      answer->server && address_is_local(&answer->server->address)};
     for (size_t i = 0; i < count; i++) {
         view_device(&views[i], answer->server, answer->reply->devices[i]);
-        views[i].info.device = survey_ordinal(answer, answer->reply->devices[i]);
+        views[i].info.device = answer->ordinals[i];
         list[i] = &views[i].info;
     }
     if (!answer->error) {
@@ -295,7 +345,7 @@ gpupool_error *gpupool_list_servers(gpupool_client *client,
     ENTER(client, visit);
     struct survey survey;
     bool stop = false;
-    gpupool_error *error = survey_take(client, (struct audience){0}, VIEW_HOLDERS, &survey);
+    gpupool_error *error = survey_devices(client, (struct audience){0}, VIEW_HOLDERS, &survey);
     for (size_t i = 0; i < survey.count && !error && !stop; i++) {
         gpupool_server_info *info = NULL;
         if (!(error = view_server(&survey.answers[i], &info)))

@@ -303,8 +303,8 @@ gpupool_error *gpupool_list_fits(gpupool_client *client, uint64_t size_bytes,
     TRY(demand_read(size_bytes, options, &demand));
     struct survey survey;
     struct fits fits = {0};
-    gpupool_error *error =
-        survey_take(client, (struct audience){demand_includes, &demand}, VIEW_HOLDERS, &survey);
+    gpupool_error *error = survey_devices(
+        client, (struct audience){demand_includes, &demand, false}, VIEW_HOLDERS, &survey);
     if (!error && !(error = fits_judge(client, &demand, &survey, &fits)))
         error = visit_fits(&fits, (struct fit_visitor){visit, context, false});
     free(fits.list);

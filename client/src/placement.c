@@ -26,7 +26,7 @@ struct placement {
     size_t lease_count;
 
     /* The servers that are still asked. One that fails is left out, so it costs time only once. */
-    const struct server **servers;
+    uint64_t *serials;
     size_t server_count;
     size_t silent_count;
     gpupool_error *first_silence;
@@ -40,7 +40,7 @@ static bool is_still_asked(const struct server *server, const void *context)
 {
     const struct placement *placement = context;
     for (size_t i = 0; i < placement->server_count; i++)
-        if (placement->servers[i] == server)
+        if (placement->serials[i] == server->serial)
             return true;
     return false;
 }
@@ -48,28 +48,28 @@ static bool is_still_asked(const struct server *server, const void *context)
 static void note_silence(struct placement *placement, const struct server *server,
                          const gpupool_error *error)
 {
-    for (size_t i = 0; i < placement->server_count; i++)
-        if (placement->servers[i] == server)
-            placement->servers[i] = NULL;
+    for (size_t i = 0; server && i < placement->server_count; i++)
+        if (placement->serials[i] == server->serial)
+            placement->serials[i] = 0;
     if (!placement->silent_count++)
         placement->first_silence = error_copy(error);
 }
 
 static gpupool_error *look(struct placement *placement, struct survey *survey)
 {
-    bool is_first = !placement->servers;
-    TRY(survey_take(placement->client,
-                    is_first ? (struct audience){demand_includes, &placement->demand}
-                             : (struct audience){is_still_asked, placement},
-                    0, survey));
-    if (is_first && !(placement->servers = calloc(survey->count + 1, sizeof(struct server *))))
+    bool is_first = !placement->serials;
+    TRY(survey_devices(placement->client,
+                       is_first ? (struct audience){demand_includes, &placement->demand, false}
+                                : (struct audience){is_still_asked, placement, true},
+                       0, survey));
+    if (is_first && !(placement->serials = calloc(survey->count + 1, sizeof(uint64_t))))
         return error_no_memory();
     for (size_t i = 0; i < survey->count; i++) {
         const struct answer *answer = &survey->answers[i];
         if (answer->error)
             note_silence(placement, answer->server, answer->error);
         else if (is_first)
-            placement->servers[placement->server_count++] = answer->server;
+            placement->serials[placement->server_count++] = answer->server->serial;
     }
     return NULL;
 }
@@ -114,7 +114,7 @@ static void release_all(struct placement *placement)
 static gpupool_error *acquire(const struct placement *placement, const struct fit *fit,
                               gpupool_lease **out)
 {
-    return gpupool_lease_acquire(placement->client, survey_ordinal(fit->answer, fit_device(fit)),
+    return gpupool_lease_acquire(placement->client, fit->answer->ordinals[fit->position],
                                  &placement->lease_options, out);
 }
 
@@ -311,7 +311,7 @@ gpupool_error *gpupool_reserve(gpupool_client *client, uint64_t size_bytes,
     error_free(placement.first_silence);
     error_free(placement.last_refusal);
     free(placement.refusals);
-    free(placement.servers);
+    free(placement.serials);
     free(placement.leases);
     return error;
 }

@@ -1,25 +1,23 @@
 #include "common/rpc/client.h"
 
+#include <grpc/support/log.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#include "common/rpc/core.h"
+#include "common/rpc/connection.h"
+#include "common/rpc/diagnosis.h"
 #include "common/signals.h"
 #include "common/units.h"
 
 /* How long a cancelled call's events are waited for. */
 #define CANCEL_WAIT (20 * MILLISECOND)
 
-struct connection {
-    grpc_channel *grpc;
-    _Atomic unsigned references;
-    _Atomic bool is_shared; /* More than one call has used it. */
-};
+#define BEARER "Bearer "
 
 struct rpc_channel {
-    struct address address;
+    const struct rpc_peer *peer;
+    bool may_send_token;
     pthread_mutex_t lock;
     struct connection *current;
 };
@@ -38,6 +36,7 @@ struct rpc_stream {
     uint64_t deadline; /* A unary call's; a stream has none. */
 
     struct rpc_buffer outgoing, incoming;
+    grpc_metadata authorization; /* Empty without a token. */
     grpc_metadata_array headers, trailers;
     grpc_status_code code;
     grpc_slice text;
@@ -56,8 +55,21 @@ static void note_fork(void)
     is_forked = true;
 }
 
+/* Newer versions of gRPC have no such hook, and no GPR_ERROR either. */
+#ifdef GPR_ERROR
+static void drop_log_line(gpr_log_func_args *line)
+{
+    (void)line;
+}
+#endif
+
 static void start_grpc(void)
 {
+#ifdef GPR_ERROR
+    /* The library never prints, and gRPC would for each failed handshake. */
+    if (!getenv("GRPC_VERBOSITY") && !getenv("GRPC_TRACE"))
+        gpr_set_log_function(drop_log_line);
+#endif
     sigset_t previous = signals_block_all();
     grpc_init();
     signals_restore(&previous);
@@ -79,45 +91,6 @@ gpupool_error *rpc_enter(void)
     return NULL;
 }
 
-static struct connection *connection_new(const struct address *address)
-{
-    struct connection *connection = malloc(sizeof *connection);
-    if (!connection)
-        return NULL;
-    grpc_arg args[] = {
-        SHARED_ARGS,
-        INTEGER_ARG(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1),
-        INTEGER_ARG(GRPC_ARG_ENABLE_RETRIES, 0),
-        INTEGER_ARG(GRPC_ARG_ENABLE_HTTP_PROXY, 0),
-        INTEGER_ARG(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1),
-        {.type = GRPC_ARG_STRING,
-         .key = GRPC_ARG_DEFAULT_AUTHORITY,
-         .value.string = address_is_unix(address) ? "localhost" : (char *)address->text},
-    };
-    /* Without a scheme, a host named like one of gRPC's would be read as that. */
-    char target[8 + TARGET_BYTES];
-    core_format_target(address, stpcpy(target, address_is_unix(address) ? "" : "dns:///"));
-    grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
-    sigset_t previous = signals_block_all();
-    connection->grpc =
-        grpc_channel_create(target, credentials, &(grpc_channel_args){COUNT_OF(args), args});
-    /* Connecting now has gRPC start its remaining threads here. */
-    grpc_channel_check_connectivity_state(connection->grpc, 1);
-    signals_restore(&previous);
-    grpc_channel_credentials_release(credentials);
-    connection->references = 1;
-    connection->is_shared = false;
-    return connection;
-}
-
-static void connection_unref(struct connection *connection)
-{
-    if (connection && --connection->references == 0) {
-        grpc_channel_destroy(connection->grpc);
-        free(connection);
-    }
-}
-
 static void drop_connection(struct rpc_channel *channel, struct connection *connection)
 {
     pthread_mutex_lock(&channel->lock);
@@ -127,14 +100,6 @@ static void drop_connection(struct rpc_channel *channel, struct connection *conn
     pthread_mutex_unlock(&channel->lock);
     if (is_current)
         connection_unref(connection);
-}
-
-static gpr_timespec grpc_time(uint64_t deadline)
-{
-    if (deadline == 0)
-        return gpr_inf_future(GPR_CLOCK_MONOTONIC);
-    int64_t left = (int64_t)subtract_floor(deadline, monotonic_ns());
-    return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(left, GPR_TIMESPAN));
 }
 
 /* False if the batch failed, or is still pending at the deadline. */
@@ -158,6 +123,7 @@ static bool try_to_free(struct rpc_stream *stream, uint64_t deadline)
     grpc_metadata_array_destroy(&stream->headers);
     grpc_metadata_array_destroy(&stream->trailers);
     grpc_slice_unref(stream->text);
+    grpc_slice_unref(stream->authorization.value);
     grpc_call_unref(stream->call);
     grpc_completion_queue_shutdown(stream->queue);
     grpc_completion_queue_destroy(stream->queue);
@@ -190,15 +156,27 @@ void rpc_stream_cancel(struct rpc_stream *stream)
     pthread_mutex_unlock(&abandoned_lock);
 }
 
-gpupool_error *rpc_channel_new(const struct address *address, struct rpc_channel **out)
+gpupool_error *rpc_channel_new(const struct rpc_peer *peer, struct rpc_channel **out)
 {
     struct rpc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return error_no_memory();
-    channel->address = *address;
+    gpupool_error *danger = credentials_check_route(peer->credentials, peer->address);
+    channel->peer = peer;
+    channel->may_send_token = !danger;
+    error_free(danger);
     pthread_mutex_init(&channel->lock, NULL);
     *out = channel;
     return NULL;
+}
+
+void rpc_channel_hang_up(struct rpc_channel *channel)
+{
+    pthread_mutex_lock(&channel->lock);
+    struct connection *connection = channel->current;
+    channel->current = NULL;
+    pthread_mutex_unlock(&channel->lock);
+    connection_unref(connection);
 }
 
 void rpc_channel_free(struct rpc_channel *channel)
@@ -223,7 +201,7 @@ static struct rpc_stream *stream_new(struct rpc_channel *channel, const char *pa
     pthread_mutex_lock(&channel->lock);
     stream->is_reused = channel->current != NULL;
     if (!channel->current)
-        channel->current = connection_new(&channel->address);
+        channel->current = connection_new(channel->peer);
     if ((stream->connection = channel->current)) {
         stream->connection->references++;
         stream->connection->is_shared = stream->is_reused;
@@ -262,10 +240,24 @@ static bool await(struct rpc_stream *stream, enum batch batch)
     return succeeded;
 }
 
+static grpc_op send_headers(struct rpc_stream *stream)
+{
+    grpc_op op = {.op = GRPC_OP_SEND_INITIAL_METADATA};
+    char value[sizeof BEARER + MAX_TOKEN_BYTES];
+    if (stream->channel->may_send_token &&
+        credentials_copy_token(stream->channel->peer->credentials, stpcpy(value, BEARER))) {
+        stream->authorization.key = grpc_slice_from_static_string("authorization");
+        stream->authorization.value = grpc_slice_from_copied_string(value);
+        op.data.send_initial_metadata.count = 1;
+        op.data.send_initial_metadata.metadata = &stream->authorization;
+    }
+    return op;
+}
+
 /* Starts all that can start at once. The headers are always received, or no status comes. */
 static void start_call(struct rpc_stream *stream, const void *request, bool has_one_reply)
 {
-    grpc_op ops[6] = {{.op = GRPC_OP_SEND_INITIAL_METADATA}};
+    grpc_op ops[6] = {send_headers(stream)};
     size_t count = 1;
     if (request) {
         stream->outgoing = rpc_buffer_pack(request);
@@ -332,33 +324,6 @@ bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out)
     return result == RPC_POLL_MESSAGE;
 }
 
-/* What to make of a status that no gpupool server wrote. */
-static gpupool_error *transport_error(grpc_status_code code, const char *text)
-{
-    /* gRPC nests its causes, and the innermost is the one that means something to a person. */
-    const char *cause = text;
-    for (const char *at = text; (at = strstr(at, ": ")) && at[2];)
-        cause = at += 2;
-
-    if (strstr(text, "http1"))
-        return error_new(STATUS_PROTOCOL_ERROR, "this is an HTTP server, not gpupoold");
-    switch (code) {
-    case GRPC_STATUS_UNAVAILABLE:
-        return error_new(STATUS_UNAVAILABLE, "cannot reach the server (%s); is gpupoold running?",
-                         cause);
-    case GRPC_STATUS_DEADLINE_EXCEEDED:
-        return error_new(STATUS_DEADLINE_EXCEEDED, "the server gave up on the call (%s)", cause);
-    case GRPC_STATUS_CANCELLED:
-        return error_new(STATUS_CANCELLED, "the server cancelled the call (%s)", cause);
-    case GRPC_STATUS_RESOURCE_EXHAUSTED:
-        return error_new(STATUS_LIMIT_EXCEEDED, "%s", cause);
-    case GRPC_STATUS_UNIMPLEMENTED:
-        return error_new(STATUS_PROTOCOL_ERROR, "this is some other gRPC service, not gpupoold");
-    default:
-        return error_new(STATUS_PROTOCOL_ERROR, "unexpected gRPC status %d (%s)", code, cause);
-    }
-}
-
 static gpupool_error *status_of(const struct rpc_stream *stream)
 {
     if (stream->has_timed_out ||
@@ -369,8 +334,9 @@ static gpupool_error *status_of(const struct rpc_stream *stream)
         return NULL;
     char *text = grpc_slice_to_c_string(stream->text);
     enum status reason = core_unpack_reason(&stream->trailers);
-    gpupool_error *error =
-        reason ? error_new(reason, "%s", text) : transport_error(stream->code, text);
+    uint64_t deadline = stream->deadline ? stream->deadline : monotonic_ns() + stream->patience;
+    gpupool_error *error = reason ? error_new(reason, "%s", text)
+                                  : diagnose(stream->channel->peer, stream->code, text, deadline);
     gpr_free(text);
     return error;
 }
@@ -384,6 +350,13 @@ static gpupool_error *take_reply(struct rpc_stream *stream, const ProtobufCMessa
     return error;
 }
 
+/* A connection keeps the certificate that it was made with, which may since have been replaced. */
+static bool doubts_certificate(const struct rpc_channel *channel, const gpupool_error *error)
+{
+    return error_is(error, STATUS_UNAUTHENTICATED) &&
+           credentials_settings(channel->peer->credentials)->cert_file;
+}
+
 gpupool_error *rpc_stream_close(struct rpc_stream *stream,
                                 const ProtobufCMessageDescriptor *reply_type, void *out)
 {
@@ -395,14 +368,15 @@ gpupool_error *rpc_stream_close(struct rpc_stream *stream,
         error = take_reply(stream, reply_type, out);
 
     struct rpc_channel *channel = stream->channel;
-    if (error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR))
+    if (error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR) ||
+        error_is(error, STATUS_TLS_FAILED) || doubts_certificate(channel, error))
         drop_connection(channel, stream->connection);
     rpc_stream_cancel(stream);
-    return error_wrap(error, "%s", channel->address.text);
+    return error_wrap(error, "%s", channel->peer->address->text);
 }
 
-static struct rpc_stream *begin(struct rpc_channel *channel, const struct rpc_unary *call,
-                                uint64_t deadline)
+struct rpc_stream *rpc_call_begin_until(struct rpc_channel *channel, const struct rpc_unary *call,
+                                        uint64_t deadline)
 {
     struct rpc_stream *stream = stream_new(channel, call->path, call->timeout, deadline);
     if (stream)
@@ -412,7 +386,13 @@ static struct rpc_stream *begin(struct rpc_channel *channel, const struct rpc_un
 
 struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call)
 {
-    return begin(channel, call, monotonic_ns() + call->timeout);
+    return rpc_call_begin_until(channel, call, monotonic_ns() + call->timeout);
+}
+
+bool rpc_call_wait(struct rpc_stream *stream, uint64_t until)
+{
+    (void)pluck(stream, BATCH_STATUS, min_u64(until, stream->deadline));
+    return !stream->is_pending[BATCH_STATUS] || monotonic_ns() >= stream->deadline;
 }
 
 /* A connection that was up and broke is idle, until another call has it connect again. */
@@ -434,8 +414,9 @@ gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *c
     if (call->may_have_arrived)
         *call->may_have_arrived = !never_connected(stream->connection);
     gpupool_error *error = rpc_stream_close(stream, call->reply_type, out);
-    if (!is_reused || !error_is(error, STATUS_UNAVAILABLE) || monotonic_ns() >= deadline ||
-        !(stream = begin(channel, call, deadline)))
+    bool may_pass = error_is(error, STATUS_UNAVAILABLE) || doubts_certificate(channel, error);
+    if (!is_reused || !may_pass || monotonic_ns() >= deadline ||
+        !(stream = rpc_call_begin_until(channel, call, deadline)))
         return error;
     error_free(error);
     return rpc_stream_close(stream, call->reply_type, out);

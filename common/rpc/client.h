@@ -1,8 +1,15 @@
 /* Blocking gRPC calls. Any number of threads may share a channel; a stream belongs to one. */
 #pragma once
 
-#include "common/address.h"
 #include "common/rpc/buffer.h"
+#include "common/rpc/credentials.h"
+
+/* A server, and how to speak to it. It outlives its channels, as does all that it points to. */
+struct rpc_peer {
+    const struct address *address;
+    const char *host_name; /* What its certificate must name, unless the credentials say. */
+    struct credentials *credentials;
+};
 
 /* One connection to a server. It is made when first needed, and made anew after any failure of the
  * transport, so there is never a backoff to sit out. */
@@ -13,8 +20,11 @@ struct rpc_stream;
 gpupool_error *rpc_enter(void);
 bool rpc_is_forked(void);
 
-gpupool_error *rpc_channel_new(const struct address *address, struct rpc_channel **out);
+gpupool_error *rpc_channel_new(const struct rpc_peer *peer, struct rpc_channel **out);
 void rpc_channel_free(struct rpc_channel *channel);
+
+/* Closes the connection once its calls have ended. A later call makes a new one. */
+void rpc_channel_hang_up(struct rpc_channel *channel);
 
 struct rpc_unary {
     const char *path;
@@ -32,6 +42,13 @@ gpupool_error *rpc_call(struct rpc_channel *channel, const struct rpc_unary *cal
  * request last until the end. A NULL stream means no host memory, and may be passed on. */
 struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call);
 gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call, void *out);
+
+/* Begins a call of whose timeout a part has been spent already. */
+struct rpc_stream *rpc_call_begin_until(struct rpc_channel *channel, const struct rpc_unary *call,
+                                        uint64_t deadline);
+
+/* Waits no longer than `until`, and says whether the call is answered or out of time. */
+bool rpc_call_wait(struct rpc_stream *stream, uint64_t until);
 
 /* With a request the server streams, and without one the client does. `patience` is how long any
  * one step may take. */

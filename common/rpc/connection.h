@@ -1,0 +1,26 @@
+/* One gRPC channel to a server, plain or over TLS. For this folder's own files. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/rpc/client.h"
+#include "common/rpc/core.h"
+
+struct connection {
+    grpc_channel *grpc;
+    _Atomic unsigned references;
+    _Atomic bool is_shared; /* More than one call has used it. */
+};
+
+/* NULL without memory. */
+struct connection *connection_new(const struct rpc_peer *peer);
+void connection_unref(struct connection *connection);
+
+/* Starts to connect. It takes the credentials. */
+grpc_channel *connection_dial(const struct rpc_peer *peer, grpc_channel_credentials *credentials);
+
+/* The name that the server's certificate must have. */
+const char *connection_server_name(const struct rpc_peer *peer);
+
+/* A deadline of 0 is none. */
+gpr_timespec grpc_time(uint64_t deadline);

@@ -1,0 +1,315 @@
+#include "common/rpc/credentials.h"
+
+#include <openssl/err.h>
+#include <openssl/pem.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/text.h"
+
+#define MAX_FILE_BYTES (4 * MIB)
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+/* What tells one version of a file from the next. */
+struct stamp {
+    uint64_t device, inode, size, changed_at;
+};
+
+struct watched_file {
+    char *path; /* Absolute, since the program may change its folder, and with its links kept. */
+    struct stamp stamp;
+};
+
+struct credentials {
+    struct credential_settings settings;
+    char server_name[256];
+    bool has_token;
+
+    pthread_mutex_t lock;
+    struct watched_file token_file, ca_file, cert_file, key_file;
+    char token[MAX_TOKEN_BYTES + 1];
+    struct pems pems;
+};
+
+static void free_secret(char *text)
+{
+    if (text)
+        explicit_bzero(text, strlen(text));
+    free(text);
+}
+
+void pems_clear(struct pems *pems)
+{
+    free(pems->ca);
+    free(pems->cert);
+    free_secret(pems->key);
+    *pems = (struct pems){0};
+}
+
+/* Since the last time that this was asked. Only a regular file can be read twice. */
+static bool has_changed(struct watched_file *file)
+{
+    struct stat status;
+    if (!file->path || stat(file->path, &status) != 0 || !S_ISREG(status.st_mode))
+        return false;
+    struct stamp before = file->stamp;
+    file->stamp =
+        (struct stamp){status.st_dev, status.st_ino, (uint64_t)status.st_size,
+                       (uint64_t)status.st_ctim.tv_sec * SECOND + (uint64_t)status.st_ctim.tv_nsec};
+    return memcmp(&before, &file->stamp, sizeof before) != 0;
+}
+
+static gpupool_error *watch(struct watched_file *file, const char *path)
+{
+    if (!path)
+        return NULL;
+    char *folder = *path == '/' ? NULL : getcwd(NULL, 0);
+    int length = asprintf(&file->path, "%s%s%s", folder ? folder : "", folder ? "/" : "", path);
+    free(folder);
+    if (length < 0) {
+        file->path = NULL;
+        return error_no_memory();
+    }
+    (void)has_changed(file);
+    return NULL;
+}
+
+/* The text is NULL on failure. A file that could not be read counts as changed the next time. */
+static gpupool_error *read_text(struct watched_file *file, enum status status, char **out)
+{
+    char *text = malloc(MAX_FILE_BYTES + 1);
+    FILE *stream = text ? fopen(file->path, "re") : NULL;
+    size_t size = stream ? fread(text, 1, MAX_FILE_BYTES + 1, stream) : 0;
+    gpupool_error *error = NULL;
+    *out = NULL;
+    if (!stream || ferror(stream)) {
+        error = error_new(status, "cannot read it (%m)");
+        file->stamp = (struct stamp){0};
+    } else if (size > MAX_FILE_BYTES || memchr(text, '\0', size)) {
+        error = error_new(status, "it is too large, or not UTF-8 text");
+    } else if (!(*out = strndup(text, size))) {
+        error = error_no_memory();
+    }
+    if (stream)
+        (void)fclose(stream);
+    if (text)
+        explicit_bzero(text, size);
+    free(text);
+    return error;
+}
+
+/* gRPC would print a value that it cannot send, so it must never see one. This cuts up `text`. */
+static gpupool_error *set_token(struct credentials *credentials, char *text)
+{
+    if (strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        text += strlen(BYTE_ORDER_MARK);
+    text = text_trim(text);
+    if (!*text)
+        return error_new(STATUS_INVALID_ARGUMENT, "it is empty");
+    if (strlen(text) > MAX_TOKEN_BYTES)
+        return error_new(STATUS_INVALID_ARGUMENT, "it is longer than %d bytes", MAX_TOKEN_BYTES);
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        if (*at <= ' ' || *at > '~')
+            return error_new(STATUS_INVALID_ARGUMENT,
+                             "it must be one word of printable ASCII, on one line");
+    text_copy(credentials->token, sizeof credentials->token, text);
+    return NULL;
+}
+
+static gpupool_error *load_token(struct credentials *credentials)
+{
+    char *text = NULL;
+    gpupool_error *error = read_text(&credentials->token_file, STATUS_INVALID_ARGUMENT, &text);
+    if (text)
+        error = set_token(credentials, text);
+    free_secret(text);
+    return error_wrap(error, "the token file %s", credentials->token_file.path);
+}
+
+static X509 *parse_certificate(const char *text)
+{
+    BIO *source = BIO_new_mem_buf(text, -1);
+    X509 *certificate = source ? PEM_read_bio_X509(source, NULL, NULL, "") : NULL;
+    BIO_free(source);
+    return certificate;
+}
+
+/* The empty passphrase keeps OpenSSL from asking for one on the terminal. */
+static EVP_PKEY *parse_key(const char *text)
+{
+    BIO *source = BIO_new_mem_buf(text, -1);
+    EVP_PKEY *key = source ? PEM_read_bio_PrivateKey(source, NULL, NULL, "") : NULL;
+    BIO_free(source);
+    return key;
+}
+
+static gpupool_error *read_certificate(struct watched_file *file, const char *role, char **out_text,
+                                       X509 **out)
+{
+    gpupool_error *error = read_text(file, STATUS_TLS_FAILED, out_text);
+    if (!error && !(*out = parse_certificate(*out_text)))
+        error = error_new(STATUS_TLS_FAILED, "it holds no PEM certificate");
+    return error_wrap(error, "the %s file %s", role, file->path);
+}
+
+static gpupool_error *read_key(struct credentials *credentials, const X509 *certificate,
+                               char **out_text)
+{
+    EVP_PKEY *key = NULL;
+    gpupool_error *error = read_text(&credentials->key_file, STATUS_TLS_FAILED, out_text);
+    if (!error && !(key = parse_key(*out_text)))
+        error = error_new(STATUS_TLS_FAILED, "it holds no PEM private key without a passphrase");
+    if (!error && X509_check_private_key(certificate, key) != 1)
+        error = error_new(STATUS_TLS_FAILED, "it does not match the certificate in %s",
+                          credentials->cert_file.path);
+    EVP_PKEY_free(key);
+    return error_wrap(error, "the key file %s", credentials->key_file.path);
+}
+
+/* gRPC's own word for any fault in these files is "empty address list". */
+static gpupool_error *load_pems(struct credentials *credentials)
+{
+    struct pems fresh = {0};
+    X509 *authority = NULL, *own = NULL;
+    ERR_set_mark();
+    gpupool_error *error = read_certificate(&credentials->ca_file, "CA", &fresh.ca, &authority);
+    if (!error && credentials->cert_file.path &&
+        !(error = read_certificate(&credentials->cert_file, "certificate", &fresh.cert, &own)))
+        error = read_key(credentials, own, &fresh.key);
+    ERR_pop_to_mark();
+    X509_free(authority);
+    X509_free(own);
+    pems_clear(error ? &fresh : &credentials->pems);
+    if (!error)
+        credentials->pems = fresh;
+    return error;
+}
+
+static gpupool_error *check_settings(const struct credential_settings *settings)
+{
+    if (settings->token && settings->token_file)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "give a token (GPUPOOL_TOKEN) or its file (GPUPOOL_TOKEN_FILE), not both");
+    if (!settings->cert_file != !settings->key_file)
+        return error_new(STATUS_INVALID_ARGUMENT, "a client certificate (GPUPOOL_TLS_CERT) and its "
+                                                  "key (GPUPOOL_TLS_KEY) go together");
+    if (!settings->ca_file && (settings->cert_file || settings->server_name))
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "a %s is given, but no CA (GPUPOOL_TLS_CA), so TLS would not be used",
+                         settings->cert_file ? "client certificate" : "TLS server name");
+    return NULL;
+}
+
+static gpupool_error *configure(struct credentials *credentials,
+                                const struct credential_settings *given)
+{
+    TRY(check_settings(given));
+    TRY(watch(&credentials->token_file, given->token_file));
+    TRY(watch(&credentials->ca_file, given->ca_file));
+    TRY(watch(&credentials->cert_file, given->cert_file));
+    TRY(watch(&credentials->key_file, given->key_file));
+    if (given->server_name) {
+        struct address named;
+        TRY(error_wrap(address_parse(given->server_name, &named), "the TLS server name"));
+        if (address_is_unix(&named))
+            return error_new(STATUS_INVALID_ARGUMENT, "the TLS server name must be a host's");
+        text_copy(credentials->server_name, sizeof credentials->server_name, named.host);
+    }
+    credentials->has_token = given->token || given->token_file;
+    credentials->settings = (struct credential_settings){
+        .token_file = credentials->token_file.path,
+        .ca_file = credentials->ca_file.path,
+        .cert_file = credentials->cert_file.path,
+        .key_file = credentials->key_file.path,
+        .server_name = given->server_name ? credentials->server_name : NULL,
+        .is_insecure = given->is_insecure,
+    };
+    if (given->ca_file)
+        TRY(load_pems(credentials));
+    if (!given->token)
+        return given->token_file ? load_token(credentials) : NULL;
+    char *token = strdup(given->token);
+    gpupool_error *error = token ? set_token(credentials, token) : error_no_memory();
+    free_secret(token);
+    return error_wrap(error, "the token");
+}
+
+gpupool_error *credentials_new(const struct credential_settings *settings, struct credentials **out)
+{
+    struct credentials *credentials = calloc(1, sizeof *credentials);
+    if (!credentials)
+        return error_no_memory();
+    pthread_mutex_init(&credentials->lock, NULL);
+    gpupool_error *error = configure(credentials, settings);
+    if (error)
+        credentials_free(credentials);
+    else
+        *out = credentials;
+    return error;
+}
+
+void credentials_free(struct credentials *credentials)
+{
+    if (!credentials)
+        return;
+    free(credentials->token_file.path);
+    free(credentials->ca_file.path);
+    free(credentials->cert_file.path);
+    free(credentials->key_file.path);
+    pems_clear(&credentials->pems);
+    explicit_bzero(credentials->token, sizeof credentials->token);
+    pthread_mutex_destroy(&credentials->lock);
+    free(credentials);
+}
+
+const struct credential_settings *credentials_settings(const struct credentials *credentials)
+{
+    return &credentials->settings;
+}
+
+bool credentials_use_tls(const struct credentials *credentials, const struct address *address)
+{
+    return credentials->settings.ca_file && !address_is_unix(address);
+}
+
+gpupool_error *credentials_check_route(const struct credentials *credentials,
+                                       const struct address *address)
+{
+    if (!credentials->has_token || credentials->settings.is_insecure ||
+        credentials_use_tls(credentials, address) || address_is_local(address))
+        return NULL;
+    return error_new(STATUS_INVALID_ARGUMENT,
+                     "%s: the token would cross the network in clear text; give the server's CA "
+                     "(GPUPOOL_TLS_CA), or allow it with GPUPOOL_INSECURE=1",
+                     address->text);
+}
+
+bool credentials_copy_token(struct credentials *credentials, char out[MAX_TOKEN_BYTES + 1])
+{
+    if (!credentials->has_token)
+        return false;
+    pthread_mutex_lock(&credentials->lock);
+    if (has_changed(&credentials->token_file))
+        error_free(load_token(credentials));
+    text_copy(out, MAX_TOKEN_BYTES + 1, credentials->token);
+    pthread_mutex_unlock(&credentials->lock);
+    return true;
+}
+
+bool credentials_copy_pems(struct credentials *credentials, struct pems *out)
+{
+    pthread_mutex_lock(&credentials->lock);
+    int changes = has_changed(&credentials->ca_file) + has_changed(&credentials->cert_file) +
+                  has_changed(&credentials->key_file);
+    if (changes)
+        error_free(load_pems(credentials));
+    const struct pems *pems = &credentials->pems;
+    *out = (struct pems){strdup(pems->ca), pems->cert ? strdup(pems->cert) : NULL,
+                         pems->key ? strdup(pems->key) : NULL};
+    bool is_whole = out->ca && (!pems->cert || (out->cert && out->key));
+    pthread_mutex_unlock(&credentials->lock);
+    return is_whole;
+}
