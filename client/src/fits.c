@@ -240,10 +240,11 @@ static gpupool_error *explain_no_room(const struct fits *fits)
     if (closed)
         return error_new(STATUS_OUT_OF_MEMORY, "%s has room, but is shutting down",
                          closed->answer->server->address.text);
-    const struct fit *best = full ? full : capped;
+    if (!full)
+        return error_new(STATUS_OUT_OF_MEMORY, "no device has room");
     return error_new(STATUS_OUT_OF_MEMORY, "the most room is %s, on device %u of %s",
-                     format_size(best->room_bytes).text, fit_device(best)->properties->index,
-                     best->answer->server->address.text);
+                     format_size(full->room_bytes).text, fit_device(full)->properties->index,
+                     full->answer->server->address.text);
 }
 
 gpupool_error *fits_explain(const struct fits *fits)

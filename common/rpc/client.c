@@ -1,6 +1,5 @@
 #include "common/rpc/client.h"
 
-#include <grpc/support/log.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/queue.h>
@@ -55,21 +54,8 @@ static void note_fork(void)
     is_forked = true;
 }
 
-/* Newer versions of gRPC have no such hook, and no GPR_ERROR either. */
-#ifdef GPR_ERROR
-static void drop_log_line(gpr_log_func_args *line)
-{
-    (void)line;
-}
-#endif
-
 static void start_grpc(void)
 {
-#ifdef GPR_ERROR
-    /* The library never prints, and gRPC would for each failed handshake. */
-    if (!getenv("GRPC_VERBOSITY") && !getenv("GRPC_TRACE"))
-        gpr_set_log_function(drop_log_line);
-#endif
     sigset_t previous = signals_block_all();
     grpc_init();
     signals_restore(&previous);
@@ -281,6 +267,12 @@ static void start_call(struct rpc_stream *stream, const void *request, bool has_
 gpupool_error *rpc_stream_open(struct rpc_channel *channel, const char *path, const void *request,
                                uint64_t patience, struct rpc_stream **out)
 {
+    /* Unlike a call, a stream cannot be repeated if its connection's certificate is refused. */
+    pthread_mutex_lock(&channel->lock);
+    bool is_outdated = connection_is_outdated(channel->current, channel->peer);
+    pthread_mutex_unlock(&channel->lock);
+    if (is_outdated)
+        rpc_channel_hang_up(channel);
     if (!(*out = stream_new(channel, path, patience, 0)))
         return error_no_memory();
     start_call(*out, request, !request);
@@ -350,13 +342,6 @@ static gpupool_error *take_reply(struct rpc_stream *stream, const ProtobufCMessa
     return error;
 }
 
-/* A connection keeps the certificate that it was made with, which may since have been replaced. */
-static bool doubts_certificate(const struct rpc_channel *channel, const gpupool_error *error)
-{
-    return error_is(error, STATUS_UNAUTHENTICATED) &&
-           credentials_settings(channel->peer->credentials)->cert_file;
-}
-
 gpupool_error *rpc_stream_close(struct rpc_stream *stream,
                                 const ProtobufCMessageDescriptor *reply_type, void *out)
 {
@@ -369,7 +354,7 @@ gpupool_error *rpc_stream_close(struct rpc_stream *stream,
 
     struct rpc_channel *channel = stream->channel;
     if (error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR) ||
-        error_is(error, STATUS_TLS_FAILED) || doubts_certificate(channel, error))
+        error_is(error, STATUS_TLS_FAILED))
         drop_connection(channel, stream->connection);
     rpc_stream_cancel(stream);
     return error_wrap(error, "%s", channel->peer->address->text);
@@ -413,8 +398,14 @@ gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *c
     await(stream, BATCH_STATUS);
     if (call->may_have_arrived)
         *call->may_have_arrived = !never_connected(stream->connection);
+    /* A connection serves for as long as its certificate is accepted, since the server may not
+     * know the new one yet. */
+    bool needs_new_certificate = stream->code == GRPC_STATUS_UNAUTHENTICATED &&
+                                 connection_is_outdated(stream->connection, channel->peer);
+    if (needs_new_certificate)
+        drop_connection(channel, stream->connection);
     gpupool_error *error = rpc_stream_close(stream, call->reply_type, out);
-    bool may_pass = error_is(error, STATUS_UNAVAILABLE) || doubts_certificate(channel, error);
+    bool may_pass = error_is(error, STATUS_UNAVAILABLE) || needs_new_certificate;
     if (!is_reused || !may_pass || monotonic_ns() >= deadline ||
         !(stream = rpc_call_begin_until(channel, call, deadline)))
         return error;

@@ -1,9 +1,29 @@
 #include "common/rpc/connection.h"
 
+#include <grpc/support/log.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/signals.h"
+
+/* Newer versions of gRPC have no such hook, and no GPR_ERROR either. */
+#ifdef GPR_ERROR
+static void filter_log(gpr_log_func_args *line)
+{
+    /* gRPC is about to abort, and this is all that will say why. */
+    if (strcasestr(line->message, "assertion failed"))
+        (void)fprintf(stderr, "%s:%d: %s\n", line->file, line->line, line->message);
+}
+#endif
+
+void connection_quieten_handshakes(void)
+{
+#ifdef GPR_ERROR
+    if (!getenv("GRPC_VERBOSITY") && !getenv("GRPC_TRACE"))
+        gpr_set_log_function(filter_log);
+#endif
+}
 
 const char *connection_server_name(const struct rpc_peer *peer)
 {
@@ -42,15 +62,18 @@ grpc_channel *connection_dial(const struct rpc_peer *peer, grpc_channel_credenti
 }
 
 /* NULL without memory. */
-static grpc_channel_credentials *transport_security(const struct rpc_peer *peer)
+static grpc_channel_credentials *transport_security(const struct rpc_peer *peer,
+                                                    uint64_t *out_pem_version)
 {
     if (!credentials_use_tls(peer->credentials, peer->address))
         return grpc_insecure_credentials_create();
+    connection_quieten_handshakes();
     struct pems pems;
     grpc_channel_credentials *credentials = NULL;
     if (credentials_copy_pems(peer->credentials, &pems)) {
         grpc_ssl_pem_key_cert_pair own = {.private_key = pems.key, .cert_chain = pems.cert};
         credentials = grpc_ssl_credentials_create(pems.ca, pems.cert ? &own : NULL, NULL, NULL);
+        *out_pem_version = pems.cert ? pems.version : 0;
     }
     pems_clear(&pems);
     return credentials;
@@ -58,15 +81,15 @@ static grpc_channel_credentials *transport_security(const struct rpc_peer *peer)
 
 struct connection *connection_new(const struct rpc_peer *peer)
 {
-    struct connection *connection = malloc(sizeof *connection);
-    grpc_channel_credentials *credentials = connection ? transport_security(peer) : NULL;
+    struct connection *connection = calloc(1, sizeof *connection);
+    grpc_channel_credentials *credentials =
+        connection ? transport_security(peer, &connection->pem_version) : NULL;
     if (!credentials) {
         free(connection);
         return NULL;
     }
     connection->grpc = connection_dial(peer, credentials);
     connection->references = 1;
-    connection->is_shared = false;
     return connection;
 }
 
@@ -76,6 +99,12 @@ void connection_unref(struct connection *connection)
         grpc_channel_destroy(connection->grpc);
         free(connection);
     }
+}
+
+bool connection_is_outdated(const struct connection *connection, const struct rpc_peer *peer)
+{
+    return connection && connection->pem_version &&
+           connection->pem_version != credentials_pem_version(peer->credentials);
 }
 
 gpr_timespec grpc_time(uint64_t deadline)

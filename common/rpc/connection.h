@@ -10,14 +10,22 @@ struct connection {
     grpc_channel *grpc;
     _Atomic unsigned references;
     _Atomic bool is_shared; /* More than one call has used it. */
+    uint64_t pem_version;   /* 0 unless it shows a client certificate. */
 };
 
 /* NULL without memory. */
 struct connection *connection_new(const struct rpc_peer *peer);
 void connection_unref(struct connection *connection);
 
+/* Whether the client certificate that it showed may since have been replaced. */
+bool connection_is_outdated(const struct connection *connection, const struct rpc_peer *peer);
+
 /* Starts to connect. It takes the credentials. */
 grpc_channel *connection_dial(const struct rpc_peer *peer, grpc_channel_credentials *credentials);
+
+/* The library never prints, and gRPC would for each failed handshake. The setting is the whole
+ * process's, so it is made only where TLS is used. */
+void connection_quieten_handshakes(void);
 
 /* The name that the server's certificate must have. */
 const char *connection_server_name(const struct rpc_peer *peer);

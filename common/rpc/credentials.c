@@ -172,7 +172,7 @@ static gpupool_error *read_key(struct credentials *credentials, const X509 *cert
 /* gRPC's own word for any fault in these files is "empty address list". */
 static gpupool_error *load_pems(struct credentials *credentials)
 {
-    struct pems fresh = {0};
+    struct pems fresh = {.version = credentials->pems.version + 1};
     X509 *authority = NULL, *own = NULL;
     ERR_set_mark();
     gpupool_error *error = read_certificate(&credentials->ca_file, "CA", &fresh.ca, &authority);
@@ -299,16 +299,36 @@ bool credentials_copy_token(struct credentials *credentials, char out[MAX_TOKEN_
     return true;
 }
 
-bool credentials_copy_pems(struct credentials *credentials, struct pems *out)
+/* With the lock held. */
+static void refresh_pems(struct credentials *credentials)
 {
-    pthread_mutex_lock(&credentials->lock);
     int changes = has_changed(&credentials->ca_file) + has_changed(&credentials->cert_file) +
                   has_changed(&credentials->key_file);
     if (changes)
         error_free(load_pems(credentials));
+}
+
+uint64_t credentials_pem_version(struct credentials *credentials)
+{
+    pthread_mutex_lock(&credentials->lock);
+    refresh_pems(credentials);
+    uint64_t version = credentials->pems.version;
+    pthread_mutex_unlock(&credentials->lock);
+    return version;
+}
+
+static char *copy_text(const char *text)
+{
+    return text ? strdup(text) : NULL;
+}
+
+bool credentials_copy_pems(struct credentials *credentials, struct pems *out)
+{
+    pthread_mutex_lock(&credentials->lock);
+    refresh_pems(credentials);
     const struct pems *pems = &credentials->pems;
-    *out = (struct pems){strdup(pems->ca), pems->cert ? strdup(pems->cert) : NULL,
-                         pems->key ? strdup(pems->key) : NULL};
+    *out = (struct pems){copy_text(pems->ca), copy_text(pems->cert), copy_text(pems->key),
+                         pems->version};
     bool is_whole = out->ca && (!pems->cert || (out->cert && out->key));
     pthread_mutex_unlock(&credentials->lock);
     return is_whole;

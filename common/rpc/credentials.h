@@ -34,7 +34,11 @@ bool credentials_copy_token(struct credentials *credentials, char out[MAX_TOKEN_
 /* PEM texts. Without a client certificate, the last two are NULL. */
 struct pems {
     char *ca, *cert, *key;
+    uint64_t version; /* From 1. */
 };
+
+/* The version that a copy would have now. */
+uint64_t credentials_pem_version(struct credentials *credentials);
 
 /* False without memory. The caller clears them either way. */
 bool credentials_copy_pems(struct credentials *credentials, struct pems *out);

@@ -47,6 +47,33 @@ static void free_sighting(void *data)
     free(sighting);
 }
 
+/* gRPC 1.51 makes no handshake without roots, even where it checks nothing, and a container may
+ * have none. So it gets a certificate that has signed nothing. Later versions lack these calls. */
+static void supply_roots(grpc_tls_credentials_options *options)
+{
+#if __has_include(<grpc/credentials.h>)
+    (void)options;
+#else
+    EVP_PKEY *key = EVP_PKEY_Q_keygen(NULL, NULL, "ED25519");
+    X509 *root = X509_new();
+    BIO *sink = BIO_new(BIO_s_mem());
+    char *text = NULL;
+    if (key && root && sink && X509_gmtime_adj(X509_getm_notBefore(root), 0) &&
+        X509_gmtime_adj(X509_getm_notAfter(root), 0) && X509_set_pubkey(root, key) &&
+        X509_sign(root, key, NULL) && PEM_write_bio_X509(sink, root) &&
+        BIO_write(sink, "", 1) > 0 && BIO_get_mem_data(sink, &text) > 0) {
+        grpc_tls_certificate_provider *provider =
+            grpc_tls_certificate_provider_static_data_create(text, NULL);
+        grpc_tls_credentials_options_set_certificate_provider(options, provider);
+        grpc_tls_credentials_options_watch_root_certs(options);
+        grpc_tls_certificate_provider_release(provider);
+    }
+    BIO_free(sink);
+    X509_free(root);
+    EVP_PKEY_free(key);
+#endif
+}
+
 static void await_failure(grpc_channel *channel, uint64_t deadline)
 {
     grpc_completion_queue *queue = grpc_completion_queue_create_for_pluck(NULL);
@@ -66,10 +93,12 @@ static char *fetch_chain(const struct rpc_peer *peer, uint64_t deadline)
     struct sighting *sighting = monotonic_ns() < deadline ? calloc(1, sizeof *sighting) : NULL;
     if (!sighting)
         return NULL;
+    connection_quieten_handshakes();
     grpc_tls_certificate_verifier *verifier =
         grpc_tls_certificate_verifier_external_create(&(grpc_tls_certificate_verifier_external){
             sighting, note_chain, ignore_cancel, free_sighting});
     grpc_tls_credentials_options *options = grpc_tls_credentials_options_create();
+    supply_roots(options);
     grpc_tls_credentials_options_set_verify_server_cert(options, false);
     grpc_tls_credentials_options_set_certificate_verifier(options, verifier);
     grpc_channel *channel = connection_dial(peer, grpc_tls_credentials_create(options));
