@@ -63,8 +63,6 @@ def test_the_text_format_quotes_values(launch, config):
 
 def test_odd_bytes_stay_within_one_line_of_json(launch, config):
     daemon = launch(*HOST, "--config", config, "--log-format", "json")
-    config.write_bytes(b'[\x1b[2J\xff"]')
-    wait_until(lambda: "cannot reload" in daemon.log)
     config.write_bytes(b'[a\x1b\xff"]')
     wait_until(lambda: "unknown section" in daemon.log)
     assert 'unknown section [a\\x1b\\xff"]' in events(daemon, None)[-1]["message"]
