@@ -18,6 +18,16 @@ struct reader {
     gpupool_error *error;
 };
 
+/* A line ends with LF, CRLF or CR. */
+static char *cut_line(char **rest)
+{
+    bool has_crlf = strncmp(*rest + strcspn(*rest, "\r\n"), "\r\n", 2) == 0;
+    char *line = strsep(rest, "\r\n");
+    if (has_crlf)
+        ++*rest;
+    return line;
+}
+
 static void cut_comment(char *line)
 {
     bool is_quoted = false;
@@ -48,7 +58,7 @@ static char *next_line(char *out, int size, void *state)
     struct reader *reader = state;
     if (!reader->rest || reader->error)
         return NULL;
-    char *line = strsep(&reader->rest, "\n");
+    char *line = cut_line(&reader->rest);
     reader->line++;
     cut_comment(line);
     line = text_trim(line);

@@ -42,7 +42,7 @@ static gpupool_error *open_backends(const struct daemon *daemon, struct backend 
         gpupool_error *error = cuda_backends_open(out, out_count);
         if (!error)
             log_info("using the cuda backend");
-        if (options->backend == BACKEND_CUDA || !error_is(error, STATUS_NOT_FOUND))
+        if (!error || options->backend == BACKEND_CUDA || !error_is(error, STATUS_NOT_FOUND))
             return error;
         log_info("using the host backend, since there is no GPU (%s)", error->message);
         error_free(error);

@@ -144,6 +144,7 @@ void rpc_call_finish(struct rpc_call *call, gpupool_error *error, struct rpc_buf
     start_batch(call, ops, count, &call->finished);
     grpc_slice_unref(text);
     error_free(error);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot count references. */
     call_unref(call);
 }
 
@@ -176,7 +177,6 @@ void call_review(struct rpc_call *call)
 
 static gpupool_error *admit(struct rpc_call *call)
 {
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot count references. */
     struct rpc_server *server = call->server;
     for (size_t i = 0; i < server->config.method_count && !call->method; i++)
         if (grpc_slice_str_cmp(call->details.method, server->config.methods[i].path) == 0)
@@ -199,6 +199,7 @@ void call_begin(struct rpc_call *call)
                   .data.recv_close_on_server = {&call->was_cancelled}};
     start_batch(call, &op, 1, &call->closed);
 
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot count references. */
     gpupool_error *error = admit(call);
     if (error)
         rpc_call_reply(call, error, NULL);

@@ -20,6 +20,7 @@ def checked(folder, text, *flags):
     ("text", "line", "words"),
     [
         ("[server]\n\n# note\nheadrom = 1GiB", 4, 'unknown key "headrom"'),
+        ("[server]\r\n\r\nx = 1\r\n", 3, 'unknown key "x"'),
         ("[server]\nheadroom = lots", 2, 'headroom: "lots" is not a size'),
         ("[server]\nbackend = rocm", 2, "auto, cuda or host"),
         ("[server]\nheadroom = 1GiB\nHeadroom = 2GiB", 3, "given twice"),
@@ -70,7 +71,8 @@ def test_what_is_no_text_file_is_refused(folder):
     assert missing.returncode == 2 and "none: No such file" in missing.stderr
 
 
-def test_a_file_as_people_type_it(folder):
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_as_people_type_it(folder, newline):
     long_name = "n" * 64
     lines = [
         "\ufeff[ Server ]  ; ours",
@@ -90,7 +92,7 @@ def test_a_file_as_people_type_it(folder):
         f"token_sha256 = {sha256('d')}",
         "quota = 1.5 gib",
     ]
-    assert checked(folder, "\r\n".join(lines)).stdout.splitlines() == [
+    assert checked(folder, newline.join(lines)).stdout.splitlines() == [
         "listen: unix:/a #1, b",
         f"listen: unix:{folder}/run/sock",
         f"tenant {long_name}: role observer, quota 0B, map no, tokens 1, certificate names 0",
