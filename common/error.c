@@ -59,6 +59,13 @@ gpupool_error *error_wrap(gpupool_error *error, const char *format, ...)
     return wrapped;
 }
 
+gpupool_error *error_with_status(gpupool_error *error, enum status status)
+{
+    if (error && error->status != STATUS_OUT_OF_HOST_MEMORY)
+        error->status = status;
+    return error;
+}
+
 gpupool_error *error_first(gpupool_error *first, gpupool_error *second)
 {
     if (!first)

@@ -68,6 +68,9 @@ static inline gpupool_error *error_is_there(gpupool_error *error)
 /* Takes `error` and gives "CONTEXT: its message". NULL stays NULL. */
 PRINTF_LIKE(2) gpupool_error *error_wrap(gpupool_error *error, const char *format, ...);
 
+/* The same with another status, unless it tells of a lack of host memory. */
+#define error_restate(error, status, ...) error_with_status(error_wrap(error, __VA_ARGS__), status)
+gpupool_error *error_with_status(gpupool_error *error, enum status status);
 /* Takes both and keeps the earlier failure. */
 gpupool_error *error_first(gpupool_error *first, gpupool_error *second);
 

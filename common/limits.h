@@ -15,8 +15,19 @@
 #define MAX_ALLOCATIONS 2000000
 #define MAX_NAME_BYTES 512
 #define MAX_METADATA_BYTES (2 * MIB)
+#define MAX_TENANT_METADATA_BYTES (256 * MIB)
+#define MAX_NAMES 65536
+#define MAX_HOLDS 262144
+#define MAX_SLABS 16384 /* Mappable and wrapped allocations. */
+#define MAX_MAPPINGS 16384
+#define MAX_TICKETS 4096
+#define MAX_WRAPPED_BYTES TIB
+#define MAX_POSSIBLE_PARENTS 64
 #define MAX_TENANTS 256
 #define MAX_TENANT_NAME_BYTES 64
+/* How many of an allocation's leases and mappings a list gives. */
+#define LISTED_HOLDERS 256
+#define LISTED_MAPPINGS 8
 #define MAX_ID (UINT64_C(1) << 53)
 
 /* The payload of one message of a copy: fast, and within every stock client's limit. */
@@ -32,3 +43,5 @@
 #define MIN_TTL SECOND
 #define MAX_TTL (24 * HOUR)
 #define MAX_TIMEOUT (24 * HOUR * 365)
+#define DEFAULT_LINGER HOUR
+#define MAX_TICKET_TTL MINUTE

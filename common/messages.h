@@ -4,6 +4,7 @@
 #include "common/base.h"
 #include "gpupool/v1/device.pb-c.h"
 #include "gpupool/v1/lease.pb-c.h"
+#include "gpupool/v1/map.pb-c.h"
 #include "gpupool/v1/memory.pb-c.h"
 #include "grpc/health/v1/health.pb-c.h"
 
@@ -20,8 +21,15 @@
     X(LeaseService, AcquireLease, acquire_lease) \
     X(LeaseService, RenewLeases, renew_leases) \
     X(LeaseService, ReleaseLease, release_lease) \
+    X(LeaseService, RevokeLease, revoke_lease) \
     X(LeaseService, ListLeases, list_leases) \
     X(MemoryService, Allocate, allocate) \
+    X(MemoryService, Hold, hold) \
+    X(MemoryService, OpenName, open_name) \
+    X(MemoryService, SealName, seal_name) \
+    X(MemoryService, ListNames, list_names) \
+    X(MemoryService, DeleteName, delete_name) \
+    X(MemoryService, CreateMapTicket, create_map_ticket) \
     X(MemoryService, Free, free) \
     X(MemoryService, Write, write) \
     X(MemoryService, Read, read) \
@@ -60,6 +68,10 @@ PB_MESSAGE(Lease, lease)
 PB_MESSAGE(Allocation, allocation)
 PB_MESSAGE(AllocationSpec, allocation_spec)
 PB_MESSAGE(Range, range)
+PB_MESSAGE(Mapping, mapping)
+PB_MESSAGE(Name, name)
+PB_MESSAGE(MapRequest, map_request)
+PB_MESSAGE(MapResponse, map_response)
 PB_MESSAGE(TenantStats, tenant_stats)
 
 /* Every map of labels has entries of this shape, on the wire and in C. */
@@ -69,6 +81,9 @@ typedef Google__Protobuf__Duration PbDuration;
 typedef Google__Protobuf__Timestamp PbTimestamp;
 typedef Grpc__Health__V1__HealthCheckRequest PbHealthRequest;
 typedef Grpc__Health__V1__HealthCheckResponse PbHealthResponse;
+
+#define OPEN_MODE(name) GPUPOOL__V1__OPEN_MODE__OPEN_MODE_##name
+#define DESCRIPTOR_KIND(name) GPUPOOL__V1__DESCRIPTOR_KIND__DESCRIPTOR_KIND_##name
 
 #define HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"
 #define HEALTH_WATCH_PATH "/grpc.health.v1.Health/Watch"

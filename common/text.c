@@ -105,3 +105,12 @@ const char *text_from_environment(const char *name)
     const char *value = getenv(name);
     return value && value[strspn(value, " \t\r\n")] ? value : NULL;
 }
+
+struct escaped text_escaped(const char *text)
+{
+    struct escaped result;
+    char *whole = text_escape(text);
+    text_copy(result.text, sizeof result.text, whole ? whole : "?");
+    free(whole);
+    return result;
+}

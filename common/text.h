@@ -23,5 +23,11 @@ void text_print_safely(FILE *stream, const char *text);
 /* The same as a string from malloc, or NULL without memory. */
 char *text_escape(const char *text);
 
+/* The same cut to a size for a message, by value. */
+struct escaped {
+    char text[600];
+};
+struct escaped text_escaped(const char *text);
+
 /* An environment variable, or NULL if it is unset or blank. */
 const char *text_from_environment(const char *name);

@@ -147,19 +147,29 @@ static gpupool_error *replace_lease(size_t ordinal, const gpupool_lease *stale)
     return grown ? NULL : error_no_memory();
 }
 
-/* An array of `count` elements, or `count` bytes with options. */
+/* One of the ways to come by a pointer, and its arguments. */
 struct wish {
-    const gpupool_alloc_options *options;
-    bool is_array;
+    enum { WISH_BYTES, WISH_ARRAY, WISH_WRAP, WISH_HOLD } kind;
+    const void *options;
     const char *label, *type;
     size_t element_size, count;
+    int descriptor;
+    uint64_t allocation_id;
 };
 
 static gpupool_error *allocate_under(gpupool_lease *lease, const struct wish *wish, void **out)
 {
-    return wish->is_array ? gpupool_alloc_array(lease, wish->label, wish->type, wish->element_size,
-                                                wish->count, NULL, out)
-                          : gpupool_alloc(lease, wish->count, wish->options, out);
+    switch (wish->kind) {
+    case WISH_ARRAY:
+        return gpupool_alloc_array(lease, wish->label, wish->type, wish->element_size, wish->count,
+                                   NULL, out);
+    case WISH_WRAP:
+        return gpupool_wrap(lease, wish->descriptor, wish->count, wish->options, out);
+    case WISH_HOLD:
+        return gpupool_hold(lease, wish->allocation_id, wish->options, out);
+    default:
+        return gpupool_alloc(lease, wish->count, wish->options, out);
+    }
 }
 
 static gpupool_error *allocate(size_t ordinal, struct wish wish, void **out)
@@ -193,7 +203,32 @@ static clika_rt_error *rt_allocate_tracked(clika_rt_device device, const char *l
                                            size_t scalar_count, void **out)
 {
     CONNECTED(allocate(ordinal_of(device),
-                       (struct wish){NULL, true, label, type, scalar_size, scalar_count}, out));
+                       (struct wish){.kind = WISH_ARRAY,
+                                     .label = label,
+                                     .type = type,
+                                     .element_size = scalar_size,
+                                     .count = scalar_count},
+                       out));
+}
+
+static clika_rt_error *rt_wrap(clika_rt_device device, int descriptor, size_t size,
+                               const gpupool_alloc_options *options, void **out)
+{
+    struct wish wish = {
+        .kind = WISH_WRAP, .options = options, .count = size, .descriptor = descriptor};
+    CONNECTED(allocate(ordinal_of(device), wish, out));
+}
+
+static clika_rt_error *rt_hold(clika_rt_device device, uint64_t allocation_id,
+                               const gpupool_hold_options *options, void **out)
+{
+    struct wish wish = {.kind = WISH_HOLD, .options = options, .allocation_id = allocation_id};
+    CONNECTED(allocate(ordinal_of(device), wish, out));
+}
+
+static clika_rt_error *rt_get_pointer_info(const void *pointer, gpupool_pointer_info *out)
+{
+    CONNECTED(gpupool_get_pointer_info(the_client, pointer, out));
 }
 
 static clika_rt_error *rt_increment(const void *pointer)
@@ -349,6 +384,9 @@ static const clika_rt_api table = {
     .watch_open = rt_watch_open,
     .watch_next = rt_watch_next,
     .watch_close = gpupool_watch_close,
+    .wrap = rt_wrap,
+    .hold = rt_hold,
+    .get_pointer_info = rt_get_pointer_info,
     .device_properties_free = rt_properties_free,
     .device_properties_kind = get_kind,
     .device_properties_server = get_server,

@@ -1,7 +1,7 @@
 /* Writes, reads, fills and copies. */
 #include <stdlib.h>
 
-#include "client/src/client.h"
+#include "client/src/mapping.h"
 
 /* A fill or a copy within a server is cut into calls, so that the deadline measures progress. */
 #define CALL_BYTES (64 * MIB)
@@ -34,6 +34,13 @@ static gpupool_error *place_in(const struct block *block, const void *pointer, s
     return NULL;
 }
 
+static bool is_device_pointer(const gpupool_client *client, const void *address)
+{
+    const struct block *block = pointers_find(&client->pointers, address);
+    return block && block->mapping ? !block->mapping->host_addresses
+                                   : pointers_cover(&client->pointers, address);
+}
+
 /* `host` is the other side of the copy, if that is in this process. */
 static gpupool_error *locate(gpupool_client *client, const void *pointer, size_t size,
                              const void *host, struct place *out)
@@ -43,7 +50,7 @@ static gpupool_error *locate(gpupool_client *client, const void *pointer, size_t
     gpupool_error *error = pointers_require(&client->pointers, pointer, &block);
     if (!error)
         error = place_in(block, pointer, size, out);
-    if (!error && host && pointers_cover(&client->pointers, host))
+    if (!error && host && is_device_pointer(client, host))
         error = error_new(STATUS_INVALID_ARGUMENT,
                           "%p is a device pointer, where host memory is needed", host);
     client_unlock(client);

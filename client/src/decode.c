@@ -72,6 +72,25 @@ const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lea
         .active_bytes = lease->active_bytes,
         .requested_bytes = lease->requested_bytes,
         .allocation_count = lease->allocation_count,
+        .tenant = lease->tenant,
+        .reserve_bytes = lease->reserve_bytes,
+        .drawn_bytes = lease->drawn_bytes,
+        .external = lease->external != 0,
+        .limit_bytes = lease->limit_bytes,
+        .parent_lease_id = lease->parent_lease_id,
+    };
+    return &view->info;
+}
+
+const gpupool_mapping_info *view_mapping(struct mapping_view *view, const PbMapping *mapping)
+{
+    view->info = (gpupool_mapping_info){
+        .struct_size = sizeof view->info,
+        .allocation_id = mapping->allocation_id,
+        .active_bytes = mapping->active_bytes,
+        .lease_id = mapping->lease_id,
+        .labels = view->labels,
+        .label_count = decode_labels(mapping->labels, mapping->n_labels, view->labels),
     };
     return &view->info;
 }
@@ -127,4 +146,17 @@ void view_device(struct device_view *view, const struct server *server, const Pb
         decode_heap_stats(device->stats->heaps[i], &view->heaps[i]);
         view->heap_list[i] = &view->heaps[i];
     }
+}
+
+PbAllocationSpec encode_spec(size_t size, const gpupool_alloc_options *options)
+{
+    PbAllocationSpec spec = pb_allocation_spec();
+    spec.size_bytes = size;
+    spec.alignment = options->alignment;
+    spec.label = (char *)options->label;
+    spec.heap = encode_heap(options->heap);
+    spec.element_type = (char *)options->element_type;
+    spec.element_size = options->element_size;
+    spec.mappable = options->mappable || options->mapped;
+    return spec;
 }

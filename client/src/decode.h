@@ -24,6 +24,13 @@ struct lease_view {
 };
 const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lease);
 
+struct mapping_view {
+    gpupool_mapping_info info;
+    gpupool_label labels[VIEW_LABELS];
+};
+
+const gpupool_mapping_info *view_mapping(struct mapping_view *view, const PbMapping *mapping);
+
 struct holders_view {
     gpupool_holder_info infos[VIEW_HOLDERS];
     gpupool_label labels[VIEW_HOLDERS][VIEW_LABELS];
@@ -53,4 +60,12 @@ void view_device(struct device_view *view, const struct server *server, const Pb
 static inline PbHeap encode_heap(gpupool_heap heap)
 {
     return (PbHeap)min_u64(heap, INT32_MAX);
+}
+
+PbAllocationSpec encode_spec(size_t size, const gpupool_alloc_options *options);
+
+/* Anything past a century is a century. */
+static inline uint64_t from_milliseconds(uint64_t milliseconds)
+{
+    return min_u64(milliseconds, 100 * MAX_TIMEOUT / MILLISECOND) * MILLISECOND;
 }

@@ -6,6 +6,7 @@ struct visitor {
     union {
         int (*lease)(const gpupool_lease_info *, void *);
         int (*allocation)(const gpupool_allocation_info *, void *);
+        int (*name)(const gpupool_name_info *, void *);
         int (*layout)(const gpupool_layout_info *, void *);
         int (*event)(const gpupool_event_info *, void *);
     };
@@ -77,6 +78,11 @@ static bool visit_allocations(const void *reply, const struct visitor *visitor)
     const PbListAllocationsResponse *page = reply;
     for (size_t i = 0; i < page->n_allocations; i++) {
         const PbAllocation *allocation = page->allocations[i];
+        struct mapping_view mappings[LISTED_MAPPINGS];
+        const gpupool_mapping_info *mapping_list[LISTED_MAPPINGS];
+        size_t listed = min_u64(allocation->n_mappings, LISTED_MAPPINGS);
+        for (size_t k = 0; k < listed; k++)
+            mapping_list[k] = view_mapping(&mappings[k], allocation->mappings[k]);
         gpupool_allocation_info info = {
             .struct_size = sizeof info,
             .id = allocation->id,
@@ -89,6 +95,15 @@ static bool visit_allocations(const void *reply, const struct visitor *visitor)
             .heap = allocation->heap,
             .element_type = allocation->element_type,
             .element_size = allocation->element_size,
+            .tenant = allocation->tenant,
+            .name = allocation->name,
+            .mappable = allocation->mappable != 0,
+            .wrapped = allocation->wrapped != 0,
+            .sealed = allocation->sealed != 0,
+            .orphaned = allocation->orphaned != 0,
+            .mapping_count = allocation->mapping_count,
+            .mappings = mapping_list,
+            .listed_mapping_count = listed,
         };
         if (visitor->allocation(&info, visitor->context))
             return true;
@@ -104,6 +119,46 @@ gpupool_error *gpupool_list_allocations(gpupool_client *client, size_t device, u
     PbListAllocationsRequest request = pb_list_allocations_request();
     request.lease_id = lease_id;
     return VISIT_PAGES(list_allocations, request, visit_allocations, allocation);
+}
+
+static bool visit_names(const void *reply, const struct visitor *visitor)
+{
+    const PbListNamesResponse *page = reply;
+    for (size_t i = 0; i < page->n_names; i++) {
+        const PbName *name = page->names[i];
+        gpupool_label labels[VIEW_LABELS];
+        gpupool_name_info info = {
+            .struct_size = sizeof info,
+            .id = name->id,
+            .name = name->name,
+            .tenant = name->tenant,
+            .sealed = name->sealed != 0,
+            .keep = name->keep != 0,
+            .writer_lease_id = name->writer_lease_id,
+            .labels = labels,
+            .label_count = decode_labels(name->labels, name->n_labels, labels),
+            .created_at_ns = (int64_t)PB_NANOSECONDS(name->created_at),
+            .size_bytes = name->size_bytes,
+            .active_bytes = name->active_bytes,
+            .allocation_count = name->allocation_count,
+            .metadata_bytes = name->metadata_bytes,
+            .holder_count = name->holder_count,
+            .linger_ms = PB_NANOSECONDS(name->linger) / MILLISECOND,
+            .expires_in_ms = name->expires_in ? PB_NANOSECONDS(name->expires_in) / MILLISECOND
+                                              : GPUPOOL_UNLIMITED,
+        };
+        if (visitor->name(&info, visitor->context))
+            return true;
+    }
+    return false;
+}
+
+gpupool_error *gpupool_list_names(gpupool_client *client, size_t device,
+                                  int (*visit)(const gpupool_name_info *, void *), void *context)
+{
+    ENTER(client, visit);
+    PbListNamesRequest request = pb_list_names_request();
+    return VISIT_PAGES(list_names, request, visit_names, name);
 }
 
 static bool visit_layout(const void *reply, const struct visitor *visitor)
@@ -154,6 +209,7 @@ static int visit_event(const PbEvent *event, const struct visitor *visitor)
         .heap = event->heap,
         .holders = holders.list,
         .holder_count = view_holders(&holders, event->holders, event->n_holders),
+        .tenant = event->tenant,
     };
     return visitor->event(&info, visitor->context);
 }

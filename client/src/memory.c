@@ -2,83 +2,56 @@
 #include <stdlib.h>
 
 #include "client/src/decode.h"
+#include "client/src/mapping.h"
 
 /* One Allocate call. A size of zero has no spec. */
 struct order {
     PbAllocateRequest request;
     struct request_id id;
-    struct item {
-        PbAllocationSpec spec;
-        struct block *block;
-    } items[]; /* The list of specs follows. */
+    void **pointers;
+    PbAllocationSpec specs[]; /* The list of them follows, and then the pointers. */
 };
 
 static struct order *order_new(const gpupool_lease *lease, const size_t *sizes, size_t count,
                                const gpupool_alloc_options *options)
 {
-    struct order *order = malloc(sizeof *order + count * (sizeof(struct item) + sizeof(void *)));
+    struct order *order =
+        malloc(sizeof *order + count * (sizeof *order->specs + 2 * sizeof(void *)));
     if (!order)
         return NULL;
     order->id = request_id_new();
     order->request = pb_allocate_request();
     order->request.lease_id = lease->id;
     order->request.request_id = order->id.text;
-    order->request.specs = (void *)&order->items[count];
+    order->request.specs = (void *)&order->specs[count];
+    order->pointers = (void *)&order->request.specs[count];
     for (size_t i = 0; i < count; i++) {
         if (sizes[i] == 0)
             continue;
-        PbAllocationSpec *spec = &order->items[order->request.n_specs].spec;
-        *spec = pb_allocation_spec();
-        spec->size_bytes = sizes[i];
-        spec->alignment = options->alignment;
-        spec->label = (char *)options->label;
-        spec->heap = encode_heap(options->heap);
-        spec->element_type = (char *)options->element_type;
-        spec->element_size = options->element_size;
-        order->request.specs[order->request.n_specs++] = spec;
+        size_t at = order->request.n_specs++;
+        order->specs[at] = encode_spec(sizes[i], options);
+        order->request.specs[at] = &order->specs[at];
     }
     return order;
 }
 
-static void drop_block(gpupool_client *client, struct block *block)
-{
-    LIST_REMOVE(block, in_lease);
-    pointers_remove(&client->pointers, block);
-}
-
-/* With the lock held: gives every allocation its pointer, or none. */
-static gpupool_error *add_blocks(gpupool_lease *lease, struct order *order,
-                                 const PbAllocateResponse *reply)
-{
-    gpupool_client *client = lease->server->client;
-    if (reply->n_allocations != order->request.n_specs)
-        return bad_reply(lease->server, "has the wrong number of allocations");
-    for (size_t i = 0; i < reply->n_allocations; i++) {
-        struct item *item = &order->items[i];
-        gpupool_error *error = pointers_add(&client->pointers, reply->allocations[i], &item->block);
-        if (error) {
-            while (i > 0)
-                drop_block(client, order->items[--i].block);
-            return error;
-        }
-        item->block->lease = lease;
-        LIST_INSERT_HEAD(&lease->blocks, item->block, in_lease);
-    }
-    return NULL;
-}
-
-static gpupool_error *place_order(gpupool_lease *lease, struct order *order)
+static gpupool_error *place_order(gpupool_lease *lease, struct order *order, bool is_mapped)
 {
     struct server *server = lease->server;
     PbAllocateResponse *reply = NULL;
     TRY(gpupool_lease_check(lease));
+    if (is_mapped)
+        TRY(map_socket_require_local(server));
     TRY(keeper_explain(server, &lease->id, 1,
                        TIDY_CALL(server, allocate, &order->request, &reply)));
-    client_lock(server->client);
-    gpupool_error *error = add_blocks(lease, order, reply);
-    client_unlock(server->client);
-    if (error)
+    gpupool_error *error = NULL;
+    if (reply->n_allocations == order->request.n_specs) {
+        error = blocks_adopt(lease, reply->allocations, reply->n_allocations, is_mapped, false,
+                             order->pointers);
+    } else {
+        error = bad_reply(server, "has the wrong number of allocations");
         janitor_undo(server, &order->request, reply);
+    }
     wire_free(reply);
     return error;
 }
@@ -95,9 +68,10 @@ gpupool_error *gpupool_alloc_many(gpupool_lease *lease, const size_t *sizes, siz
     struct order *order = order_new(lease, sizes, count, &settings);
     if (!order)
         return error_no_memory();
-    gpupool_error *error = order->request.n_specs ? place_order(lease, order) : NULL;
+    gpupool_error *error =
+        order->request.n_specs ? place_order(lease, order, settings.mapped) : NULL;
     for (size_t i = 0, next = 0; i < count && !error; i++)
-        out[i] = sizes[i] ? block_pointer(order->items[next++].block) : NULL;
+        out[i] = sizes[i] ? order->pointers[next++] : NULL;
     free(order);
     return error;
 }
@@ -130,8 +104,9 @@ static gpupool_error *decrement(gpupool_client *client, const void *pointer, boo
     request.lease_id = block->lease->id;
     request.allocation_ids = &id;
     request.n_allocation_ids = 1;
-    drop_block(client, block);
+    struct mapping *mapping = block_drop(block);
     client_unlock(client);
+    mapping_close(mapping);
     return server ? TIDY_CALL(server, free, &request, NULL) : NULL;
 }
 

@@ -70,7 +70,7 @@ static struct span *find_addresses(struct pointers *pointers, uint64_t size, uin
 }
 
 gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *allocation,
-                            struct block **out)
+                            void *mapped_at, struct block **out)
 {
     uint64_t size = allocation->size_bytes, alignment = allocation->alignment;
     if (size == 0 || size > MAX_SIZE_BYTES || !is_power_of_two(alignment) ||
@@ -78,8 +78,8 @@ gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *alloc
         return error_new(STATUS_PROTOCOL_ERROR, "the server's reply has an impossible allocation");
     /* The extra byte keeps one past a block's end from being the next block. */
     uint64_t span_bytes = round_up(size + 1, BLOCK_UNIT_BYTES);
-    struct span *hole = find_addresses(pointers, span_bytes, alignment);
-    if (!hole)
+    struct span *hole = mapped_at ? NULL : find_addresses(pointers, span_bytes, alignment);
+    if (!hole && !mapped_at)
         return error_new(STATUS_OUT_OF_HOST_MEMORY,
                          "this process has no addresses left for a device pointer of %s; check "
                          "ulimit -v",
@@ -87,8 +87,9 @@ gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *alloc
     struct block *block =
         calloc(1, sizeof *block + strlen(allocation->label) + strlen(allocation->element_type) + 2);
     if (block)
-        block->addresses =
-            ranges_take(&pointers->vacant, hole, round_up(hole->start, alignment), span_bytes);
+        block->addresses = mapped_at ? span_new((uintptr_t)mapped_at, span_bytes)
+                                     : ranges_take(&pointers->vacant, hole,
+                                                   round_up(hole->start, alignment), span_bytes);
     if (!block || !block->addresses) {
         free(block);
         return error_no_memory();
@@ -100,6 +101,9 @@ gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *alloc
     block->size_bytes = size;
     block->allocation_id = allocation->id;
     block->count = 1;
+    block->heap = allocation->heap;
+    block->is_mappable = allocation->mappable;
+    block->is_wrapped = allocation->wrapped;
     RB_INSERT(blocks_by_address, &pointers->blocks, block);
     *out = block;
     return NULL;
@@ -108,6 +112,11 @@ gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *alloc
 void pointers_remove(struct pointers *pointers, struct block *block)
 {
     RB_REMOVE(blocks_by_address, &pointers->blocks, block);
+    if (block->mapping) {
+        free(block->addresses);
+        free(block);
+        return;
+    }
     while (pointers->quarantine_count == QUARANTINE_SPANS ||
            pointers->quarantine_bytes > QUARANTINE_BYTES)
         release_oldest(pointers);

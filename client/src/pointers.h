@@ -16,6 +16,9 @@ struct block {
     RB_ENTRY(block) by_address;
     LIST_ENTRY(block) in_lease;
     size_t count;
+    struct mapping *mapping;
+    PbHeap heap;
+    bool is_mappable, is_wrapped, is_sealed;
     uint64_t element_size;
     const char *element_type;
     char label[]; /* The type follows it. */
@@ -36,9 +39,9 @@ struct pointers {
 /* Every block must have been removed. */
 void pointers_destroy(struct pointers *pointers);
 
-/* The caller fills in the lease. */
+/* The caller fills in the lease and the mapping. Without `mapped_at`, the addresses are new. */
 gpupool_error *pointers_add(struct pointers *pointers, const PbAllocation *allocation,
-                            struct block **out);
+                            void *mapped_at, struct block **out);
 void pointers_remove(struct pointers *pointers, struct block *block);
 
 /* The block that the address is in, or just past the end of. Otherwise INVALID_POINTER. */

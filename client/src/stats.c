@@ -120,11 +120,6 @@ struct gpupool_watch {
     struct rpc_stream *stream; /* NULL until the first reading, and after a failure. */
 };
 
-static uint64_t nanoseconds(uint64_t milliseconds)
-{
-    return min_u64(milliseconds, MAX_TIMEOUT / MILLISECOND) * MILLISECOND;
-}
-
 gpupool_error *gpupool_watch_open(gpupool_client *client, size_t device, uint64_t min_interval_ms,
                                   gpupool_watch **out)
 {
@@ -134,7 +129,7 @@ gpupool_error *gpupool_watch_open(gpupool_client *client, size_t device, uint64_
     gpupool_watch *watch = malloc(sizeof *watch);
     if (!watch)
         return error_no_memory();
-    *watch = (gpupool_watch){name, nanoseconds(min_interval_ms), NULL};
+    *watch = (gpupool_watch){name, from_milliseconds(min_interval_ms), NULL};
     *out = watch;
     return NULL;
 }
@@ -183,7 +178,7 @@ gpupool_error *gpupool_watch_next(gpupool_watch *watch, uint64_t timeout_ms,
     struct rpc_buffer message = {0};
     PbWatchMemoryStatsResponse *reply = NULL;
     gpupool_error *error = receive_latest(
-        watch, timeout_ms ? nanoseconds(timeout_ms) : server->client->timeout, &message);
+        watch, timeout_ms ? from_milliseconds(timeout_ms) : server->client->timeout, &message);
     if (!error)
         error = rpc_buffer_unpack(&message, PB_TYPE(watch_memory_stats_response), &reply);
     if (!error && !reply->stats)

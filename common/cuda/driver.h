@@ -21,7 +21,15 @@
     X(cuDevicePrimaryCtxRelease_v2) \
     X(cuDevicePrimaryCtxSetFlags_v2) \
     X(cuCtxSetCurrent) \
+    X(cuCtxPushCurrent_v2) \
+    X(cuCtxPopCurrent_v2) \
     X(cuCtxSynchronize) \
+    X(cuMemExportToShareableHandle) \
+    X(cuMemImportFromShareableHandle) \
+    X(cuMemGetAllocationPropertiesFromHandle) \
+    X(cuMemHostRegister_v2) \
+    X(cuMemHostUnregister) \
+    X(cuMemHostGetDevicePointer_v2) \
     X(cuMemAddressReserve) \
     X(cuMemAddressFree) \
     X(cuMemGetAllocationGranularity) \

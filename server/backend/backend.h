@@ -1,4 +1,4 @@
-/* A backend is one device's driver. Addresses are offsets into the heap's own range. Every
+/* A backend is one device's driver. Addresses lie in a range that it reserved, or in a slab. Every
  * operation has finished when it returns. Those that move bytes may overlap with any other; the
  * rest are called by one thread at a time.
  *
@@ -9,6 +9,7 @@
 #include "common/error.h"
 #include "common/parts.h"
 #include "common/properties.h"
+#include "common/uuid.h"
 
 enum { MAX_DEVICES = 64 };
 
@@ -30,6 +31,13 @@ struct properties {
 struct segment {
     uint64_t address, size;
     enum heap_kind heap;
+    bool is_in_slab;
+};
+
+/* Memory of its own that another process can map, or has given. */
+struct backend_slab {
+    struct segment where;
+    uint64_t handle;
 };
 
 struct sample {
@@ -40,8 +48,11 @@ struct sample {
 struct backend;
 
 struct backend_ops {
-    /* Called once for each heap, before any other operation on its memory. */
-    gpupool_error *(*reserve_addresses)(struct backend *self, enum heap_kind heap, uint64_t size);
+    /* A range for one pool. The device heap may have many, and each of the others has one. */
+    gpupool_error *(*reserve_addresses)(struct backend *self, enum heap_kind heap, uint64_t size,
+                                        uint64_t *out_base);
+    /* A range of the device heap in which nothing is mapped. */
+    gpupool_error *(*free_addresses)(struct backend *self, uint64_t base, uint64_t size);
     gpupool_error *(*sample)(struct backend *self, struct sample *out);
 
     gpupool_error *(*create)(struct backend *self, enum heap_kind heap, uint64_t size,
@@ -52,6 +63,15 @@ struct backend_ops {
     /* Only memory that is all zero, or that will be released, is unmapped. */
     gpupool_error *(*unmap)(struct backend *self, struct segment where);
 
+    /* The caller fills in the heap and the size, in whole granules. A new slab is all zero. An
+     * import leaves the descriptor open, and only its first `used_bytes` will be touched. */
+    gpupool_error *(*create_slab)(struct backend *self, struct backend_slab *slab);
+    gpupool_error *(*import_slab)(struct backend *self, struct backend_slab *slab, int descriptor,
+                                  uint64_t used_bytes);
+    /* A new descriptor for one that was created. */
+    gpupool_error *(*export_slab)(struct backend *self, struct backend_slab slab, int *out);
+    gpupool_error *(*release_slab)(struct backend *self, struct backend_slab slab);
+
     /* For write and read the segments total at most PIECE_BYTES. */
     gpupool_error *(*write)(struct backend *self, const struct segment *targets, size_t count,
                             struct parts *source);
@@ -61,7 +81,7 @@ struct backend_ops {
                            uint8_t value);
     gpupool_error *(*copy)(struct backend *self, struct segment target, struct segment source);
 
-    /* Extents that a failure has left behind stay until the process ends. */
+    /* Extents and addresses that a failure has left behind stay until the process ends. */
     void (*close)(struct backend *self);
 };
 
@@ -71,7 +91,7 @@ struct backend {
     struct properties properties;
     uint64_t granule_bytes;
     uint64_t slack_bytes; /* How much of what it calls free it may refuse. */
-    bool has_heap[HEAP_COUNT];
+    bool has_heap[HEAP_COUNT], can_map[HEAP_COUNT];
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
 };
 
@@ -85,5 +105,5 @@ uint64_t host_backend_default_bytes(void);
  * but failing gives one unavailable device. */
 gpupool_error *cuda_backends_open(struct backend *out[MAX_DEVICES], size_t *out_count);
 
-/* "GPU-" and the like, then 8-4-4-4-12 hex digits. */
-void format_uuid(char *out, size_t size, const char *prefix, const uint8_t bytes[16]);
+/* Refuses a new descriptor, or -1, unless it leaves a quarter of them for gRPC's connections. */
+gpupool_error *descriptor_check_spare(int descriptor);

@@ -20,18 +20,24 @@ gpupool_error *after_cleanup(gpupool_error *error, gpupool_error *cleanup)
 }
 
 static gpupool_error *gpu_reserve_addresses(struct backend *self, enum heap_kind heap,
-                                            uint64_t size)
+                                            uint64_t size, uint64_t *out_base)
 {
     struct gpu *gpu = gpu_of(self);
+    CUdeviceptr base = *out_base = 0;
     if (heap != HEAP_DEVICE) {
         gpu->granules[heap] = calloc(size / self->granule_bytes, sizeof(uint64_t));
         return gpu->granules[heap] ? NULL : error_no_memory();
     }
     TRY(gpu_enter(self));
-    TRY(CUDA(cuMemAddressReserve, &gpu->base, size, max_u64(self->granule_bytes, MAX_ALIGNMENT), 0,
-             0));
-    gpu->address_bytes = size;
+    TRY(CUDA(cuMemAddressReserve, &base, size, max_u64(self->granule_bytes, MAX_ALIGNMENT), 0, 0));
+    *out_base = base;
     return NULL;
+}
+
+static gpupool_error *gpu_free_addresses(struct backend *self, uint64_t base, uint64_t size)
+{
+    TRY(gpu_enter(self));
+    return CUDA(cuMemAddressFree, base, size);
 }
 
 static gpupool_error *gpu_sample(struct backend *self, struct sample *out)
@@ -82,9 +88,7 @@ static gpupool_error *gpu_unmap(struct backend *self, struct segment where)
     if (where.heap != HEAP_DEVICE)
         return NULL;
     TRY(gpu_enter(self));
-    TRY(CUDA(cuMemUnmap, gpu_of(self)->base + where.address, where.size));
-    gpu_of(self)->mapped_bytes -= where.size;
-    return NULL;
+    return CUDA(cuMemUnmap, where.address, where.size);
 }
 
 static gpupool_error *gpu_map(struct backend *self, struct segment where, uint64_t handle)
@@ -97,9 +101,8 @@ static gpupool_error *gpu_map(struct backend *self, struct segment where, uint64
     }
     CUmemAccessDesc access = {gpu->memory_kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     TRY(gpu_enter(self));
-    TRY(CUDA(cuMemMap, gpu->base + where.address, where.size, 0, handle, 0));
-    gpu->mapped_bytes += where.size;
-    gpupool_error *error = CUDA(cuMemSetAccess, gpu->base + where.address, where.size, &access, 1);
+    TRY(CUDA(cuMemMap, where.address, where.size, 0, handle, 0));
+    gpupool_error *error = CUDA(cuMemSetAccess, where.address, where.size, &access, 1);
     return error ? after_cleanup(error, gpu_unmap(self, where)) : NULL;
 }
 
@@ -115,8 +118,6 @@ static void gpu_close(struct backend *self)
             if (gpu->lanes[i].slot)
                 cuda.cuMemFreeHost(gpu->lanes[i].slot);
         }
-        if (gpu->address_bytes && !gpu->mapped_bytes)
-            cuda.cuMemAddressFree(gpu->base, gpu->address_bytes);
         cuda.cuCtxSetCurrent(NULL);
         cuda.cuDevicePrimaryCtxRelease_v2(gpu->device);
     }
@@ -129,11 +130,16 @@ static void gpu_close(struct backend *self)
 
 static const struct backend_ops gpu_ops = {
     .reserve_addresses = gpu_reserve_addresses,
+    .free_addresses = gpu_free_addresses,
     .sample = gpu_sample,
     .create = gpu_create,
     .release = gpu_release,
     .map = gpu_map,
     .unmap = gpu_unmap,
+    .create_slab = gpu_create_slab,
+    .import_slab = gpu_import_slab,
+    .export_slab = gpu_export_slab,
+    .release_slab = gpu_release_slab,
     .write = gpu_write,
     .read = gpu_read,
     .fill = gpu_fill,
@@ -156,11 +162,22 @@ static gpupool_error *start(struct gpu *gpu, int ordinal)
     TRY(CUDA(cuDeviceGetAttribute, &has_managed, CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, gpu->device));
     for (size_t i = 0; i < HEAP_COUNT; i++)
         gpu->backend.has_heap[i] = i != HEAP_MANAGED || has_managed;
+    int can_export = 0, can_register = 0;
+    TRY(CUDA(cuDeviceGetAttribute, &can_export,
+             CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, gpu->device));
+    TRY(CUDA(cuDeviceGetAttribute, &can_register, CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED,
+             gpu->device));
+    gpu->backend.can_map[HEAP_DEVICE] = can_export;
+    gpu->backend.can_map[HEAP_PINNED] = can_register;
 
     size_t granule_bytes = 0;
     gpu->memory_kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     gpu->memory_kind.location = (CUmemLocation){.type = CU_MEM_LOCATION_TYPE_DEVICE, .id = ordinal};
-    TRY(CUDA(cuMemGetAllocationGranularity, &granule_bytes, &gpu->memory_kind,
+    /* One granule serves extents and slabs, so it is that of the stricter kind. */
+    CUmemAllocationProp strictest = gpu->memory_kind;
+    strictest.requestedHandleTypes =
+        can_export ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : CU_MEM_HANDLE_TYPE_NONE;
+    TRY(CUDA(cuMemGetAllocationGranularity, &granule_bytes, &strictest,
              CU_MEM_ALLOC_GRANULARITY_MINIMUM));
     if (!is_power_of_two(granule_bytes))
         return error_new(STATUS_DEVICE_FAILED,

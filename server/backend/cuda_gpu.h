@@ -21,8 +21,6 @@ struct gpu {
 
     /* The device heap is mapped by the driver's virtual memory calls. */
     CUmemAllocationProp memory_kind;
-    CUdeviceptr base;
-    uint64_t address_bytes, mapped_bytes;
     /* The driver places the other heaps' memory itself, so each has a table of where its granules
      * are. Only this backend touches pooled memory, so it need not be contiguous. */
     uint64_t *granules[HEAP_COUNT];
@@ -56,3 +54,9 @@ gpupool_error *gpu_read(struct backend *self, void *target, const struct segment
 gpupool_error *gpu_fill(struct backend *self, const struct segment *targets, size_t count,
                         uint8_t value);
 gpupool_error *gpu_copy(struct backend *self, struct segment target, struct segment source);
+
+gpupool_error *gpu_create_slab(struct backend *self, struct backend_slab *slab);
+gpupool_error *gpu_import_slab(struct backend *self, struct backend_slab *slab, int descriptor,
+                               uint64_t used_bytes);
+gpupool_error *gpu_export_slab(struct backend *self, struct backend_slab slab, int *out);
+gpupool_error *gpu_release_slab(struct backend *self, struct backend_slab slab);

@@ -16,8 +16,8 @@ static void *host_pointer(struct run run)
 static struct run run_at(const struct gpu *gpu, struct segment segment, uint64_t offset)
 {
     uint64_t address = segment.address + offset, size = segment.size - offset;
-    if (segment.heap == HEAP_DEVICE)
-        return (struct run){gpu->base + address, size, false};
+    if (segment.heap == HEAP_DEVICE || segment.is_in_slab)
+        return (struct run){address, size, segment.heap != HEAP_DEVICE};
     uint64_t granule_bytes = gpu->backend.granule_bytes, within = address % granule_bytes;
     return (struct run){gpu->granules[segment.heap][address / granule_bytes] + within,
                         min_u64(size, granule_bytes - within), segment.heap != HEAP_MANAGED};

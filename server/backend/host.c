@@ -1,6 +1,6 @@
 /* The host device: RAM behind the same pool as a GPU.
  *
- * Its addresses are one anonymous mapping whose pages cost RAM only once written. An extent is
+ * A pool's addresses are one anonymous mapping whose pages cost RAM only once written. An extent is
  * therefore just a charge against the device's size, and unmapping drops the pages. */
 #include <errno.h>
 #include <openssl/sha.h>
@@ -12,7 +12,7 @@
 #include <uv.h>
 
 #include "common/units.h"
-#include "server/backend/backend.h"
+#include "server/backend/memfd.h"
 
 #define GRANULE_BYTES (2 * MIB)
 /* From this size zeroing drops the pages. Writing zeros would make untouched ones cost RAM. */
@@ -22,8 +22,7 @@
 
 struct host {
     struct backend backend;
-    char *base;
-    uint64_t address_bytes, page_bytes;
+    uint64_t page_bytes;
     _Atomic uint64_t created_bytes;
 };
 
@@ -32,11 +31,15 @@ static struct host *host_of(struct backend *self)
     return CONTAINER_OF(self, struct host, backend);
 }
 
+static char *bytes_at(uint64_t address)
+{
+    return (char *)(uintptr_t)address;
+}
+
 static gpupool_error *host_reserve_addresses(struct backend *self, enum heap_kind heap,
-                                             uint64_t size)
+                                             uint64_t size, uint64_t *out_base)
 {
     (void)heap;
-    struct host *host = host_of(self);
     void *base = mmap(NULL, size, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (base == MAP_FAILED)
@@ -47,8 +50,14 @@ static gpupool_error *host_reserve_addresses(struct backend *self, enum heap_kin
                          format_size(self->properties.total_memory_bytes).text, strerror(errno));
     /* A core dump must not hold clients' data. */
     (void)madvise(base, size, MADV_DONTDUMP);
-    host->base = base;
-    host->address_bytes = size;
+    *out_base = (uintptr_t)base;
+    return NULL;
+}
+
+static gpupool_error *host_free_addresses(struct backend *self, uint64_t base, uint64_t size)
+{
+    (void)self;
+    munmap(bytes_at(base), size);
     return NULL;
 }
 
@@ -84,26 +93,42 @@ static gpupool_error *host_map(struct backend *self, struct segment where, uint6
 
 static gpupool_error *drop_pages(struct backend *self, struct segment where)
 {
+    (void)self;
     for (uint64_t done = 0; done < where.size; done += DROP_AT_ONCE_BYTES)
-        if (madvise(host_of(self)->base + where.address + done,
-                    min_u64(where.size - done, DROP_AT_ONCE_BYTES), MADV_DONTNEED) != 0)
+        if (madvise(bytes_at(where.address + done), min_u64(where.size - done, DROP_AT_ONCE_BYTES),
+                    MADV_DONTNEED) != 0)
             return error_new(STATUS_INTERNAL, "cannot drop host pages: %s", strerror(errno));
     return NULL;
+}
+
+static gpupool_error *host_create_slab(struct backend *self, struct backend_slab *slab)
+{
+    TRY(memfd_create_slab(self, slab));
+    host_of(self)->created_bytes += slab->where.size;
+    return NULL;
+}
+
+static gpupool_error *host_release_slab(struct backend *self, struct backend_slab slab)
+{
+    host_of(self)->created_bytes -= slab.handle == IMPORTED_MEMFD ? 0 : slab.where.size;
+    return memfd_release_slab(self, slab);
 }
 
 static gpupool_error *host_write(struct backend *self, const struct segment *targets, size_t count,
                                  struct parts *source)
 {
+    (void)self;
     for (size_t i = 0; i < count; i++)
-        parts_read(source, host_of(self)->base + targets[i].address, targets[i].size);
+        parts_read(source, bytes_at(targets[i].address), targets[i].size);
     return NULL;
 }
 
 static gpupool_error *host_read(struct backend *self, void *target, const struct segment *sources,
                                 size_t count)
 {
+    (void)self;
     for (size_t i = 0; i < count; i++)
-        target = mempcpy(target, host_of(self)->base + sources[i].address, sources[i].size);
+        target = mempcpy(target, bytes_at(sources[i].address), sources[i].size);
     return NULL;
 }
 
@@ -113,39 +138,44 @@ static gpupool_error *host_fill(struct backend *self, const struct segment *targ
     struct host *host = host_of(self);
     for (size_t i = 0; i < count; i++) {
         uint64_t start = targets[i].address, end = start + targets[i].size;
-        if (value == 0 && targets[i].size >= DROP_PAGES_FROM_BYTES + 2 * host->page_bytes) {
+        /* Dropping shared pages would not zero them. */
+        if (value == 0 && !targets[i].is_in_slab &&
+            targets[i].size >= DROP_PAGES_FROM_BYTES + 2 * host->page_bytes) {
             uint64_t first = round_up(start, host->page_bytes);
             uint64_t last = round_down(end, host->page_bytes);
-            TRY(drop_pages(self, (struct segment){first, last - first, HEAP_DEVICE}));
-            memset(host->base + start, 0, first - start);
+            TRY(drop_pages(self, (struct segment){.address = first, .size = last - first}));
+            memset(bytes_at(start), 0, first - start);
             start = last;
         }
-        memset(host->base + start, value, end - start);
+        memset(bytes_at(start), value, end - start);
     }
     return NULL;
 }
 
 static gpupool_error *host_copy(struct backend *self, struct segment target, struct segment source)
 {
-    memcpy(host_of(self)->base + target.address, host_of(self)->base + source.address, source.size);
+    (void)self;
+    memcpy(bytes_at(target.address), bytes_at(source.address), source.size);
     return NULL;
 }
 
 static void host_close(struct backend *self)
 {
-    struct host *host = host_of(self);
-    if (host->base)
-        munmap(host->base, host->address_bytes);
-    free(host);
+    free(host_of(self));
 }
 
 static const struct backend_ops host_ops = {
     .reserve_addresses = host_reserve_addresses,
+    .free_addresses = host_free_addresses,
     .sample = host_sample,
     .create = host_create,
     .release = host_release,
     .map = host_map,
     .unmap = drop_pages,
+    .create_slab = host_create_slab,
+    .import_slab = memfd_import_slab,
+    .export_slab = memfd_export_slab,
+    .release_slab = host_release_slab,
     .write = host_write,
     .read = host_read,
     .fill = host_fill,
@@ -166,6 +196,7 @@ gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, stru
                        .total_memory_bytes = size_bytes},
         .granule_bytes = GRANULE_BYTES,
         .has_heap[HEAP_DEVICE] = true,
+        .can_map[HEAP_DEVICE] = true,
         .creates_zeroed = true,
     };
 

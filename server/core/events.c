@@ -1,6 +1,5 @@
 /* The history of refusals and lost leases, and who holds the most. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
@@ -10,39 +9,55 @@
 /* Three leases' labels must leave room in one error message. */
 enum { DESCRIBED_LABEL_BYTES = 160 };
 
-size_t heap_biggest_holders(struct heap *heap, struct holder *out, size_t most)
+/* Puts a holder into its place in a sorted list, unless that is full of bigger ones. */
+static bool rank(struct holder *list, size_t *count, size_t most, struct holder holder)
+{
+    size_t at = *count;
+    for (; at > 0 && list[at - 1].bytes < holder.bytes; at--)
+        if (at < most)
+            list[at] = list[at - 1];
+    if (at == most)
+        return false;
+    list[at] = holder;
+    *count += *count < most;
+    return true;
+}
+
+size_t books_biggest_holders(struct books *books, const struct tenant *viewer, enum heap_kind heap,
+                             struct holder *out, size_t most)
 {
     size_t count = 0;
-    for (struct holding *holding = RB_MIN(holdings, &heap->ranking); holding && count < most;
-         holding = RB_NEXT(holdings, NULL, holding))
-        out[count++] = (struct holder){holding->lease->id, holding->usage.active_bytes,
-                                       holding->lease->labels};
+    struct share *share;
+    SLIST_FOREACH(share, &books->shares, in_books)
+    {
+        struct holding *holding =
+            viewer_sees(viewer, share->tenant) ? RB_MIN(holdings, &share->rankings[heap]) : NULL;
+        while (holding &&
+               rank(out, &count, most, holder_of(holding->lease, holding->usage.active_bytes)))
+            holding = RB_NEXT(holdings, NULL, holding);
+    }
     return count;
 }
 
 /* Escaped, since a program may print the message as it is. */
 static void describe_labels(const struct labels *labels, char out[DESCRIBED_LABEL_BYTES])
 {
-    char text[DESCRIBED_LABEL_BYTES] = "";
-    for (size_t i = 0, used = 0; i < labels->count && used < sizeof text; i++)
-        used += (size_t)snprintf(text + used, sizeof text - used, "%s%s=%s", i ? "," : "",
-                                 labels->items[i].key, labels->items[i].value);
-    text_drop_partial_character(text);
-    char *escaped = text_escape(text);
-    text_copy(out, DESCRIBED_LABEL_BYTES, escaped && *escaped ? escaped : "no labels");
-    free(escaped);
+    char text[DESCRIBED_LABEL_BYTES];
+    labels_describe(labels, text, sizeof text);
+    text_copy(out, DESCRIBED_LABEL_BYTES, *text ? text_escaped(text).text : "no labels");
 }
 
-void heap_describe_holders(struct heap *heap, char *out, size_t size)
+void books_describe_holders(struct books *books, const struct tenant *viewer, enum heap_kind heap,
+                            char *out, size_t size)
 {
     struct holder holders[EVENT_HOLDERS];
-    size_t count = heap_biggest_holders(heap, holders, EVENT_HOLDERS);
+    size_t count = books_biggest_holders(books, viewer, heap, holders, EVENT_HOLDERS);
     *out = '\0';
     for (size_t i = 0, used = 0; i < count && used < size; i++) {
         char labels[DESCRIBED_LABEL_BYTES];
         describe_labels(holders[i].labels, labels);
         used += (size_t)snprintf(out + used, size - used, "%slease %" PRIu64 " (%s) holds %s",
-                                 i ? ", " : "", holders[i].id, labels,
+                                 i ? ", " : "; ", holders[i].id, labels,
                                  format_size(holders[i].bytes).text);
     }
 }
@@ -67,18 +82,21 @@ gpupool_error *event_record(struct books *books, enum event_kind kind, struct ho
         .kind = kind,
         .error = error_copy(error),
         .heap = heap,
-        .subject = {subject.id, subject.bytes, labels_share(subject.labels)},
+        .subject = {subject.id, subject.bytes, labels_share(subject.labels), subject.tenant},
     };
-    event->holder_count = heap_biggest_holders(&books->heaps[heap], event->holders, EVENT_HOLDERS);
+    event->holder_count = books_biggest_holders(books, ANYONE, heap, event->holders, EVENT_HOLDERS);
     for (size_t i = 0; i < event->holder_count; i++)
         labels_share(event->holders[i].labels);
     return error;
 }
 
-const struct event *event_after(const struct books *books, uint64_t id)
+const struct event *event_after(const struct books *books, const struct tenant *viewer, uint64_t id)
 {
     uint64_t next =
         max_u64(id / books->config.device_count, subtract_floor(books->event_count, MAX_EVENTS));
+    while (next < books->event_count &&
+           !viewer_sees(viewer, books->events[next % MAX_EVENTS].subject.tenant))
+        next++;
     return next < books->event_count ? &books->events[next % MAX_EVENTS] : NULL;
 }
 

@@ -1,7 +1,10 @@
 #include "server/core/labels.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "common/text.h"
 
 static int compare_keys(const void *a, const void *b)
 {
@@ -38,6 +41,15 @@ const char *labels_get(const struct labels *labels, const char *key)
         if (strcmp(labels->items[i].key, key) == 0)
             return labels->items[i].value;
     return NULL;
+}
+
+void labels_describe(const struct labels *labels, char *out, size_t size)
+{
+    *out = '\0';
+    for (size_t i = 0, used = 0; i < labels->count && used < size; i++)
+        used += (size_t)snprintf(out + used, size - used, "%s%s=%s", i ? "," : "",
+                                 labels->items[i].key, labels->items[i].value);
+    text_drop_partial_character(out);
 }
 
 struct labels *labels_share(struct labels *labels)

@@ -18,6 +18,8 @@ struct labels *labels_new(const struct label *items, size_t count);
 /* NULL if the key is absent. */
 const char *labels_get(const struct labels *labels, const char *key);
 
+/* "key=value,...", cut to fit. */
+void labels_describe(const struct labels *labels, char *out, size_t size);
 /* Both take NULL. */
 struct labels *labels_share(struct labels *labels);
 void labels_drop(struct labels *labels);

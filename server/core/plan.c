@@ -231,14 +231,18 @@ static bool is_idle(const struct pool *pool, struct interval extent, uint64_t id
     return true;
 }
 
-gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_steps, struct plan *out)
+static gpupool_error *plan_releases(struct pool *pool, uint64_t idle_since, size_t max_steps,
+                                    uint64_t enough_bytes, struct plan *out)
 {
     struct spares spares[2];
     uint64_t out_bytes = pool->out_bytes;
     *out = (struct plan){.pool = pool};
+    if (enough_bytes == 0 || pool->reserved_bytes - out_bytes < pool->granule_bytes)
+        return NULL;
     gpupool_error *error = list_spares(pool, &spares[0], &spares[1]);
     for (size_t i = 0; i < COUNT_OF(spares); i++) {
-        while (!error && spares[i].count && out->count < max_steps) {
+        while (!error && spares[i].count && out->count < max_steps &&
+               pool->out_bytes - out_bytes < enough_bytes) {
             struct interval extent = pool_extent_at(pool, spares[i].starts[--spares[i].count]);
             if (is_idle(pool, extent, idle_since))
                 error = add_step(pool, out, &extent.start, NULL, extent.end - extent.start);
@@ -250,6 +254,16 @@ gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_step
     else if (out->count)
         pool->peak_out_bytes = out_bytes;
     return error;
+}
+
+gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_steps, struct plan *out)
+{
+    return plan_releases(pool, idle_since, max_steps, UINT64_MAX, out);
+}
+
+gpupool_error *plan_release(struct pool *pool, uint64_t bytes, struct plan *out)
+{
+    return plan_releases(pool, UINT64_MAX, SIZE_MAX, bytes, out);
 }
 
 static void set_extent(struct pool *pool, const struct span *span, uint64_t handle, uint64_t now)

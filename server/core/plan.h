@@ -37,5 +37,7 @@ gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, 
 gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_steps,
                          struct plan *out);
 
+/* Plans to release free extents until they make up `bytes`, or none is left. */
+gpupool_error *plan_release(struct pool *pool, uint64_t bytes, struct plan *out);
 /* Books each step by its outcome, and ends the plan. It cannot fail. */
 void plan_commit(struct plan *plan, uint64_t now);

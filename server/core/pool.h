@@ -6,6 +6,7 @@
  * a span may touch its memory without a lock. */
 #pragma once
 
+#include "common/counters.h"
 #include "common/error.h"
 #include "common/ranges.h"
 
@@ -25,6 +26,10 @@ struct granule {
 };
 
 struct pool {
+    /* For whoever carries out its plans: its heap, and the backend's address for its address 0. */
+    enum heap_kind heap;
+    uint64_t base;
+
     uint64_t granule_bytes;
     uint64_t arena_bytes;
     struct arena arenas[ARENA_COUNT];

@@ -12,12 +12,6 @@ static int compare_ids(const struct request *a, const struct request *b)
 
 TREE_DEFINE(requests_by_id, request, by_id, compare_ids)
 
-void requests_init(struct requests *requests)
-{
-    *requests = (struct requests){0};
-    STAILQ_INIT(&requests->finished);
-}
-
 void requests_destroy(struct requests *requests)
 {
     requests_forget(requests, UINT64_MAX);
@@ -77,5 +71,7 @@ void requests_finish(struct requests *requests, struct request *request, gpupool
     request->reply = reply;
     request->reply_bytes = reply_bytes;
     requests->answer_bytes += answer_bytes(request);
+    if (STAILQ_EMPTY(&requests->finished))
+        STAILQ_INIT(&requests->finished);
     STAILQ_INSERT_TAIL(&requests->finished, request, by_age);
 }

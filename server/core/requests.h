@@ -28,14 +28,13 @@ struct request {
     STAILQ_ENTRY(request) by_age;
 };
 
+/* All zero is empty. */
 struct requests {
     RB_HEAD(requests_by_id, request) by_id;
     STAILQ_HEAD(, request) finished;
     size_t count;
     uint64_t answer_bytes;
 };
-
-void requests_init(struct requests *requests);
 
 /* Every request must have finished. */
 void requests_destroy(struct requests *requests);

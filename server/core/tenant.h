@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "common/limits.h"
+#include "server/core/requests.h"
 
 #define NO_QUOTA UINT64_MAX
 
@@ -19,4 +20,17 @@ struct tenant {
 
     /* What counts against the limits that hold across all devices. */
     _Atomic uint64_t streams, leases, allocations, holds, slabs, mappings, names, metadata_bytes;
+    _Atomic uint64_t tickets;
+
+    struct requests requests; /* Under a lock of the service's. */
 };
+
+/* Adds to one of those counts, unless that would pass the limit. */
+static inline bool tenant_charge(_Atomic uint64_t *count, uint64_t amount, uint64_t limit)
+{
+    uint64_t seen = atomic_load(count);
+    while (range_fits(seen, amount, limit))
+        if (atomic_compare_exchange_weak(count, &seen, seen + amount))
+            return true;
+    return false;
+}

@@ -1,6 +1,8 @@
 /* The orders of the books' trees, and their ids. For the core's own files. */
 #pragma once
 
+#include <string.h>
+
 #include "common/limits.h"
 #include "server/core/books.h"
 
@@ -20,9 +22,37 @@ static inline int compare_allocation_ids(const struct allocation *a, const struc
     return compare_u64(a->id, b->id);
 }
 
-static inline int compare_addresses(const struct allocation *a, const struct allocation *b)
+static inline int compare_offsets(const struct allocation *a, const struct allocation *b)
 {
-    return compare_u64(a->block->start, b->block->start);
+    return compare_u64(allocation_offset(a), allocation_offset(b));
+}
+
+static inline int compare_holds(const struct hold *a, const struct hold *b)
+{
+    return compare_u64(a->allocation_id, b->allocation_id);
+}
+
+static inline int compare_name_ids(const struct name *a, const struct name *b)
+{
+    return compare_u64(a->id, b->id);
+}
+
+static inline int compare_name_texts(const struct name *a, const struct name *b)
+{
+    return strcmp(a->text, b->text);
+}
+
+/* Ids are unique only within a share. */
+static inline int compare_name_deadlines(const struct name *a, const struct name *b)
+{
+    int order =
+        a->deadline != b->deadline ? compare_u64(a->deadline, b->deadline) : compare_name_ids(a, b);
+    return order ? order : compare_u64((uintptr_t)a->share, (uintptr_t)b->share);
+}
+
+static inline int compare_reservations(const struct reservation *a, const struct reservation *b)
+{
+    return compare_u64(a->offsets->start, b->offsets->start);
 }
 
 /* The largest first. */
@@ -33,7 +63,13 @@ static inline int compare_holdings(const struct holding *a, const struct holding
 }
 
 TREE_DEFINE(holdings, holding, by_size, compare_holdings)
-TREE_DEFINE(allocations_by_address, allocation, by_address, compare_addresses)
+TREE_DEFINE(allocations_by_offset, allocation, by_offset, compare_offsets)
+TREE_DEFINE(holds_in_lease, hold, in_lease, compare_holds)
+TREE_DEFINE(names_by_id, name, by_id, compare_name_ids)
+TREE_DEFINE(names_by_text, name, by_text, compare_name_texts)
+TREE_DEFINE(names_by_deadline, name, by_deadline, compare_name_deadlines)
+TREE_DEFINE(reservations, reservation, by_offset, compare_reservations)
+TREE_DEFINE(leases_in_share, lease, in_share, compare_lease_ids)
 TREE_DEFINE(leases_by_id, lease, by_id, compare_lease_ids)
 TREE_DEFINE(leases_by_deadline, lease, by_deadline, compare_deadlines)
 TREE_DEFINE(allocations_by_id, allocation, by_id, compare_allocation_ids)
@@ -46,18 +82,10 @@ static inline uint64_t books_random_id(const struct books *books)
     return (books->config.random() % (MAX_ID / count - 1) + 1) * count + books->config.device_index;
 }
 
-/* Adds to a count that all devices share, unless that would pass the limit. */
-static inline bool account_charge(_Atomic uint64_t *count, uint64_t amount, uint64_t limit)
-{
-    uint64_t seen = atomic_load(count);
-    while (range_fits(seen, amount, limit))
-        if (atomic_compare_exchange_weak(count, &seen, seen + amount))
-            return true;
-    return false;
-}
-
 static inline struct usage usage_of(const struct allocation *allocation)
 {
+    if (allocation->spec.is_wrapped)
+        return (struct usage){.count = 1};
     return (struct usage){allocation->block->size, allocation->spec.size_bytes, 1};
 }
 
@@ -78,4 +106,23 @@ static inline void usage_subtract(struct usage *total, struct usage part)
 static inline struct heap *heap_of(struct books *books, const struct allocation *allocation)
 {
     return &books->heaps[allocation->spec.heap];
+}
+
+static inline bool is_outer(const struct allocation *allocation)
+{
+    return allocation->slab || allocation->reservation;
+}
+
+/* For one that has no slab. */
+static inline struct pool *pool_of(struct books *books, const struct allocation *allocation)
+{
+    return allocation->reservation ? &allocation->reservation->pool
+                                   : &heap_of(books, allocation)->pool;
+}
+
+static inline gpupool_error *take_outer_offsets(struct heap *heap, uint64_t size, struct span **out)
+{
+    struct span *hole = ranges_best_fit(&heap->outer_offsets, size, 1);
+    *out = hole ? ranges_take(&heap->outer_offsets, hole, hole->start, size) : NULL;
+    return *out ? NULL : error_no_memory();
 }

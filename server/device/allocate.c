@@ -6,9 +6,10 @@ static bool is_placed(const struct batch *batch)
     return batch->placed == batch->count;
 }
 
-static gpupool_error *place_all(struct device *device, struct batch *batch,
-                                bool *out_driver_refused)
+static gpupool_error *place_all(struct allocate_job *job, bool *out_driver_refused)
 {
+    struct device *device = job->device;
+    struct batch *batch = &job->batch;
     *out_driver_refused = false;
     for (bool has_sampled = false;;) {
         TRY(batch_place(&device->books, batch));
@@ -21,8 +22,14 @@ static gpupool_error *place_all(struct device *device, struct batch *batch,
             continue;
         }
         struct plan plan;
-        TRY(batch_plan(&device->books, batch, &plan));
-        gpupool_error *error = plan.count ? device_run_plan(device, &plan) : NULL;
+        struct slab *slab;
+        TRY(batch_plan(&device->books, batch, &plan, &slab));
+        gpupool_error *error = slab         ? device_make_slab(device, slab, job->descriptor,
+                                                               batch->items[batch->placed]->spec.size_bytes)
+                               : plan.count ? device_run_plan(device, &plan)
+                                            : NULL;
+        if (slab && !error)
+            batch_take_slab(&device->books, batch, slab);
         *out_driver_refused = error_is(error, STATUS_OUT_OF_MEMORY);
         TRY(error);
     }
@@ -40,7 +47,7 @@ static gpupool_error *run_miss(struct job *job)
     for (int tries = 1;; tries++) {
         bool driver_refused;
         device_settle(device);
-        error = place_all(device, batch, &driver_refused);
+        error = place_all(allocate, &driver_refused);
         if (!error_is(error, STATUS_OUT_OF_MEMORY) || batch->keeps_to_cache ||
             (tries > 1 && !driver_refused))
             break;
@@ -74,14 +81,12 @@ void device_allocate(struct allocate_job *job)
         job->job.done(&job->job, error);
 }
 
-void device_free(struct device *device, uint64_t lease_id, const uint64_t *ids, size_t count)
+void device_free(struct device *device, const struct tenant *viewer, uint64_t lease_id,
+                 const uint64_t *ids, size_t count)
 {
     struct books *books = device_lock(device);
-    struct lease *lease = lease_find(books, lease_id);
-    for (size_t i = 0; lease && i < count; i++) {
-        struct allocation *allocation = allocation_find(lease, ids[i]);
-        if (allocation)
-            allocation_free(books, allocation);
-    }
+    struct lease *lease = lease_find(books, viewer, lease_id);
+    for (size_t i = 0; lease && i < count; i++)
+        allocation_let_go(books, lease, ids[i]);
     device_unlock(device);
 }

@@ -7,9 +7,9 @@
 #include "common/random.h"
 #include "common/text.h"
 #include "server/device/clock.h"
+#include "server/device/report.h"
 #include "server/log.h"
 
-static struct account account;
 enum { MAX_WAITING_JOBS = 1024 };
 #define UPKEEP_INTERVAL (250 * MILLISECOND)
 
@@ -31,7 +31,9 @@ void device_lock_last(struct device *device)
 
 static bool has_backlog(const struct device *device)
 {
-    return device->books.retired_count || device->books.unreclaimed_count;
+    const struct books *books = &device->books;
+    return books->retired_count || books->unreclaimed_count || books->dropped_count ||
+           !LIST_EMPTY(&books->closing);
 }
 
 void device_unlock(struct device *device)
@@ -103,9 +105,14 @@ static void keep_up(struct device *device)
 {
     check_books(device);
     device_sample_free(device);
-    if (device->books.now < device->config.idle_trim)
-        return;
-    gpupool_error *error = device_trim(device, device->books.now - device->config.idle_trim);
+    /* Another process may have taken memory that was promised. */
+    struct plan plan;
+    gpupool_error *error =
+        device->books.failure[0] ? NULL : books_plan_room(&device->books, HEAP_DEVICE, 0, &plan);
+    if (!error && !device->books.failure[0] && plan.count)
+        error = device_run_plan(device, &plan);
+    if (!error && device->books.now >= device->config.idle_trim)
+        error = device_trim(device, device->books.now - device->config.idle_trim);
     if (error)
         log_warning("device %u cannot trim its cache: %s", device->config.index, error->message);
     error_free(error);
@@ -131,8 +138,7 @@ static void serve(void *argument)
         }
     }
 
-    for (struct lease *lease; (lease = lease_after(&device->books, 0));)
-        lease_end(&device->books, lease);
+    books_clear(&device->books);
     device_settle(device);
     error_free(device_trim(device, UINT64_MAX));
     check_books(device);
@@ -153,7 +159,8 @@ static void prepare_backend(struct device *device)
         uint64_t budget = device->books.config.heap_bytes[heap];
         if (budget)
             error = backend->ops->reserve_addresses(
-                backend, heap, pool_address_bytes(budget, backend->granule_bytes));
+                backend, heap, pool_address_bytes(budget, backend->granule_bytes),
+                &device->books.heaps[heap].pool.base);
     }
     if (!error)
         error = backend->ops->sample(backend, &sample);
@@ -183,11 +190,13 @@ gpupool_error *device_open(struct backend *backend, const struct device_config *
         .device_index = config->index,
         .device_count = config->count,
         .random = random_u64,
-        .account = &account,
+        .on_loss = report_loss,
         .slack_bytes = backend->slack_bytes,
     };
-    for (size_t i = 0; i < HEAP_COUNT; i++)
+    for (size_t i = 0; i < HEAP_COUNT; i++) {
         books_config.heap_bytes[i] = backend->has_heap[i] ? config->heap_bytes[i] : 0;
+        books_config.can_map[i] = backend->can_map[i];
+    }
     books_config.heap_bytes[HEAP_DEVICE] = backend->properties.total_memory_bytes;
     gpupool_error *error = workers_start(&device->workers);
     if (!error)
@@ -215,6 +224,10 @@ void device_close(struct device *device)
         device_unlock(device);
         uv_thread_join(&device->thread);
     }
+    const struct pool *pool = &device->books.heaps[HEAP_DEVICE].pool;
+    if (pool->base && pool->reserved_bytes == 0)
+        error_free(device->backend->ops->free_addresses(device->backend, pool->base,
+                                                        pool->arena_bytes * ARENA_COUNT));
     books_destroy(&device->books);
     device->backend->ops->close(device->backend);
     uv_cond_destroy(&device->wake);

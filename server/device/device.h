@@ -73,11 +73,24 @@ void device_take_sample(struct device *device, struct sample sample);
 /* Carries out and commits a plan. */
 gpupool_error *device_run_plan(struct device *device, struct plan *plan);
 
+/* Has the backend make a slab or, for a wrapped one, import the descriptor. On failure it is freed.
+ */
+gpupool_error *device_make_slab(struct device *device, struct slab *slab, int descriptor,
+                                uint64_t used_bytes);
+/* A mapping must keep the slab alive meanwhile. */
+gpupool_error *device_export(struct device *device, const struct slab *slab, int *out);
 /* Gives the driver back the free extents that no block has left since `idle_since`. */
 gpupool_error *device_trim(struct device *device, uint64_t idle_since);
 
-/* What the pools of all heaps hold. */
+gpupool_error *device_trim_pool(struct device *device, struct pool *pool, uint64_t idle_since);
+/* What all heaps hold. */
 uint64_t device_reserved_bytes(const struct device *device);
+
+/* ---- reserve.c: likewise ---- */
+
+/* Takes a lease with a reservation, and releases cache to keep that free. */
+gpupool_error *device_reserve(struct device *device, struct lease_terms terms, struct lease **out);
+void device_close_reservations(struct device *device);
 
 /* ---- allocate.c ---- */
 
@@ -85,14 +98,16 @@ struct allocate_job {
     struct job job; /* The caller sets `done`. */
     struct device *device;
     struct batch batch;
-    uint64_t *ids; /* One for each item; the result. */
+    uint64_t *ids;  /* One for each item; the result. */
+    int descriptor; /* Of a wrapped item. */
 };
 
 /* A hit is answered on the caller's thread, and a miss on the device's. */
 void device_allocate(struct allocate_job *job);
 
 /* Frees those of the ids that the lease holds. */
-void device_free(struct device *device, uint64_t lease_id, const uint64_t *ids, size_t count);
+void device_free(struct device *device, const struct tenant *viewer, uint64_t lease_id,
+                 const uint64_t *ids, size_t count);
 
 /* ---- transfer.c ----
  *

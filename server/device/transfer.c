@@ -3,19 +3,21 @@
 
 struct piece {
     struct device *device;
+    const struct range *ranges;
     size_t count;
     uint64_t started_at;
     struct allocation *allocations[MAX_PIECE_RANGES];
     struct segment segments[MAX_PIECE_RANGES];
 };
 
-/* The first `target_count` ranges will be written. They are marked dirty before any byte moves, so
- * a piece that fails half-way is still cleared. */
+/* Targets are marked dirty before any byte moves, so a piece that fails half-way is still cleared.
+ */
 static gpupool_error *pin(struct piece *piece, struct device *device, const struct range *ranges,
-                          size_t count, size_t target_count)
+                          size_t count)
 {
     gpupool_error *error = NULL;
     piece->device = device;
+    piece->ranges = ranges;
     piece->count = count;
     struct books *books = device_lock(device);
     for (size_t i = 0; i < count && !error; i++)
@@ -24,10 +26,11 @@ static gpupool_error *pin(struct piece *piece, struct device *device, const stru
         struct allocation *allocation = piece->allocations[i];
         uint64_t offset = ranges[i].offset, size = ranges[i].size_bytes;
         allocation->pins++;
-        if (i < target_count)
+        allocation->write_pins += ranges[i].is_target;
+        if (ranges[i].is_target && !allocation->slab)
             dirty_mark(&allocation->dirty, (struct interval){offset, offset + size});
-        piece->segments[i] =
-            (struct segment){allocation->block->start + offset, size, allocation->spec.heap};
+        piece->segments[i] = (struct segment){allocation_address(books, allocation) + offset, size,
+                                              allocation->spec.heap, allocation->slab != NULL};
     }
     device_unlock(device);
     piece->started_at = monotonic_ns();
@@ -42,6 +45,7 @@ static gpupool_error *unpin(struct piece *piece, gpupool_error *error, enum tall
     struct activity *activity = &device_lock(piece->device)->activity;
     for (size_t i = 0; i < piece->count; i++) {
         piece->allocations[i]->pins--;
+        piece->allocations[i]->write_pins -= piece->ranges[i].is_target;
         bytes += piece->segments[i].size;
     }
     if (!error && tally != TALLY_NOTHING) {
@@ -66,7 +70,7 @@ gpupool_error *device_write(struct device *device, const struct range *targets, 
                             struct parts *source, enum tally tally)
 {
     struct piece piece;
-    TRY(pin(&piece, device, targets, count, count));
+    TRY(pin(&piece, device, targets, count));
     return unpin(&piece,
                  device->backend->ops->write(device->backend, piece.segments, count, source), tally,
                  &device->books.activity.host_to_device_transfers);
@@ -76,7 +80,7 @@ gpupool_error *device_read(struct device *device, void *target, const struct ran
                            size_t count, enum tally tally)
 {
     struct piece piece;
-    TRY(pin(&piece, device, sources, count, 0));
+    TRY(pin(&piece, device, sources, count));
     return unpin(&piece, device->backend->ops->read(device->backend, target, piece.segments, count),
                  tally, &device->books.activity.device_to_host_transfers);
 }
@@ -84,7 +88,7 @@ gpupool_error *device_read(struct device *device, void *target, const struct ran
 gpupool_error *device_fill(struct device *device, const struct range *target, uint8_t value)
 {
     struct piece piece;
-    TRY(pin(&piece, device, target, 1, 1));
+    TRY(pin(&piece, device, target, 1));
     return unpin(&piece, device->backend->ops->fill(device->backend, piece.segments, 1, value),
                  TALLY_NOTHING, NULL);
 }
@@ -93,7 +97,8 @@ gpupool_error *device_copy(struct device *device, const struct range *target,
                            const struct range *source)
 {
     struct piece piece;
-    TRY(pin(&piece, device, (struct range[]){*target, *source}, 2, 1));
+    const struct range ranges[] = {*target, *source};
+    TRY(pin(&piece, device, ranges, 2));
     return unpin(&piece,
                  device->backend->ops->copy(device->backend, piece.segments[0], piece.segments[1]),
                  TALLY_NOTHING, NULL);

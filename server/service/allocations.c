@@ -3,6 +3,7 @@
 
 #include "server/service/check.h"
 #include "server/service/encode.h"
+#include "server/service/map_socket.h"
 #include "server/service/once.h"
 
 struct allocate_call {
@@ -13,51 +14,6 @@ struct allocate_call {
     size_t count;
     struct allocation_spec specs[]; /* The ids follow. */
 };
-
-static PbAllocation encode_allocation(const struct device *device, uint64_t id, uint64_t *lease_id,
-                                      const struct allocation_spec *spec)
-{
-    PbAllocation message = pb_allocation();
-    message.id = id;
-    message.size_bytes = spec->size_bytes;
-    message.active_bytes = round_up(spec->size_bytes, BLOCK_UNIT_BYTES);
-    message.alignment = spec->alignment;
-    message.label = (char *)spec->label;
-    message.heap = encode_heap(spec->heap);
-    message.element_type = (char *)spec->element_type;
-    message.element_size = spec->element_size;
-    message.device = device_uuid(device);
-    message.n_lease_ids = 1;
-    message.lease_ids = lease_id;
-    return message;
-}
-
-static gpupool_error *decode_spec(const PbAllocationSpec *spec, struct allocation_spec *out)
-{
-    if (spec->size_bytes == 0)
-        return error_new(STATUS_INVALID_ARGUMENT, "an allocation's size must not be zero");
-    if (spec->size_bytes > MAX_SIZE_BYTES)
-        return error_new(STATUS_INVALID_ARGUMENT,
-                         "a size of %" PRIu64
-                         " bytes is too large for any device; did it overflow?",
-                         spec->size_bytes);
-    if (spec->alignment && (!is_power_of_two(spec->alignment) || spec->alignment > MAX_ALIGNMENT))
-        return error_new(STATUS_INVALID_ARGUMENT,
-                         "an alignment of %" PRIu64 " is not a power of two up to 2MiB",
-                         spec->alignment);
-    TRY(check_text("an allocation's label", spec->label, MAX_LABEL_BYTES));
-    TRY(check_text("an allocation's element_type", spec->element_type, MAX_LABEL_BYTES));
-    if (spec->element_size && spec->size_bytes % spec->element_size)
-        return error_new(STATUS_INVALID_ARGUMENT,
-                         "%" PRIu64 " bytes are not a whole number of elements of %" PRIu64,
-                         spec->size_bytes, spec->element_size);
-    *out = (struct allocation_spec){.size_bytes = spec->size_bytes,
-                                    .alignment = max_u64(spec->alignment, BLOCK_UNIT_BYTES),
-                                    .element_size = spec->element_size,
-                                    .label = spec->label,
-                                    .element_type = spec->element_type};
-    return decode_heap(spec->heap, &out->heap);
-}
 
 static gpupool_error *decode_allocate(const PbAllocateRequest *request, struct allocate_call **out)
 {
@@ -92,7 +48,7 @@ static void on_allocated(struct job *job, gpupool_error *error)
     }
     /* Nobody will ever learn these ids. */
     if (!error && (reply.has_failed || (!state->once && rpc_call_is_cancelled(state->call))))
-        device_free(state->job.device, state->lease_id, state->job.ids, state->count);
+        device_free(state->job.device, ANYONE, state->lease_id, state->job.ids, state->count);
     once_finish(state->call, state->once, error, &reply);
     batch_destroy(&state->job.batch);
     free(state);
@@ -116,7 +72,8 @@ void handle_allocate(struct rpc_call *call, const void *message)
     state->job.job.done = on_allocated;
     error = service_require_running(service);
     if (!error)
-        error = batch_init(&state->job.batch, request->lease_id, state->specs, state->count);
+        error = batch_init(&state->job.batch, viewer_of(call), request->lease_id, state->specs,
+                           state->count);
     if (error)
         on_allocated(&state->job.job, error);
     else
@@ -128,37 +85,62 @@ void handle_free(struct rpc_call *call, const void *message)
     const PbFreeRequest *request = message;
     gpupool_error *error =
         check_count("allocation ids", request->n_allocation_ids, MAX_BATCH_ITEMS);
+    struct service *service = rpc_call_context(call);
+    map_sockets_sweep(service->map_sockets);
     if (!error)
-        device_free(service_device_of(rpc_call_context(call), request->lease_id), request->lease_id,
-                    request->allocation_ids, request->n_allocation_ids);
+        device_free(service_device_of(service, request->lease_id), viewer_of(call),
+                    request->lease_id, request->allocation_ids, request->n_allocation_ids);
     PbFreeResponse reply = pb_free_response();
     rpc_call_reply(call, error, &reply);
+}
+
+static void add_listed(struct reply *reply, const struct device *device,
+                       const struct allocation *allocation)
+{
+    uint64_t lease_ids[LISTED_HOLDERS] = {allocation->lease ? allocation->lease->id : 0};
+    struct mapping_view mappings[LISTED_MAPPINGS];
+    PbMapping *mapping_list[LISTED_MAPPINGS];
+    const struct sharing *sharing = allocation->sharing;
+    PbAllocation item = encode_held(device, allocation, lease_ids);
+    item.tenant = allocation_share(allocation)->tenant->name;
+    if (sharing) {
+        item.orphaned = sharing->is_orphaned;
+        item.name = sharing->name ? (char *)sharing->name->text : "";
+        item.mapping_count = sharing->mapping_count;
+        item.mappings = mapping_list;
+        item.n_lease_ids = 0;
+        for (const struct hold *hold = LIST_FIRST(&sharing->holds);
+             hold && item.n_lease_ids < LISTED_HOLDERS; hold = LIST_NEXT(hold, in_sharing))
+            lease_ids[item.n_lease_ids++] = hold->lease->id;
+        for (const struct mapping *mapping = LIST_FIRST(&sharing->mappings);
+             mapping && item.n_mappings < LISTED_MAPPINGS;
+             mapping = LIST_NEXT(mapping, in_sharing), item.n_mappings++)
+            mapping_list[item.n_mappings] = view_mapping(&mappings[item.n_mappings], mapping);
+    }
+    PbListAllocationsResponse part = pb_list_allocations_response();
+    part.n_allocations = 1;
+    part.allocations = (PbAllocation *[]){&item};
+    reply_add(reply, &part);
 }
 
 static void list_allocations(struct page *page, struct device *device, const void *message)
 {
     const PbListAllocationsRequest *request = message;
-    struct lease *lease = lease_find(&device->books, request->lease_id);
+    struct lease *lease = lease_find(&device->books, page->viewer, request->lease_id);
     if (request->lease_id && !lease)
         return;
-    for (struct allocation *allocation;
-         (allocation = allocation_after(&device->books, lease, page->last_id)) &&
-         page_takes(page, allocation->id);) {
-        if (allocation->lease->ended)
-            continue;
-        PbAllocation item =
-            encode_allocation(device, allocation->id, &allocation->lease->id, &allocation->spec);
-        PbListAllocationsResponse part = pb_list_allocations_response();
-        part.n_allocations = 1;
-        part.allocations = (PbAllocation *[]){&item};
-        reply_add(&page->reply, &part);
-    }
+    for (const struct allocation *allocation;
+         (allocation = lease ? allocation_after_in(lease, page->last_id)
+                             : allocation_after(&device->books, page->viewer, page->last_id)) &&
+         page_takes(page, allocation->id);)
+        if (allocation_is_live(allocation))
+            add_listed(&page->reply, device, allocation);
 }
 
-static gpupool_error *require_lease(struct device *device, uint64_t id)
+static gpupool_error *require_lease(struct device *device, const struct tenant *viewer, uint64_t id)
 {
     struct lease *lease;
-    gpupool_error *error = lease_require(device_lock(device), id, &lease);
+    gpupool_error *error = lease_require(device_lock(device), viewer, id, &lease);
     device_unlock(device);
     return error;
 }
@@ -168,10 +150,10 @@ void handle_list_allocations(struct rpc_call *call, const void *message)
     const PbListAllocationsRequest *request = message;
     struct service *service = rpc_call_context(call);
     PbListAllocationsResponse rest = pb_list_allocations_response();
-    gpupool_error *error =
-        request->lease_id
-            ? require_lease(service_device_of(service, request->lease_id), request->lease_id)
-            : NULL;
+    gpupool_error *error = request->lease_id
+                               ? require_lease(service_device_of(service, request->lease_id),
+                                               viewer_of(call), request->lease_id)
+                               : NULL;
     if (error)
         rpc_call_reply(call, error, NULL);
     else

@@ -20,7 +20,8 @@ static PbDeviceProperties encode_properties(struct device *device)
     return to;
 }
 
-static void add_device(struct reply *reply, struct device *device, size_t holder_count)
+static void add_device(struct reply *reply, struct device *device, const struct rpc_call *call,
+                       size_t holder_count)
 {
     struct counters counters;
     struct stats_view stats;
@@ -31,13 +32,15 @@ static void add_device(struct reply *reply, struct device *device, size_t holder
     PbDeviceProperties properties = encode_properties(device);
     books_read_counters(books, &counters);
     view_stats(&stats, device, &counters);
+    view_tenants(&stats, device, call);
+
     PbDevice item = pb_device();
     item.properties = &properties;
     item.stats = &stats.message;
     item.extended = &stats.extended;
     item.cal = &stats.cal;
-    item.n_holders = heap_biggest_holders(&books->heaps[HEAP_DEVICE], holders,
-                                          min_u64(holder_count, MAX_HOLDERS));
+    item.n_holders = books_biggest_holders(books, viewer_of(call), HEAP_DEVICE, holders,
+                                           min_u64(holder_count, MAX_HOLDERS));
     item.holders = view_holders(&holders_view, holders, item.n_holders);
 
     PbListDevicesResponse part = pb_list_devices_response();
@@ -53,7 +56,8 @@ void handle_list_devices(struct rpc_call *call, const void *message)
     struct service *service = rpc_call_context(call);
     struct reply reply = {0};
     for (size_t i = 0; i < service->device_count; i++)
-        add_device(&reply, service->devices[i], request->holder_count);
+        add_device(&reply, service->devices[i], call,
+                   caller_of(call).role >= ROLE_USER ? request->holder_count : 0);
     PbListDevicesResponse rest = pb_list_devices_response();
     rest.node_name = service->node_name;
     rest.server_version = PROJECT_VERSION;
@@ -87,8 +91,10 @@ void handle_get_memory_stats(struct rpc_call *call, const void *message)
     gpupool_error *error = service_find(rpc_call_context(call), request->device, &device);
     if (!error) {
         struct counters counters;
-        device_read_counters(device, &counters);
+        books_read_counters(device_lock(device), &counters);
         view_stats(&stats, device, &counters);
+        view_tenants(&stats, device, call);
+        device_unlock(device);
     }
     PbGetMemoryStatsResponse reply = pb_get_memory_stats_response();
     reply.stats = &stats.message;
@@ -103,7 +109,7 @@ struct stats_watcher {
     size_t turn; /* So that a busy device cannot crowd out the others. */
     uint64_t min_interval;
     struct sent {
-        uint64_t at;
+        uint64_t at, quota_bytes;
         struct counters counters;
     } last[];
 };
@@ -119,11 +125,17 @@ static struct rpc_buffer next_stats(struct watcher *watcher, struct outlook *out
         if (last->at && now - last->at < own->min_interval)
             continue;
         const struct counters *counters = outlook_counters(outlook, index);
-        if (last->at && memcmp(counters, &last->counters, sizeof *counters) == 0)
+        uint64_t quota_bytes = caller_of(watcher->call).tenant->quota_bytes;
+        if (last->at && quota_bytes == last->quota_bytes &&
+            memcmp(counters, &last->counters, sizeof *counters) == 0)
             continue;
-        *last = (struct sent){now, *counters};
+        *last = (struct sent){now, quota_bytes, *counters};
         struct stats_view stats;
-        view_stats(&stats, outlook->service->devices[index], counters);
+        struct device *device = outlook->service->devices[index];
+        view_stats(&stats, device, counters);
+        device_lock(device);
+        view_tenants(&stats, device, watcher->call);
+        device_unlock(device);
         PbWatchMemoryStatsResponse message = pb_watch_memory_stats_response();
         message.stats = &stats.message;
         return rpc_buffer_pack(&message);

@@ -1,6 +1,6 @@
 #include "server/service/encode.h"
 
-#include "common/views.h"
+#include "server/service/check.h"
 
 gpupool_error *decode_heap(PbHeap heap, enum heap_kind *out)
 {
@@ -8,6 +8,62 @@ gpupool_error *decode_heap(PbHeap heap, enum heap_kind *out)
         return error_new(STATUS_INVALID_ARGUMENT, "there is no heap number %d", (int)heap);
     *out = heap ? (enum heap_kind)(heap - 1) : HEAP_DEVICE;
     return NULL;
+}
+
+gpupool_error *decode_spec(const PbAllocationSpec *spec, struct allocation_spec *out)
+{
+    if (spec->size_bytes == 0)
+        return error_new(STATUS_INVALID_ARGUMENT, "an allocation's size must not be zero");
+    if (spec->size_bytes > MAX_SIZE_BYTES)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "a size of %" PRIu64
+                         " bytes is too large for any device; did it overflow?",
+                         spec->size_bytes);
+    if (spec->alignment && (!is_power_of_two(spec->alignment) || spec->alignment > MAX_ALIGNMENT))
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "an alignment of %" PRIu64 " is not a power of two up to 2MiB",
+                         spec->alignment);
+    TRY(check_text("an allocation's label", spec->label, MAX_LABEL_BYTES));
+    TRY(check_text("an allocation's element_type", spec->element_type, MAX_LABEL_BYTES));
+    if (spec->element_size && spec->size_bytes % spec->element_size)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "%" PRIu64 " bytes are not a whole number of elements of %" PRIu64,
+                         spec->size_bytes, spec->element_size);
+    *out = (struct allocation_spec){.size_bytes = spec->size_bytes,
+                                    .alignment = max_u64(spec->alignment, BLOCK_UNIT_BYTES),
+                                    .element_size = spec->element_size,
+                                    .is_mappable = spec->mappable,
+                                    .label = spec->label,
+                                    .element_type = spec->element_type};
+    return decode_heap(spec->heap, &out->heap);
+}
+
+PbAllocation encode_allocation(const struct device *device, uint64_t id, uint64_t *lease_id,
+                               const struct allocation_spec *spec)
+{
+    PbAllocation message = pb_allocation();
+    message.id = id;
+    message.size_bytes = spec->size_bytes;
+    message.active_bytes = spec_active_bytes(spec, device->backend->granule_bytes);
+    message.mappable = spec->is_mappable;
+    message.wrapped = spec->is_wrapped;
+    message.alignment = spec->alignment;
+    message.label = (char *)spec->label;
+    message.heap = encode_heap(spec->heap);
+    message.element_type = (char *)spec->element_type;
+    message.element_size = spec->element_size;
+    message.device = device_uuid(device);
+    message.n_lease_ids = 1;
+    message.lease_ids = lease_id;
+    return message;
+}
+
+PbAllocation encode_held(const struct device *device, const struct allocation *allocation,
+                         uint64_t *lease_id)
+{
+    PbAllocation message = encode_allocation(device, allocation->id, lease_id, &allocation->spec);
+    message.sealed = allocation->sharing && allocation->sharing->is_sealed;
+    return message;
 }
 
 size_t view_labels(struct labels_view *view, const struct labels *labels)
@@ -37,6 +93,24 @@ PbLease *view_lease(struct lease_view *view, const struct device *device, const 
     message->active_bytes = usage.active_bytes;
     message->requested_bytes = usage.requested_bytes;
     message->allocation_count = usage.count;
+    message->tenant = lease->share->tenant->name;
+    message->limit_bytes = lease->limit_bytes;
+    message->parent_lease_id = lease->parent ? lease->parent->id : 0;
+    if ((message->reserve_bytes = lease_reserve_bytes(lease))) {
+        message->external = lease->reservation->is_external;
+        message->drawn_bytes = reservation_drawn_bytes(lease->reservation);
+    }
+    return message;
+}
+
+PbMapping *view_mapping(struct mapping_view *view, const struct mapping *mapping)
+{
+    PbMapping *message = &view->message;
+    *message = pb_mapping();
+    message->allocation_id = mapping->allocation->id;
+    message->active_bytes = mapping->allocation->block->size;
+    message->lease_id = mapping->lease_id;
+    VIEW_LABELS(&view->labels, mapping->labels, message);
     return message;
 }
 
@@ -47,92 +121,8 @@ PbHolder **view_holders(struct holders_view *view, const struct holder *holders,
         *message = pb_holder();
         message->lease_id = holders[i].id;
         message->active_bytes = holders[i].bytes;
+        message->tenant = (char *)holders[i].tenant->name;
         VIEW_LABELS(&view->labels[i], holders[i].labels, message);
     }
     return view->list;
-}
-
-static double ratio(uint64_t part, uint64_t whole)
-{
-    return whole ? (double)part / (double)whole : 0;
-}
-
-static PbExtendedStats as_extended(const struct counters *from)
-{
-    PbExtendedStats to = pb_extended_stats();
-    to.total_memory_bytes = from->device_total_bytes;
-    to.used_memory_bytes = from->active_bytes;
-    to.peak_memory_usage_bytes = from->peak_active_bytes;
-    to.available_memory_bytes = from->available_bytes;
-    to.pooled_memory_bytes = from->cached_bytes;
-    to.pinned_memory_bytes =
-        from->heaps[HEAP_PINNED].active_bytes + from->heaps[HEAP_WRITE_COMBINED].active_bytes;
-    to.unified_memory_bytes = from->heaps[HEAP_MANAGED].active_bytes;
-    to.allocation_count = from->num_allocs;
-    to.deallocation_count = from->num_frees;
-    to.pool_hits = from->pool_hits;
-    to.pool_misses = from->pool_misses;
-    to.host_to_device_transfers = from->host_to_device_transfers;
-    to.device_to_host_transfers = from->device_to_host_transfers;
-    to.total_transferred_bytes = from->total_transferred_bytes;
-    to.pool_efficiency = ratio(from->pool_hits, from->pool_hits + from->pool_misses);
-    to.memory_fragmentation = ratio(
-        subtract_floor(from->available_bytes, from->largest_block_bytes), from->available_bytes);
-    /* A byte a nanosecond is 1,000 MB/s. */
-    to.average_bandwidth = 1000 * ratio(from->total_transferred_bytes, from->transfer_nanoseconds);
-    return to;
-}
-
-static uint32_t mebibytes(uint64_t bytes)
-{
-    return (uint32_t)(bytes / MIB);
-}
-
-static PbCalStatus as_cal(const struct counters *from, enum device_kind kind)
-{
-#define ONE_FIELD(...) +1
-    const struct heap_counters *heaps = from->heaps;
-    uint64_t window = kind == DEVICE_KIND_CPU ? UINT64_MAX : from->bar1_free_bytes;
-    PbCalStatus to = pb_cal_status();
-    to.struct_size = (1 CAL_FIELDS(ONE_FIELD)) * sizeof(uint32_t);
-    to.avail_local_ram = mebibytes(from->available_bytes);
-    to.avail_visible_heap = mebibytes(min_u64(from->available_bytes, window));
-    to.avail_invisible_heap = mebibytes(subtract_floor(from->available_bytes, window));
-    to.avail_uncached_remote_ram = mebibytes(heaps[HEAP_WRITE_COMBINED].available_bytes);
-    to.avail_cached_remote_ram = mebibytes(heaps[HEAP_PINNED].available_bytes);
-    to.avail_coherent_heap = mebibytes(heaps[HEAP_MANAGED].available_bytes);
-    to.largest_block_visible_heap = mebibytes(min_u64(from->largest_block_bytes, window));
-    to.largest_block_invisible_heap = mebibytes(subtract_floor(from->largest_block_bytes, window));
-    to.largest_block_remote_heap = mebibytes(heaps[HEAP_WRITE_COMBINED].largest_block_bytes);
-    to.largest_block_cached_remote_heap = mebibytes(heaps[HEAP_PINNED].largest_block_bytes);
-    to.largest_block_coherent_heap = mebibytes(heaps[HEAP_MANAGED].largest_block_bytes);
-    return to;
-}
-
-static void encode_heap_counters(const struct heap_counters *from, PbHeapStats *to)
-{
-    *to = pb_heap_stats();
-    HEAP_COUNTERS(COUNTER_COPY)
-}
-
-void view_stats(struct stats_view *view, const struct device *device,
-                const struct counters *counters)
-{
-    const struct counters *from = counters;
-    PbMemoryStats *to = &view->message;
-    *to = pb_memory_stats();
-    DEVICE_COUNTERS(COUNTER_COPY)
-    to->uuid = device_uuid(device);
-    to->index = device->config.index;
-    to->heaps = view->heap_list;
-    for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
-        if (counters->heaps[heap].total_bytes == 0)
-            continue;
-        encode_heap_counters(&counters->heaps[heap], to->heaps[to->n_heaps++] = &view->heaps[heap]);
-        view->heaps[heap].heap = encode_heap(heap);
-    }
-    view->sampled_at = pb_timestamp(wall_ns());
-    view->extended = as_extended(counters);
-    view->cal = as_cal(counters, device->backend->properties.kind);
-    to->sampled_at = view->extended.last_update = &view->sampled_at;
 }

@@ -10,6 +10,15 @@ static inline PbHeap encode_heap(enum heap_kind heap)
 
 gpupool_error *decode_heap(PbHeap heap, enum heap_kind *out);
 
+/* The text stays in the request. */
+gpupool_error *decode_spec(const PbAllocationSpec *spec, struct allocation_spec *out);
+
+/* As one lease sees it. */
+PbAllocation encode_allocation(const struct device *device, uint64_t id, uint64_t *lease_id,
+                               const struct allocation_spec *spec);
+PbAllocation encode_held(const struct device *device, const struct allocation *allocation,
+                         uint64_t *lease_id);
+
 struct labels_view {
     PbLabel entries[MAX_LABELS], *list[MAX_LABELS];
 };
@@ -30,6 +39,13 @@ struct lease_view {
 PbLease *view_lease(struct lease_view *view, const struct device *device,
                     const struct lease *lease);
 
+struct mapping_view {
+    PbMapping message;
+    struct labels_view labels;
+};
+
+PbMapping *view_mapping(struct mapping_view *view, const struct mapping *mapping);
+
 enum { MAX_HOLDERS = 5 };
 
 struct holders_view {
@@ -45,7 +61,12 @@ struct stats_view {
     PbHeapStats heaps[HEAP_COUNT], *heap_list[HEAP_COUNT];
     PbExtendedStats extended;
     PbCalStatus cal;
+    PbTenantStats tenants[MAX_TENANTS], *tenant_list[MAX_TENANTS];
+    Google__Protobuf__UInt64Value quotas[MAX_TENANTS];
 };
 
 void view_stats(struct stats_view *view, const struct device *device,
                 const struct counters *counters);
+/* With the device's lock held: adds what depends on who asks. */
+void view_tenants(struct stats_view *view, const struct device *device,
+                  const struct rpc_call *call);

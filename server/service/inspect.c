@@ -17,10 +17,11 @@ static void add_extent(struct reply *reply, struct interval extent)
 static void add_block(struct reply *reply, const struct allocation *allocation)
 {
     PbBlock item = pb_block();
-    item.offset = allocation->block->start;
+    item.offset = allocation_offset(allocation);
     item.size_bytes = allocation->block->size;
     item.allocation_id = allocation->id;
-    item.lease_id = allocation->lease->id;
+    const struct hold *hold = allocation->sharing ? LIST_FIRST(&allocation->sharing->holds) : NULL;
+    item.lease_id = allocation->lease ? allocation->lease->id : hold ? hold->lease->id : 0;
     item.label = (char *)allocation->spec.label;
     PbGetPoolLayoutResponse part = pb_get_pool_layout_response();
     part.n_blocks = 1;
@@ -28,39 +29,44 @@ static void add_block(struct reply *reply, const struct allocation *allocation)
     reply_add(reply, &part);
 }
 
-/* Returns the address at which the next page starts, or UINT64_MAX. */
-static uint64_t add_layout(struct reply *reply, struct heap *heap, uint64_t address, size_t room)
+/* Returns the offset at which the next page starts, or UINT64_MAX. */
+static uint64_t add_layout(struct reply *reply, struct books *books, const struct tenant *viewer,
+                           enum heap_kind heap, uint64_t offset, size_t room)
 {
-    for (size_t count = 0;; address++) {
-        struct interval extent = pool_extent_from(&heap->pool, address);
-        struct allocation *allocation = allocation_from(heap, address);
-        address = min_u64(extent.start, allocation ? allocation->block->start : UINT64_MAX);
-        if (address == UINT64_MAX || count >= room)
-            return address;
-        if (extent.start == address) {
-            add_extent(reply, extent);
+    struct interval extent = books_extent_from(books, heap, offset);
+    for (size_t count = 0;; offset++) {
+        if (extent.start < offset)
+            extent = books_extent_from(books, heap, offset);
+        struct allocation *allocation = allocation_from(&books->heaps[heap], offset);
+        offset = min_u64(extent.start, allocation ? allocation_offset(allocation) : UINT64_MAX);
+        if (offset == UINT64_MAX || count >= room)
+            return offset;
+        bool has_block = allocation && allocation_offset(allocation) == offset;
+        bool has_slab = has_block && allocation->slab;
+        if (has_slab || extent.start == offset) {
+            add_extent(reply,
+                       has_slab ? (struct interval){offset, span_end(allocation->block)} : extent);
             count++;
         }
-        if (allocation && allocation->block->start == address) {
-            if (!allocation->lease->ended)
-                add_block(reply, allocation);
-            count++;
-        }
+        if (has_block && allocation_is_live(allocation) &&
+            viewer_sees(viewer, allocation_share(allocation)->tenant))
+            add_block(reply, allocation);
+        count += has_block;
     }
 }
 
-static gpupool_error *get_layout(struct service *service, const PbGetPoolLayoutRequest *request,
+static gpupool_error *get_layout(struct rpc_call *call, const PbGetPoolLayoutRequest *request,
                                  struct reply *reply)
 {
     struct device *device = NULL;
     enum heap_kind heap = HEAP_DEVICE;
     uint64_t address = 0;
-    TRY(service_find(service, request->device, &device));
+    TRY(service_find(rpc_call_context(call), request->device, &device));
     TRY(decode_heap(request->heap, &heap));
     TRY(books_require_heap(&device->books, heap));
     if (*request->page_token && !parse_u64(request->page_token, &address))
         return error_new(STATUS_INVALID_ARGUMENT, "the page_token is not from this list");
-    address = add_layout(reply, &device_lock(device)->heaps[heap], address,
+    address = add_layout(reply, device_lock(device), viewer_of(call), heap, address,
                          page_room(request->page_size));
     device_unlock(device);
 
@@ -76,11 +82,12 @@ static gpupool_error *get_layout(struct service *service, const PbGetPoolLayoutR
 void handle_get_pool_layout(struct rpc_call *call, const void *message)
 {
     struct reply reply = {0};
-    gpupool_error *error = get_layout(rpc_call_context(call), message, &reply);
+    gpupool_error *error = get_layout(call, message, &reply);
     reply_send(call, error, &reply);
 }
 
-static void add_event(struct reply *reply, const struct device *device, const struct event *event)
+static void add_event(struct reply *reply, const struct device *device, const struct tenant *viewer,
+                      const struct event *event)
 {
     struct labels_view labels;
     struct holders_view holders;
@@ -95,8 +102,12 @@ static void add_event(struct reply *reply, const struct device *device, const st
     item.lease_id = event->subject.id;
     item.size_bytes = event->subject.bytes;
     item.heap = encode_heap(event->heap);
-    item.holders = view_holders(&holders, event->holders, event->holder_count);
-    item.n_holders = event->holder_count;
+    item.tenant = (char *)event->subject.tenant->name;
+    struct holder visible[EVENT_HOLDERS];
+    for (size_t i = 0; i < event->holder_count; i++)
+        if (viewer_sees(viewer, event->holders[i].tenant))
+            visible[item.n_holders++] = event->holders[i];
+    item.holders = view_holders(&holders, visible, item.n_holders);
     VIEW_LABELS(&labels, event->subject.labels, &item);
 
     PbListEventsResponse part = pb_list_events_response();
@@ -109,8 +120,9 @@ static void list_events(struct page *page, struct device *device, const void *re
 {
     (void)request;
     for (const struct event *event;
-         (event = event_after(&device->books, page->last_id)) && page_takes(page, event->id);)
-        add_event(&page->reply, device, event);
+         (event = event_after(&device->books, page->viewer, page->last_id)) &&
+         page_takes(page, event->id);)
+        add_event(&page->reply, device, page->viewer, event);
 }
 
 void handle_list_events(struct rpc_call *call, const void *message)

@@ -1,92 +1,10 @@
-/* LeaseService. */
-#include <stdlib.h>
-
-#include "common/units.h"
+/* LeaseService, apart from AcquireLease. */
 #include "server/service/check.h"
 #include "server/service/encode.h"
-#include "server/service/once.h"
+#include "server/service/map_socket.h"
+#include "server/service/reply.h"
 
-static gpupool_error *decode_ttl(const PbDuration *duration, uint64_t *out)
-{
-    uint64_t ttl = PB_NANOSECONDS(duration);
-    if (ttl && (ttl < MIN_TTL || ttl > MAX_TTL))
-        return error_new(STATUS_INVALID_ARGUMENT, "the ttl must be from %s to %s",
-                         format_duration(MIN_TTL).text, format_duration(MAX_TTL).text);
-    *out = ttl ? ttl : DEFAULT_TTL;
-    return NULL;
-}
-
-static gpupool_error *decode_labels(const PbAcquireLeaseRequest *request, struct labels **out)
-{
-    struct label items[MAX_LABELS];
-    TRY(check_count("labels", request->n_labels, MAX_LABELS));
-    for (size_t i = 0; i < request->n_labels; i++) {
-        items[i] = (struct label){request->labels[i]->key, request->labels[i]->value};
-        if (!*items[i].key)
-            return error_new(STATUS_INVALID_ARGUMENT, "a label has an empty key");
-        TRY(check_text("a label's key", items[i].key, MAX_LABEL_BYTES));
-        TRY(check_text("a label's value", items[i].value, MAX_LABEL_BYTES));
-    }
-    *out = labels_new(items, request->n_labels);
-    return *out ? NULL : error_no_memory();
-}
-
-/* Takes the labels. */
-static gpupool_error *grant(struct service *service, struct device *device, uint64_t ttl,
-                            struct labels *labels, struct reply *reply)
-{
-    struct lease *lease = NULL;
-    struct books *books = device_lock(device);
-    gpupool_error *error = service_require_running(service);
-    if (!error)
-        error = lease_acquire(books, ttl, labels, &lease);
-    if (error) {
-        labels_drop(labels);
-    } else {
-        struct lease_view view;
-        PbAcquireLeaseResponse message = pb_acquire_lease_response();
-        message.lease = view_lease(&view, device, lease);
-        message.instance_id = service->instance_id;
-        reply_add(reply, &message);
-        if (reply->has_failed)
-            lease_end(books, lease);
-    }
-    device_unlock(device);
-    return error;
-}
-
-void handle_acquire_lease(struct rpc_call *call, const void *message)
-{
-    const PbAcquireLeaseRequest *request = message;
-    struct service *service = rpc_call_context(call);
-    struct device *device = NULL;
-    struct labels *labels = NULL;
-    uint64_t ttl = 0;
-    gpupool_error *error = service_find(service, request->device, &device);
-    if (!error)
-        error = decode_ttl(request->ttl, &ttl);
-    if (!error)
-        error = decode_labels(request, &labels);
-    if (error) {
-        rpc_call_reply(call, error, NULL);
-        return;
-    }
-
-    /* A map has no order on the wire, so retries are compared by the lease that they ask for. */
-    struct lease_view wanted;
-    wanted.message = pb_lease();
-    VIEW_LABELS(&wanted.labels, labels, &wanted.message);
-    wanted.ttl = pb_duration(ttl);
-    wanted.message.ttl = &wanted.ttl;
-    wanted.message.device = device_uuid(device);
-
-    struct request *once;
-    struct reply reply = {0};
-    if (once_begin(call, request->request_id, &wanted.message, &once))
-        once_finish(call, once, grant(service, device, ttl, labels, &reply), &reply);
-    else
-        labels_drop(labels);
-}
+#define MAX_LISTED_MAPPING_BYTES MIB
 
 void handle_renew_leases(struct rpc_call *call, const void *message)
 {
@@ -101,7 +19,7 @@ void handle_renew_leases(struct rpc_call *call, const void *message)
     for (size_t i = 0; i < request->n_lease_ids && !error; i++) {
         struct device *device = service_device_of(service, request->lease_ids[i]);
         struct books *books = device_lock(device);
-        struct lease *lease = lease_find(books, request->lease_ids[i]);
+        struct lease *lease = lease_find(books, viewer_of(call), request->lease_ids[i]);
         if (lease)
             lease_renew(books, lease);
         else
@@ -114,9 +32,11 @@ void handle_renew_leases(struct rpc_call *call, const void *message)
 void handle_release_lease(struct rpc_call *call, const void *message)
 {
     const PbReleaseLeaseRequest *request = message;
-    struct device *device = service_device_of(rpc_call_context(call), request->lease_id);
+    struct service *service = rpc_call_context(call);
+    struct device *device = service_device_of(service, request->lease_id);
+    map_sockets_sweep(service->map_sockets);
     struct books *books = device_lock(device);
-    struct lease *lease = lease_find(books, request->lease_id);
+    struct lease *lease = lease_find(books, viewer_of(call), request->lease_id);
     if (lease)
         lease_end(books, lease);
     device_unlock(device);
@@ -124,11 +44,63 @@ void handle_release_lease(struct rpc_call *call, const void *message)
     rpc_call_reply(call, NULL, &reply);
 }
 
+static bool is_made_by(const struct mapping *mapping, uint64_t lease_id)
+{
+    return mapping->lease_id == lease_id || mapping->parent_lease_id == lease_id;
+}
+
+/* So that memory which several children map counts once. */
+static bool is_last_made_by(const struct mapping *mapping, uint64_t lease_id)
+{
+    while ((mapping = LIST_NEXT(mapping, in_sharing)))
+        if (is_made_by(mapping, lease_id))
+            return false;
+    return true;
+}
+
+static gpupool_error *revoke_lease(struct books *books, struct rpc_call *call, uint64_t id,
+                                   struct reply *reply)
+{
+    struct lease *lease = NULL;
+    TRY(lease_require(books, viewer_of(call), id, &lease));
+    PbRevokeLeaseResponse rest = pb_revoke_lease_response();
+    rest.held_bytes = lease->held_bytes;
+    lease_lose(books, lease, LEASE_REVOKED,
+               error_new(STATUS_LEASE_LOST, "it was revoked by an admin"));
+
+    const struct mapping *mapping;
+    LIST_FOREACH (mapping, &books->mappings, in_books) {
+        if (!is_made_by(mapping, id))
+            continue;
+        rest.mapping_count++;
+        rest.mapped_bytes += is_last_made_by(mapping, id) ? mapping->allocation->block->size : 0;
+        struct mapping_view view;
+        PbRevokeLeaseResponse part = pb_revoke_lease_response();
+        part.n_mappings = reply->size < MAX_LISTED_MAPPING_BYTES;
+        part.mappings = (PbMapping *[]){view_mapping(&view, mapping)};
+        reply_add(reply, &part);
+    }
+    reply_add(reply, &rest);
+    return NULL;
+}
+
+void handle_revoke_lease(struct rpc_call *call, const void *message)
+{
+    const PbRevokeLeaseRequest *request = message;
+    struct service *service = rpc_call_context(call);
+    struct device *device = service_device_of(service, request->lease_id);
+    struct reply reply = {0};
+    map_sockets_sweep(service->map_sockets);
+    gpupool_error *error = revoke_lease(device_lock(device), call, request->lease_id, &reply);
+    device_unlock(device);
+    reply_send(call, error, &reply);
+}
+
 static void list_leases(struct page *page, struct device *device, const void *request)
 {
     (void)request;
-    for (struct lease *lease;
-         (lease = lease_after(&device->books, page->last_id)) && page_takes(page, lease->id);) {
+    for (struct lease *lease; (lease = lease_after(&device->books, page->viewer, page->last_id)) &&
+                              page_takes(page, lease->id);) {
         struct lease_view view;
         PbListLeasesResponse part = pb_list_leases_response();
         part.n_leases = 1;

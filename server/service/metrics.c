@@ -113,6 +113,49 @@ static void write_devices(struct service *service, FILE *stream)
         write_metric(service, all, &metrics[i], stream);
 }
 
+struct tenant_metric {
+    const char *name, *type, *help;
+};
+
+enum { TENANT_USED, TENANT_QUOTA, TENANT_LEASES, TENANT_REFUSALS, TENANT_METRIC_COUNT };
+
+static void write_tenant(FILE *stream, const char *name, size_t metric, struct device *device,
+                         const struct tenant *tenant)
+{
+    const struct share *share = share_find(device_lock(device), tenant);
+    uint64_t values[TENANT_METRIC_COUNT] = {[TENANT_QUOTA] = tenant->quota_bytes};
+    if (share) {
+        values[TENANT_USED] = share->used_bytes;
+        values[TENANT_LEASES] = share->live_leases;
+        values[TENANT_REFUSALS] = share->num_quota_refusals;
+    }
+    device_unlock(device);
+    if (values[metric] == NO_QUOTA ||
+        !(tenant->is_configured || values[TENANT_USED] || values[TENANT_LEASES]))
+        return;
+    begin_sample(stream, name, device);
+    write_label(stream, "tenant", tenant->name);
+    (void)fprintf(stream, "} %" PRIu64 "\n", values[metric]);
+}
+
+static void write_tenants(struct service *service, FILE *stream)
+{
+    static const struct tenant_metric metrics[] = {
+        [TENANT_USED] = {"tenant_used_bytes", "gauge", "What counts against a tenant's quota"},
+        [TENANT_QUOTA] = {"tenant_quota_bytes", "gauge", "The quota of a tenant that has one"},
+        [TENANT_LEASES] = {"tenant_live_leases", "gauge", "A tenant's leases now"},
+        [TENANT_REFUSALS] = {"tenant_num_quota_refusals_total", "counter",
+                             "A tenant's requests refused at its quota or a lease's limit"},
+    };
+    for (size_t i = 0; i < TENANT_METRIC_COUNT; i++) {
+        write_heading(stream, metrics[i].name, metrics[i].type, metrics[i].help);
+        for (size_t index = 0; index < service->device_count; index++)
+            for (struct tenant *tenant = access_tenants(service->access); tenant;
+                 tenant = tenant->next)
+                write_tenant(stream, metrics[i].name, i, service->devices[index], tenant);
+    }
+}
+
 static void write_histogram(const struct rpc_counters *counters, const char *method, FILE *stream)
 {
     uint64_t count = 0;
@@ -164,5 +207,6 @@ void metrics_write(struct service *service, FILE *stream)
     write_heading(stream, "build_info", "gauge", "The daemon's version");
     (void)fputs("gpupool_build_info{version=\"" PROJECT_VERSION "\"} 1\n", stream);
     write_devices(service, stream);
+    write_tenants(service, stream);
     write_rpcs(service, stream);
 }

@@ -60,8 +60,8 @@ bool once_begin(struct rpc_call *call, const char *request_id, const void *argum
         error = take_fingerprint(arguments, fingerprint);
     if (!error) {
         uv_mutex_lock(&service->requests_lock);
-        error = requests_claim(&service->requests, request_id, fingerprint, lease_clock_now(), out,
-                               &is_new);
+        error = requests_claim(&caller_of(call).tenant->requests, request_id, fingerprint,
+                               lease_clock_now(), out, &is_new);
         if (!error && !is_new)
             error = join(call, *out);
         uv_mutex_unlock(&service->requests_lock);
@@ -89,7 +89,7 @@ void once_finish(struct rpc_call *call, struct request *request, gpupool_error *
 
     struct service *service = rpc_call_context(call);
     uv_mutex_lock(&service->requests_lock);
-    requests_finish(&service->requests, request, error, reply->bytes, reply->size,
+    requests_finish(&caller_of(call).tenant->requests, request, error, reply->bytes, reply->size,
                     lease_clock_now());
     for (struct waiter *waiter; (waiter = request->waiters); free(waiter)) {
         request->waiters = waiter->next;

@@ -72,6 +72,7 @@ void page_serve(struct rpc_call *call, struct page_request request,
     struct page page;
     gpupool_error *error =
         page_open(&page, service, request.device, request.page_size, request.page_token);
+    page.viewer = viewer_of(call);
     for (size_t i = page.devices.first; !error && i < page.devices.end && !page.next_token[0];
          i++) {
         device_lock(service->devices[i]);

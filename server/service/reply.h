@@ -19,6 +19,7 @@ void reply_send(struct rpc_call *call, gpupool_error *error, struct reply *reply
  * which also names the device. */
 struct page {
     struct reply reply;
+    const struct tenant *viewer;
     struct selection devices;
     uint64_t last_id;  /* On the device being listed, whose items follow it. */
     uint64_t token_id; /* On any device. */

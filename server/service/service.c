@@ -7,7 +7,9 @@
 #include "common/text.h"
 #include "common/units.h"
 #include "server/device/clock.h"
+#include "server/log.h"
 #include "server/service/check.h"
+#include "server/service/map_socket.h"
 #include "server/service/metrics.h"
 #include "server/service/watch.h"
 
@@ -27,6 +29,13 @@ static const struct rpc_method methods[] = {
     UNARY(copy),
     UNARY(acquire_lease),
     UNARY(release_lease),
+    UNARY(revoke_lease),
+    UNARY(hold),
+    UNARY(create_map_ticket),
+    {path_open_name, PB_TYPE(open_name_request), handle_open_name, RPC_STREAM},
+    UNARY(seal_name),
+    UNARY(list_names),
+    UNARY(delete_name),
     UNARY(list_devices),
     UNARY(get_device_properties),
     UNARY(list_leases),
@@ -52,7 +61,10 @@ _Static_assert(COUNT_OF(methods) <= MAX_METHODS, "raise MAX_METHODS");
 gpupool_error *service_listen_beside(struct service *service, const struct address *address,
                                      gid_t group)
 {
-    (void)service, (void)address, (void)group;
+    struct sockaddr_un beside;
+    if (packet_address(address->path, &beside))
+        return map_sockets_listen(&service->map_sockets, service, &beside, group);
+    log_warning("%s has no map socket: its path leaves no room for \".map\"", address->text);
     return NULL;
 }
 
@@ -65,7 +77,8 @@ bool service_holds_anything(struct service *service)
 {
     bool holds = false;
     for (size_t i = 0; i < service->device_count; i++) {
-        holds |= device_lock(service->devices[i])->activity.live_leases > 0;
+        const struct books *books = device_lock(service->devices[i]);
+        holds |= books->activity.live_leases || books->name_count;
         device_unlock(service->devices[i]);
     }
     return holds;
@@ -77,14 +90,25 @@ void service_init(struct service *service, struct access *access)
     (void)gethostname(service->node_name, sizeof service->node_name - 1);
     uv_mutex_init(&service->requests_lock);
     uv_mutex_init(&service->watchers_lock);
-    requests_init(&service->requests);
+    uv_mutex_init(&service->openers_lock);
+    TAILQ_INIT(&service->openers);
+}
+
+static void forget_requests(struct service *service, uint64_t now)
+{
+    uv_mutex_lock(&service->requests_lock);
+    for (struct tenant *tenant = access_tenants(service->access); tenant; tenant = tenant->next)
+        requests_forget(&tenant->requests, now);
+    uv_mutex_unlock(&service->requests_lock);
 }
 
 void service_destroy(struct service *service)
 {
+    map_sockets_close(service->map_sockets);
     while (service->device_count)
         device_close(service->devices[--service->device_count]);
-    requests_destroy(&service->requests);
+    forget_requests(service, UINT64_MAX);
+    uv_mutex_destroy(&service->openers_lock);
     uv_mutex_destroy(&service->requests_lock);
     uv_mutex_destroy(&service->watchers_lock);
 }
@@ -100,16 +124,15 @@ struct rpc_server_config service_rpc_config(struct service *service)
 
 void service_tick(struct service *service)
 {
-    uint64_t now = lease_clock_now();
-    uv_mutex_lock(&service->requests_lock);
-    requests_forget(&service->requests, now);
-    uv_mutex_unlock(&service->requests_lock);
+    forget_requests(service, lease_clock_now());
+    openers_update(service);
     watchers_update(service);
 }
 
 void service_begin_stop(struct service *service)
 {
     service->is_draining = service->is_stopping = true;
+    openers_update(service);
     watchers_update(service);
 }
 
@@ -153,4 +176,22 @@ gpupool_error *service_find(const struct service *service, const char *name, str
                          service->device_count);
     *out = service->devices[selection.first];
     return NULL;
+}
+
+gpupool_error *service_find_tenant(const struct rpc_call *call, const char *name,
+                                   struct tenant **out)
+{
+    const struct service *service = rpc_call_context(call);
+    struct caller caller = caller_of(call);
+    *out = caller.tenant;
+    if (!*name || strcasecmp(name, caller.tenant->name) == 0)
+        return NULL;
+    if (caller.role != ROLE_ADMIN)
+        return error_new(STATUS_PERMISSION_DENIED,
+                         "only an admin may act in another tenant's name");
+    for (*out = access_tenants(service->access); *out; *out = (*out)->next)
+        if (strcasecmp(name, (*out)->name) == 0)
+            return NULL;
+    TRY(check_text("the tenant", name, MAX_TENANT_NAME_BYTES));
+    return error_new(STATUS_NOT_FOUND, "there is no tenant \"%s\"", text_escaped(name).text);
 }

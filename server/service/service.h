@@ -3,7 +3,6 @@
 
 #include "common/messages.h"
 #include "common/rpc/server.h"
-#include "server/core/requests.h"
 #include "server/device/device.h"
 #include "server/trust/access.h"
 
@@ -21,8 +20,10 @@ struct service {
     char node_name[256];
     _Atomic bool is_draining, is_stopping;
 
-    uv_mutex_t requests_lock;
-    struct requests requests;
+    struct map_sockets *map_sockets;
+    uv_mutex_t requests_lock; /* For every tenant's. */
+    uv_mutex_t openers_lock;  /* Taken before a device's. */
+    TAILQ_HEAD(, opener) openers;
 
     uv_mutex_t watchers_lock;
     LIST_HEAD(, watcher) watchers;
@@ -71,6 +72,17 @@ gpupool_error *service_select(const struct service *service, const char *name,
                               struct selection *out);
 gpupool_error *service_find(const struct service *service, const char *name, struct device **out);
 
+/* The caller's own for an empty name. Only an admin may name another. */
+gpupool_error *service_find_tenant(const struct rpc_call *call, const char *name,
+                                   struct tenant **out);
+
+/* Whose leases, memory and names the caller may see and use. */
+static inline const struct tenant *viewer_of(const struct rpc_call *call)
+{
+    struct caller caller = caller_of(call);
+    return caller.role == ROLE_ADMIN ? ANYONE : caller.tenant;
+}
+
 static inline char *device_uuid(const struct device *device)
 {
     return device->backend->properties.uuid;
@@ -83,6 +95,11 @@ RPC_LIST(HANDLER)
 void handle_health_check(struct rpc_call *call, const void *message);
 void handle_health_watch(struct rpc_call *call, const void *message);
 void handle_reflection(struct rpc_call *call, const void *message);
+
+/* ---- names.c ---- */
+
+/* Answers the calls of OpenName that need wait no longer. */
+void openers_update(struct service *service);
 
 /* ---- health.c ---- */
 

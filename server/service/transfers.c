@@ -60,8 +60,9 @@ static struct device *device_of(const struct transfer *transfer, const struct ra
     return service_device_of(transfer->service, range->lease_id);
 }
 
-/* Checks them all first, so that a request with one bad range moves nothing. */
-static gpupool_error *take_ranges(struct transfer *transfer, PbRange *const *ranges, size_t count)
+/* Checks them all first, so that a request with one bad range moves nothing. Targets come first. */
+static gpupool_error *take_ranges(struct transfer *transfer, PbRange *const *ranges, size_t count,
+                                  size_t target_count)
 {
     TRY(check_count("ranges", count, MAX_BATCH_ITEMS));
     free(transfer->ranges);
@@ -71,8 +72,8 @@ static gpupool_error *take_ranges(struct transfer *transfer, PbRange *const *ran
     for (size_t i = 0; i < count; i++) {
         if (!ranges[i])
             return error_new(STATUS_INVALID_ARGUMENT, "the request lacks a range");
-        struct range range = {ranges[i]->lease_id, ranges[i]->allocation_id, ranges[i]->offset,
-                              ranges[i]->size_bytes};
+        struct range range = {ranges[i]->lease_id,   ranges[i]->allocation_id,  ranges[i]->offset,
+                              ranges[i]->size_bytes, viewer_of(transfer->call), i < target_count};
         TRY(device_check_range(device_of(transfer, &range), &range));
         if (range.size_bytes)
             transfer->ranges[transfer->range_count++] = range;
@@ -173,7 +174,8 @@ static gpupool_error *decode_write(struct transfer *transfer)
     TRY(rpc_buffer_read(&transfer->message, &bytes));
     TRY(wire_unpack_bulk(bytes, PB_TYPE(write_request), WRITE_DATA_FIELD, &request,
                          &transfer->payload));
-    gpupool_error *error = take_ranges(transfer, request->ranges, request->n_ranges);
+    gpupool_error *error =
+        take_ranges(transfer, request->ranges, request->n_ranges, request->n_ranges);
     wire_free(request);
     if (!error && transfer->left_bytes != transfer->payload.left_bytes)
         error = error_new(STATUS_INVALID_ARGUMENT,
@@ -253,7 +255,7 @@ void handle_read(struct rpc_call *call, const void *message)
     struct transfer *transfer = transfer_new(call);
     if (!transfer)
         return;
-    gpupool_error *error = take_ranges(transfer, request->ranges, request->n_ranges);
+    gpupool_error *error = take_ranges(transfer, request->ranges, request->n_ranges, 0);
     if (error || transfer->left_bytes == 0)
         finish(transfer, error, (struct rpc_buffer){0});
     else
@@ -293,7 +295,7 @@ void handle_fill(struct rpc_call *call, const void *message)
     gpupool_error *error =
         request->value > UINT8_MAX
             ? error_new(STATUS_INVALID_ARGUMENT, "the value %u is not a byte", request->value)
-            : take_ranges(transfer, &request->range, 1);
+            : take_ranges(transfer, &request->range, 1, 1);
     continue_local(transfer, error, TARGET, fill_piece);
 }
 
@@ -336,7 +338,7 @@ static void stage_in(struct task *task)
 static gpupool_error *decode_copy(struct transfer *transfer, const PbCopyRequest *request)
 {
     const PbRange *source = request->source, *target = request->target;
-    TRY(take_ranges(transfer, (PbRange *[]){request->target, request->source}, 2));
+    TRY(take_ranges(transfer, (PbRange *[]){request->target, request->source}, 2, 1));
     if (source->size_bytes != target->size_bytes)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "the source has %" PRIu64 " bytes and the target %" PRIu64,

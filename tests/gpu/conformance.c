@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/limits.h"
 #include "server/backend/backend.h"
@@ -10,7 +11,7 @@
 
 static struct backend *backend;
 static enum heap_kind heap;
-static uint64_t granule, address_bytes;
+static uint64_t granule, base, address_bytes;
 
 static void check(bool holds, const char *text, int line)
 {
@@ -25,7 +26,7 @@ static void check_ok(gpupool_error *error, int line)
     check(!error, error ? error->message : "", line);
 }
 
-#define AT(address, size) ((struct segment){address, size, heap})
+#define AT(address, size) ((struct segment){base + (address), size, heap, false})
 #define CHECK(holds) check(holds, #holds, __LINE__)
 #define DO(operation, ...) check_ok(backend->ops->operation(backend, __VA_ARGS__), __LINE__)
 
@@ -54,7 +55,9 @@ static bool holds_only(struct segment where, uint8_t value)
 {
     static _Thread_local uint8_t found[PIECE_BYTES];
     for (uint64_t done = 0; done < where.size; done += sizeof found) {
-        struct segment piece = AT(where.address + done, min_u64(where.size - done, sizeof found));
+        struct segment piece = where;
+        piece.address += done;
+        piece.size = min_u64(where.size - done, sizeof found);
         memset(found, ~value, piece.size);
         DO(read, found, &piece, 1);
         if (found[0] != value || memcmp(found, found + 1, piece.size - 1) != 0)
@@ -110,7 +113,7 @@ static void a_clean_extent_moves_to_the_far_end(void)
 {
     struct extent extent = bring_up(0, 4 * granule);
     DO(unmap, extent.where);
-    extent.where.address = address_bytes - extent.where.size;
+    extent.where.address = base + address_bytes - extent.where.size;
     DO(map, extent.where, extent.handle);
     CHECK(holds_only(extent.where, 0));
     DO(fill, &extent.where, 1, 7);
@@ -131,6 +134,27 @@ static void free_memory_follows_the_extents(void)
     bool is_on_device = heap == HEAP_DEVICE || heap == HEAP_MANAGED;
     CHECK((during.free_bytes + size <= before.free_bytes) == is_on_device);
     CHECK((during.free_bytes + size <= after.free_bytes) == is_on_device);
+}
+
+static void a_slab_is_zero_and_the_same_memory_once_imported(void)
+{
+    for (int round = 0; round < 3 && backend->can_map[heap]; round++) {
+        struct backend_slab own = {{0, 2 * granule, heap, true}, 0}, imported = own;
+        int descriptor = -1;
+        DO(create_slab, &own);
+        CHECK(holds_only(own.where, 0));
+        DO(export_slab, own, &descriptor);
+        DO(import_slab, &imported, descriptor, own.where.size);
+        CHECK(close(descriptor) == 0);
+        DO(fill, &own.where, 1, 0xAB);
+        CHECK(holds_only(imported.where, 0xAB));
+        DO(fill, &own.where, 1, 0);
+        CHECK(holds_only(imported.where, 0));
+        DO(fill, &imported.where, 1, 0xCD);
+        DO(release_slab, own);
+        CHECK(holds_only(imported.where, 0xCD));
+        DO(release_slab, imported);
+    }
 }
 
 static void *use_own_extent(void *argument)
@@ -176,6 +200,7 @@ int main(int argc, char **argv)
         CASE(a_fill_keeps_to_its_range),
         CASE(a_clean_extent_moves_to_the_far_end),
         CASE(free_memory_follows_the_extents),
+        CASE(a_slab_is_zero_and_the_same_memory_once_imported),
         CASE(threads_move_bytes_beside_plans),
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
@@ -194,8 +219,10 @@ int main(int argc, char **argv)
               __LINE__);
         granule = backend->granule_bytes;
         address_bytes = pool_address_bytes(backend->properties.total_memory_bytes, granule);
-        DO(reserve_addresses, heap, address_bytes);
+        DO(reserve_addresses, heap, address_bytes, &base);
         cases[i].run();
+        if (heap == HEAP_DEVICE)
+            DO(free_addresses, base, address_bytes);
         while (count--)
             backends[count]->ops->close(backends[count]);
         return 0;

@@ -4,14 +4,19 @@
 #include "tests/unit/unit.h"
 
 static struct books books;
-static struct account account;
+static struct tenant tenant = {.quota_bytes = NO_QUOTA};
+static struct labels no_labels = {.references = 1};
 static uint64_t driver_free_bytes, last_handle;
 static uint64_t failure_odds; /* One step in this many fails; 0 for none. */
 
 static void open_books(uint64_t total_bytes, uint64_t headroom_bytes)
 {
-    struct books_config config = {{total_bytes}, headroom_bytes, 2 * MIB, 1, 3,
-                                  next_random,   &account,       0};
+    struct books_config config = {.heap_bytes = {total_bytes},
+                                  .headroom_bytes = headroom_bytes,
+                                  .granule_bytes = 2 * MIB,
+                                  .device_index = 1,
+                                  .device_count = 3,
+                                  .random = next_random};
     assert_ok(books_init(&books, &config));
     books_set_driver_free(&books, driver_free_bytes = total_bytes);
     failure_odds = 0;
@@ -31,7 +36,7 @@ static void close_books(void)
 {
     check();
     books_destroy(&books);
-    assert_int_equal(account.leases + account.allocations, 0);
+    assert_int_equal(tenant.leases + tenant.allocations, 0);
 }
 
 static bool run_plan(struct plan *plan)
@@ -66,7 +71,9 @@ static void settle(void)
 static struct lease *acquire(uint64_t ttl)
 {
     struct lease *lease = NULL;
-    assert_ok(lease_acquire(&books, ttl, labels_new(NULL, 0), &lease));
+    assert_ok(lease_acquire(
+        &books, &(struct lease_terms){.tenant = &tenant, .ttl = ttl, .labels = &no_labels},
+        &lease));
     assert_int_equal(lease->id % 3, 1);
     return lease;
 }
@@ -77,15 +84,16 @@ static struct allocation *allocate_aligned(struct lease *lease, uint64_t size, u
     struct batch batch;
     struct plan plan;
     uint64_t id = 0;
-    assert_ok(batch_init(&batch, lease->id,
-                         &(struct allocation_spec){size, alignment, 0, HEAP_DEVICE, "", ""}, 1));
+    assert_ok(
+        batch_init(&batch, ANYONE, lease->id,
+                   &(struct allocation_spec){size, alignment, 0, HEAP_DEVICE, .label = "", ""}, 1));
     assert_ok(batch_place(&books, &batch));
     if (!batch.placed) {
         settle();
         assert_ok(batch_place(&books, &batch));
     }
     if (!batch.placed) {
-        error_free(batch_plan(&books, &batch, &plan));
+        error_free(batch_plan(&books, &batch, &plan, &(struct slab *){NULL}));
         if (plan.count && run_plan(&plan)) {
             assert_ok(batch_place(&books, &batch));
             assert_int_equal(batch.placed, 1);
@@ -100,6 +108,11 @@ static struct allocation *allocate_aligned(struct lease *lease, uint64_t size, u
 static struct allocation *allocate(struct lease *lease, uint64_t size)
 {
     return allocate_aligned(lease, size, BLOCK_UNIT_BYTES);
+}
+
+static void free_block(const struct allocation *block)
+{
+    allocation_let_go(&books, block->lease, block->id);
 }
 
 static struct counters counters(void)
@@ -128,7 +141,7 @@ static void check_the_largest_block(struct lease *lease)
     struct allocation *block = size ? allocate(lease, size) : NULL;
     assert_int_equal(block != NULL, size && !tries_more);
     if (block)
-        allocation_free(&books, block);
+        free_block(block);
 }
 
 static void churn(uint64_t odds)
@@ -143,7 +156,7 @@ static void churn(uint64_t odds)
         if (*slot) {
             requested -= (*slot)->spec.size_bytes;
             dirty_mark(&(*slot)->dirty, (struct interval){0, random_below(2)});
-            allocation_free(&books, *slot);
+            free_block(*slot);
             *slot = NULL;
         } else {
             uint64_t size = 1 + random_below(UINT64_C(1) << (17 + random_below(12)));
@@ -211,10 +224,10 @@ TEST(an_expired_lease_stays_ended_and_frees_all)
     books_advance(&books, SECOND, 0);
     lease_renew(&books, lease);
     books_advance(&books, 3 * SECOND - 1, 0);
-    assert_non_null(lease_find(&books, id));
+    assert_non_null(lease_find(&books, ANYONE, id));
     books_advance(&books, 3 * SECOND, 0);
     books_advance(&books, SECOND, 0);
-    assert_fails(lease_require(&books, id, &lease), LEASE_LOST, "expired");
+    assert_fails(lease_require(&books, ANYONE, id, &lease), LEASE_LOST, "expired");
 
     assert_int_equal(counters().num_frees, 1000);
     assert_int_equal(counters().active_bytes, 0);
@@ -229,9 +242,9 @@ TEST(a_batch_does_not_commit_to_a_lease_that_ended_meanwhile)
     struct plan plan;
     uint64_t id;
     open_books(GIB, 0);
-    assert_ok(batch_init(&batch, acquire(SECOND)->id,
-                         &(struct allocation_spec){MIB, 256, 0, HEAP_DEVICE, "", ""}, 1));
-    assert_ok(batch_plan(&books, &batch, &plan));
+    assert_ok(batch_init(&batch, ANYONE, acquire(SECOND)->id,
+                         &(struct allocation_spec){MIB, 256, 0, HEAP_DEVICE, .label = "", ""}, 1));
+    assert_ok(batch_plan(&books, &batch, &plan, &(struct slab *){NULL}));
     run_plan(&plan);
     assert_ok(batch_place(&books, &batch));
     books_advance(&books, SECOND, 0);
@@ -246,13 +259,13 @@ TEST(dirty_or_pinned_memory_serves_no_hit)
 {
     open_books(8 * MIB, 0);
     struct lease *lease = acquire(HOUR);
-    for (uint32_t pins = 0; pins < 2; pins++) {
+    for (uint16_t pins = 0; pins < 2; pins++) {
         struct allocation *block = allocate(lease, 8 * MIB);
         struct span *span;
         require(block);
         block->pins = pins;
         dirty_mark(&block->dirty, (struct interval){0, 1 - pins});
-        allocation_free(&books, block);
+        free_block(block);
         assert_ok(pool_take(&books.heaps[0].pool, 256, 256, true, &span));
         assert_null(span);
         assert_int_equal(trim(UINT64_MAX), 0);
@@ -269,20 +282,23 @@ TEST(the_limits_count_other_devices_too)
     struct lease *refused = NULL;
     uint64_t id;
     open_books(GIB, 0);
-    account = (struct account){MAX_LEASES - 1, MAX_ALLOCATIONS - 1};
+    tenant.leases = MAX_LEASES - 1;
+    tenant.allocations = MAX_ALLOCATIONS - 1;
     struct lease *lease = acquire(HOUR);
     require(allocate(lease, 1));
-    assert_fails(lease_acquire(&books, HOUR, NULL, &refused), LIMIT_EXCEEDED, "100000 leases");
-    assert_ok(batch_init(&batch, lease->id,
-                         &(struct allocation_spec){1, 256, 0, HEAP_DEVICE, "", ""}, 1));
+    assert_fails(
+        lease_acquire(&books, &(struct lease_terms){.tenant = &tenant, .ttl = HOUR}, &refused),
+        LIMIT_EXCEEDED, "100000 leases");
+    assert_ok(batch_init(&batch, ANYONE, lease->id,
+                         &(struct allocation_spec){1, 256, 0, HEAP_DEVICE, .label = "", ""}, 1));
     assert_ok(batch_place(&books, &batch));
     assert_fails(batch_commit(&books, &batch, &id), LIMIT_EXCEEDED, "limit of 2000000");
     batch_abort(&books, &batch);
     batch_destroy(&batch);
     assert_int_equal(books.event_count, 2);
     assert_int_equal(counters().num_allocs, 1);
-    account.leases -= MAX_LEASES - 1;
-    account.allocations -= MAX_ALLOCATIONS - 1;
+    tenant.leases -= MAX_LEASES - 1;
+    tenant.allocations -= MAX_ALLOCATIONS - 1;
     close_books();
 }
 
@@ -292,9 +308,9 @@ TEST(only_idle_cache_is_trimmed)
     struct lease *lease = acquire(HOUR);
     struct allocation *early = allocate(lease, 16 * MIB), *late = allocate(lease, 32 * MIB);
     books_advance(&books, 10 * SECOND, 0);
-    allocation_free(&books, early);
+    free_block(early);
     books_advance(&books, 20 * SECOND, 0);
-    allocation_free(&books, late);
+    free_block(late);
     assert_int_equal(trim(9 * SECOND), 0);
     trim(15 * SECOND);
     assert_int_equal(counters().reserved_bytes, 32 * MIB);
@@ -308,7 +324,7 @@ TEST(a_roomy_pool_moves_extents_before_it_outgrows_its_peak)
     for (uint64_t size = 256 * MIB; size < GIB; size += 64 * MIB) {
         struct allocation *block = allocate(lease, size);
         require(block && allocate(lease, 2 * MIB));
-        allocation_free(&books, block);
+        free_block(block);
     }
     assert_true(counters().peak_reserved_bytes <= counters().peak_active_bytes / 4 * 5);
     close_books();

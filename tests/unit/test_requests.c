@@ -23,7 +23,7 @@ TEST(an_id_is_remembered_for_a_minute)
 {
     struct request *request;
     bool ignored;
-    requests_init(&table);
+    table = (struct requests){0};
     assert_true(is_new("a", SECOND));
     assert_false(is_new("a", 60 * SECOND));
     assert_fails(requests_claim(&table, "a", other, 60 * SECOND, &request, &ignored),
@@ -37,7 +37,7 @@ TEST(a_full_table_drops_its_oldest_finished_entry)
     struct request *running;
     bool ignored;
     char id[16];
-    requests_init(&table);
+    table = (struct requests){0};
     assert_ok(requests_claim(&table, "running", one, 0, &running, &ignored));
     for (int i = 0; i < MAX_REQUESTS + 10; i++) {
         (void)snprintf(id, sizeof id, "%d", i);

@@ -416,7 +416,8 @@ typedef struct gpupool_hold_options {
 
 /* Makes the lease one more holder of an allocation that its tenant has on its device. The memory
  * stays until every holder has freed it. If the lease has a pointer to it already, the result is
- * that pointer, with its count one higher. */
+ * that pointer, with its count one higher. If no answer comes, the lease may be a holder all the
+ * same: hold again, or release it. */
 GPUPOOL_FALLIBLE gpupool_hold(gpupool_lease *lease, uint64_t allocation_id,
                               const gpupool_hold_options *options, void **out);
 

@@ -1,0 +1,59 @@
+#include "common/packet.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+/* Its padding has room for a second descriptor. */
+union control {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+bool packet_address(const char *grpc_path, struct sockaddr_un *out)
+{
+    *out = (struct sockaddr_un){.sun_family = AF_UNIX};
+    return (size_t)snprintf(out->sun_path, sizeof out->sun_path, "%s.map", grpc_path) <
+           sizeof out->sun_path;
+}
+
+bool packet_send(int socket, const void *bytes, size_t size, int descriptor)
+{
+    union control control = {.bytes = {0}};
+    struct msghdr message = {.msg_iov = &(struct iovec){(void *)bytes, size}, .msg_iovlen = 1};
+    if (descriptor >= 0) {
+        control.header = (struct cmsghdr){CMSG_LEN(sizeof descriptor), SOL_SOCKET, SCM_RIGHTS};
+        memcpy(CMSG_DATA(&control.header), &descriptor, sizeof descriptor);
+        message.msg_control = &control;
+        message.msg_controllen = sizeof control;
+    }
+    return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0;
+}
+
+ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_descriptor)
+{
+    union control control;
+    struct msghdr message = {.msg_iov = &(struct iovec){bytes, MAX_PACKET_BYTES},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    ssize_t size = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    int descriptors[sizeof control / sizeof(int)];
+    size_t count = 0;
+    if (size >= 0 && CMSG_FIRSTHDR(&message) && control.header.cmsg_type == SCM_RIGHTS) {
+        count = (control.header.cmsg_len - CMSG_LEN(0)) / sizeof(int);
+        memcpy(descriptors, CMSG_DATA(&control.header), count * sizeof(int));
+    }
+
+    int fault = size < 0                                     ? errno
+                : count > 1 || message.msg_flags & MSG_TRUNC ? EMSGSIZE
+                : message.msg_flags & MSG_CTRUNC             ? EMFILE
+                                                             : 0;
+    while (count && (fault || size == 0))
+        close(descriptors[--count]);
+    *out_descriptor = count ? descriptors[0] : -1;
+    errno = fault;
+    return fault ? -1 : size;
+}
