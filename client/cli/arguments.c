@@ -5,6 +5,8 @@
 
 #include "common/flags.h"
 
+#define DEFAULT_GRACE (10 * SECOND)
+
 struct parser {
     struct cli *cli;
     struct invocation *invocation;
@@ -26,6 +28,7 @@ static gpupool_error *read_word(struct parser *parser, char *word)
     if (invocation->command) {
         words_add(parser->follows_host ? &parser->cli->hosts : &parser->cli->operands, word);
         parser->has_loose_host |= parser->follows_host;
+        parser->has_ended_flags |= invocation->command->takes_command;
         return NULL;
     }
     parser->follows_host = false;
@@ -91,7 +94,7 @@ static gpupool_error *check_operands(const struct command *command, const struct
         if (count == operands->count || !*operands->items[count])
             return error_new(STATUS_INVALID_ARGUMENT, "%s needs a %s", command->name,
                              command->operands[count]);
-    if (operands->count > count)
+    if (operands->count > count && !command->takes_command)
         return error_new(STATUS_INVALID_ARGUMENT, "unexpected argument \"%s\"",
                          operands->items[count]);
     return NULL;
@@ -101,6 +104,7 @@ gpupool_error *arguments_parse(int argc, char **argv, struct cli *cli, struct in
 {
     struct parser parser = {.cli = cli, .invocation = out};
     cli->quota_bytes = GPUPOOL_UNLIMITED;
+    cli->grace = DEFAULT_GRACE;
     TRY(read_all(&parser, argc, argv));
     if (!out->command || out->given & (TAKES(HELP) | TAKES(VERSION)))
         return NULL;

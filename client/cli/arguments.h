@@ -5,6 +5,19 @@
 
 /* In the order of the help. */
 enum flag {
+    FLAG_RESERVE,
+    FLAG_NAME,
+    FLAG_MAPPABLE,
+    FLAG_COUNT,
+    FLAG_SAME_HOST,
+    FLAG_COMPUTE_CAPABILITY,
+    FLAG_BF16,
+    FLAG_FP8,
+    FLAG_TENANT,
+    FLAG_WAIT,
+    FLAG_REMOTE,
+    FLAG_ON_LOST,
+    FLAG_GRACE,
     FLAG_DEVICE,
     FLAG_LEASE,
     FLAG_VERIFY,
@@ -16,7 +29,7 @@ enum flag {
     FLAG_HOST,
     FLAG_ROLE,
     FLAG_QUOTA,
-    FLAG_MAP,
+    FLAG_NO_MAP,
     FLAG_OUTPUT,
     FLAG_SERVER,
     FLAG_TIMEOUT,
@@ -48,7 +61,9 @@ struct command {
     const char *operands[MAX_OPERANDS + 1];
     gpupool_error *(*check)(struct cli *cli);
     bool needs_no_server;
-    const char *details; /* For its own help. */
+    bool takes_command;    /* All from its first operand on is another program's. */
+    const char *name_help; /* What --name is here, if it is not a device's. */
+    const char *details;   /* For its own help. */
 };
 
 /* NULL if there is none of that name. */

@@ -1,4 +1,6 @@
 /* gpupool devices, stats, trim and health. */
+#include <stdlib.h>
+
 #include "client/cli/cli.h"
 #include "common/properties.h"
 #include "common/views.h"
@@ -7,7 +9,7 @@ static void set_properties(json_t *item, const gpupool_device_properties *proper
 {
 #define SET_TEXT(name, bytes) set_text(item, #name, properties->name);
 #define SET_NUMBER(name, type) set_number(item, #name, (uint64_t)properties->name);
-#define SET_FLAG(name) json_object_set_new(item, #name, json_boolean(properties->name));
+#define SET_FLAG(name) set_flag(item, #name, properties->name);
     set_number(item, "index", properties->index);
     set_text(item, "kind",
              properties->kind == GPUPOOL_DEVICE_CPU    ? "cpu"
@@ -28,10 +30,21 @@ static json_t *heap_json(const gpupool_heap_stats *from)
     return item;
 }
 
+static json_t *tenant_json(const gpupool_tenant_info *tenant)
+{
+    json_t *item = or_exit(json_object());
+    set_text(item, "tenant", tenant->tenant);
+    set_number(item, "used_bytes", tenant->used_bytes);
+    set_limit(item, "quota_bytes", tenant->quota_bytes);
+    set_number(item, "live_leases", tenant->live_leases);
+    set_number(item, "num_quota_refusals", tenant->num_quota_refusals);
+    return item;
+}
+
 static void set_stats(json_t *item, const gpupool_device_info *device)
 {
     const gpupool_memory_stats *from = device->stats;
-    json_t *heaps = or_exit(json_array());
+    json_t *heaps = or_exit(json_array()), *tenants = or_exit(json_array());
     set_number(item, "index", device->properties->index);
     set_text(item, "uuid", device->properties->uuid);
     set_text(item, "sampled_at", format_time((uint64_t)from->sampled_at_ns).text);
@@ -39,6 +52,21 @@ static void set_stats(json_t *item, const gpupool_device_info *device)
     for (size_t i = 0; i < device->heap_count; i++)
         json_array_append_new(heaps, heap_json(device->heaps[i]));
     json_object_set_new(item, "heaps", heaps);
+    set_number(item, "allowance_bytes", from->allowance_bytes);
+    for (size_t i = 0; i < device->tenant_count; i++)
+        json_array_append_new(tenants, tenant_json(device->tenants[i]));
+    json_object_set_new(item, "tenants", tenants);
+}
+
+json_t *device_json(const gpupool_server_info *server, const gpupool_device_info *device)
+{
+    json_t *item = output_item(server->server);
+    set_properties(item, device->properties);
+    set_stats(item, device);
+    set_text(item, "node_name", server->node_name);
+    set_text(item, "server_version", server->server_version);
+    set_number(item, "instance_id", server->instance_id);
+    return item;
 }
 
 static void set_view(json_t *item, const gpupool_device_info *device, enum view view)
@@ -75,13 +103,7 @@ static gpupool_error *show_device(struct cli *cli, const gpupool_server_info *se
     const gpupool_device_properties *properties = device->properties;
     warn_if_unavailable(properties);
     if (cli->json) {
-        json_t *item = output_item(server->server);
-        set_properties(item, properties);
-        set_stats(item, device);
-        set_text(item, "node_name", server->node_name);
-        set_text(item, "server_version", server->server_version);
-        set_number(item, "instance_id", server->instance_id);
-        output_json(cli, item);
+        output_json(cli, device_json(server, device));
         return NULL;
     }
     output_begin_row(cli, server->server);
@@ -120,6 +142,7 @@ static void show_every_counter(struct cli *cli, const char *server,
 #define SHOW_OF_HEAP(name, kind, help) \
     show_counter(cli, server, name_of_heap(heap->heap), #name, COUNTER_##kind, heap->name, help);
     DEVICE_COUNTERS(SHOW_COUNTER)
+    SHOW_COUNTER(allowance_bytes, BYTES, "What this caller may still take")
     for (size_t i = 1; i < device->heap_count; i++) {
         const gpupool_heap_stats *heap = device->heaps[i];
         if (heap->num_allocs || heap->num_oom) {
@@ -141,10 +164,47 @@ static void show_heaps(struct cli *cli, const char *server, const gpupool_device
         table_cell(&cli->table, "%u", device->properties->index);
         for (size_t k = 0; k < COUNT_OF(sizes); k++)
             table_cell(&cli->table, "%s", format_size(sizes[k]).text);
+        table_cell(&cli->table, "%s",
+                   heap->heap == GPUPOOL_HEAP_DEVICE
+                       ? format_size(device->stats->allowance_bytes).text
+                       : "");
         table_cell(&cli->table, "%" PRIu64, heap->num_allocs - heap->num_frees);
         table_cell(&cli->table, "%" PRIu64, heap->num_oom);
         table_cell(&cli->table, "%s", name_of_heap(heap->heap));
     }
+}
+
+/* The cells of the table of tenants, which has to wait for the end of the one above it. */
+static struct words tenant_cells;
+
+static void gather_tenants(const struct cli *cli, const gpupool_device_info *device)
+{
+    for (size_t i = 0; i < device->tenant_count; i++) {
+        const gpupool_tenant_info *tenant = device->tenants[i];
+        bool has_quota = tenant->quota_bytes != GPUPOOL_UNLIMITED;
+        if (cli->has_many_servers)
+            words_add(&tenant_cells, text_of("%s", device->properties->server));
+        words_add(&tenant_cells, text_of("%u", device->properties->index));
+        words_add(&tenant_cells, text_of("%s", format_size(tenant->used_bytes).text));
+        words_add(&tenant_cells,
+                  text_of("%s", has_quota ? format_size(tenant->quota_bytes).text : ""));
+        words_add(&tenant_cells, text_of("%" PRIu64, tenant->live_leases));
+        words_add(&tenant_cells, text_of("%" PRIu64, tenant->num_quota_refusals));
+        words_add(&tenant_cells, text_of("%s", tenant->tenant));
+    }
+}
+
+static void show_tenants(struct cli *cli)
+{
+    table_end(&cli->table);
+    putchar('\n');
+    output_headings(
+        cli, (const char *[]){"DEVICE", "USED", "QUOTA", "LEASES", "REFUSED", "TENANT", NULL});
+    for (size_t i = 0; i < tenant_cells.count; i++) {
+        table_cell(&cli->table, "%s", tenant_cells.items[i]);
+        free(tenant_cells.items[i]);
+    }
+    free(tenant_cells.items);
 }
 
 /* In the view's own units. */
@@ -173,6 +233,8 @@ static gpupool_error *show_stats(struct cli *cli, const gpupool_server_info *ser
         (cli->view     ? show_view
          : cli->device ? show_every_counter
                        : show_heaps)(cli, server->server, device);
+        if (!cli->view && has_tenants(device))
+            gather_tenants(cli, device);
         return NULL;
     }
     json_t *item = output_item(server->server);
@@ -187,12 +249,15 @@ static gpupool_error *show_stats(struct cli *cli, const gpupool_server_info *ser
 
 void run_stats(struct cli *cli)
 {
-    static const char *const summary[] = {"DEVICE", "TOTAL",  "AVAILABLE", "LARGEST", "ACTIVE",
-                                          "CACHED", "BLOCKS", "OOM",       "HEAP",    NULL};
+    static const char *const summary[] = {"DEVICE", "TOTAL",  "AVAILABLE", "LARGEST",
+                                          "ACTIVE", "CACHED", "ALLOWANCE", "BLOCKS",
+                                          "OOM",    "HEAP",   NULL};
     static const char *const detail[] = {"COUNTER", "VALUE", "MEANING", NULL};
     static const char *const view[] = {"DEVICE", "FIELD", "VALUE", NULL};
     output_begin(cli, "devices");
     for_each_device(cli, cli->view ? view : cli->device ? detail : summary, show_stats);
+    if (tenant_cells.count)
+        show_tenants(cli);
 }
 
 static gpupool_error *trim_device(struct cli *cli, const gpupool_server_info *server,

@@ -10,7 +10,7 @@
 #include "client/cli/table.h"
 #include "common/text.h"
 
-enum { BAR_COLUMNS = 30, CHART_ROWS = 8 };
+enum { BAR_COLUMNS = 30, FIGURE_COLUMNS = 40, CHART_ROWS = 8 };
 #define REDRAW_INTERVAL (100 * MILLISECOND)
 
 const char *glyph(const char *unicode, const char *ascii)
@@ -18,20 +18,49 @@ const char *glyph(const char *unicode, const char *ascii)
     return strcmp(nl_langinfo(CODESET), "UTF-8") == 0 ? unicode : ascii;
 }
 
-void progress_update(struct progress *progress, uint64_t done, uint64_t total, const char *unit)
+/* Goes to the start of the line, if it is time to draw. */
+static bool begin_drawing(struct progress *progress)
 {
     uint64_t now = monotonic_ns();
     if (now - progress->drawn_at < REDRAW_INTERVAL)
-        return;
+        return false;
     progress->drawn_at = now;
-    if (!isatty(STDERR_FILENO))
-        return;
+    if (!progress->started_at)
+        progress->started_at = now;
+    return isatty(STDERR_FILENO) && fputc('\r', stderr) != EOF;
+}
+
+static void draw_bar(uint64_t done, uint64_t total)
+{
     double share = total ? (double)done / (double)total : 1;
-    (void)fputc('\r', stderr);
     for (int i = 0; i < BAR_COLUMNS; i++)
         (void)fputs(i < (int)(share * BAR_COLUMNS) ? glyph("█", "#") : glyph("░", "."), stderr);
-    (void)fprintf(stderr, " %3.0f%%  %s of %s %s", 100 * share, format_count(done).text,
-                  format_count(total).text, unit);
+    (void)fprintf(stderr, " %3.0f%%  ", 100 * share);
+}
+
+void progress_update(struct progress *progress, uint64_t done, uint64_t total, const char *unit)
+{
+    if (!begin_drawing(progress))
+        return;
+    draw_bar(done, total);
+    (void)fprintf(stderr, "%s of %s %s", format_count(done).text, format_count(total).text, unit);
+    (void)fflush(stderr);
+}
+
+void progress_copy(struct progress *progress, uint64_t done_bytes, uint64_t total_bytes)
+{
+    if (!begin_drawing(progress))
+        return;
+    double seconds = (double)(progress->drawn_at - progress->started_at) / SECOND;
+    if (total_bytes)
+        draw_bar(done_bytes, total_bytes);
+    int used = fprintf(stderr, "%s%s%s", format_size(done_bytes).text, total_bytes ? " of " : "",
+                       total_bytes ? format_size(total_bytes).text : "");
+    if (seconds > 0)
+        used +=
+            fprintf(stderr, ", %s/s", format_size((uint64_t)((double)done_bytes / seconds)).text);
+    /* The last line may have been longer. */
+    (void)fprintf(stderr, "%*s", FIGURE_COLUMNS - used, "");
     (void)fflush(stderr);
 }
 

@@ -7,10 +7,12 @@
 
 /* A bar on stderr, shown only on a terminal. All zero is one that has not been drawn. */
 struct progress {
-    uint64_t drawn_at;
+    uint64_t drawn_at, started_at;
 };
 
 void progress_update(struct progress *progress, uint64_t done, uint64_t total, const char *unit);
+/* `total` is 0 where it is not known. */
+void progress_copy(struct progress *progress, uint64_t done_bytes, uint64_t total_bytes);
 void progress_clear(struct progress *progress);
 
 enum { CHART_COLUMNS = 60 };

@@ -1,4 +1,4 @@
-/* Every flag, and how its value is read. A flag means the same in each command that takes it. */
+/* Every flag, and how its value is read. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,6 +7,8 @@
 #include "common/text.h"
 
 #define HEAP_NAMES "device, pinned, write_combined or managed"
+
+enum { MAX_CAPABILITY = 30 };
 
 static gpupool_error *set_true(void *field, char *value)
 {
@@ -50,6 +52,41 @@ static gpupool_error *set_period(void *field, char *value)
     if (*period < MILLISECOND || *period > MAX_TIMEOUT)
         return error_new(STATUS_INVALID_ARGUMENT, "it must be from 1ms to %s",
                          format_duration(MAX_TIMEOUT).text);
+    return NULL;
+}
+
+static gpupool_error *set_duration(void *field, char *value)
+{
+    TRY(parse_duration(value, field));
+    *(uint64_t *)field = min_u64(*(uint64_t *)field, MAX_TIMEOUT);
+    return NULL;
+}
+
+static gpupool_error *set_count(void *field, char *value)
+{
+    uint64_t *count = field;
+    if (!parse_u64(value, count) || *count == 0 || *count > MAX_BATCH_ITEMS)
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not a number from 1 to %d", value,
+                         MAX_BATCH_ITEMS);
+    return NULL;
+}
+
+/* 8.6, 9, or as nvcc has it sm_86. A bare 86 would be a version that no device has. */
+static gpupool_error *set_capability(void *field, char *value)
+{
+    char text[16], *minor_text = text;
+    uint64_t major = 0, minor = 0;
+    text_copy(text, sizeof text, text_trim(value));
+    bool is_joined = strncasecmp(text, "sm_", 3) == 0;
+    bool is_good = parse_u64(strsep(&minor_text, ".") + (is_joined ? 3 : 0), &major) &&
+                   (!minor_text || (!is_joined && parse_u64(minor_text, &minor)));
+    if (is_joined) {
+        minor = major % 10;
+        major /= 10;
+    }
+    if (!is_good || major >= MAX_CAPABILITY || minor >= MAX_CAPABILITY)
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not like 8.6 or sm_86", value);
+    *(struct capability *)field = (struct capability){(int32_t)major, (int32_t)minor};
     return NULL;
 }
 
@@ -107,6 +144,15 @@ static gpupool_error *set_role(void *field, char *value)
     return NULL;
 }
 
+static gpupool_error *set_on_lost(void *field, char *value)
+{
+    static const char *const choices[] = {"stop", "continue", NULL};
+    size_t choice;
+    TRY(choose(value, choices, "stop or continue", &choice));
+    *(bool *)field = choice;
+    return NULL;
+}
+
 #define INTO(set, field) set, offsetof(struct cli, field)
 
 const struct flag_info flags[FLAG_KINDS] = {
@@ -131,12 +177,34 @@ const struct flag_info flags[FLAG_KINDS] = {
                           "then set the peaks to the present figures"},
     [FLAG_VERIFY] = {"verify", NULL, INTO(set_true, verify),
                      "write to both ends of every block, and check them"},
+    [FLAG_RESERVE] = {"reserve", "SIZE", INTO(set_size, size_bytes), "how much, on each device"},
+    [FLAG_NAME] = {"name", "NAME", INTO(set_exact, name),
+                   "only devices with this in their name, such as h100"},
+    [FLAG_MAPPABLE] = {"mappable", NULL, INTO(set_true, mappable),
+                       "let processes on the server's host map it"},
+    [FLAG_COUNT] = {"count", "N", INTO(set_count, count), "that many devices, all or none"},
+    [FLAG_SAME_HOST] = {"same-host", NULL, INTO(set_true, same_host), "all of them on one server"},
+    [FLAG_COMPUTE_CAPABILITY] = {"compute-capability", "X.Y", INTO(set_capability, capability),
+                                 "at least this one"},
+    [FLAG_BF16] = {"bf16", NULL, INTO(set_true, needs_bf16), "only devices that support bf16"},
+    [FLAG_FP8] = {"fp8", NULL, INTO(set_true, needs_fp8), "only devices that support fp8"},
+    [FLAG_TENANT] = {"tenant", "TENANT", INTO(set_trimmed, tenant),
+                     "for an admin: act for this tenant"},
+    [FLAG_WAIT] = {"wait", "DURATION", INTO(set_duration, wait),
+                   "how long to wait for room (default 0)"},
+    [FLAG_REMOTE] = {"remote", NULL, INTO(set_true, remote),
+                     "on any server, for a command that uses libgpupool"},
+    [FLAG_ON_LOST] = {"on-lost", "ACTION", INTO(set_on_lost, outlives_lease),
+                      "if a lease is lost: stop (the default) or continue"},
+    [FLAG_GRACE] = {"grace", "DURATION", INTO(set_duration, grace),
+                    "on a stop, from SIGTERM to SIGKILL (default 10s)"},
     [FLAG_HOST] = {"host", "NAME...", INTO(add_word, hosts),
                    "the DNS names and IP addresses that clients will use"},
     [FLAG_ROLE] = {"role", "ROLE", INTO(set_role, role), "observer, user (the default) or admin"},
     [FLAG_QUOTA] = {"quota", "SIZE", INTO(set_size, quota_bytes),
                     "the most that it may have on each device"},
-    [FLAG_MAP] = {"map", NULL, INTO(set_true, may_map), "let it map memory into its processes"},
+    [FLAG_NO_MAP] = {"no-map", NULL, INTO(set_true, may_not_map),
+                     "forbid it to map memory into its processes"},
     [FLAG_OUTPUT] = {"output", "FILE", INTO(set_exact, output_path),
                      "where the token goes (default TENANT.token)"},
 };

@@ -17,14 +17,15 @@
     "\n" \
     "[server]\n" \
     "listen = 0.0.0.0:%d\n" \
+    "# Processes on this host need a socket too, to map memory. For a daemon run by root:\n" \
+    "# listen = unix:/run/gpupool/gpupool.sock\n" \
     "tls_cert = tls.crt\n" \
     "tls_key = tls.key\n" \
     "\n" \
     "# To add a tenant: gpupool token NAME >> gpupoold.ini\n" \
     "[tenant admin]\n" \
     "token_sha256 = %s\n" \
-    "role = admin\n" \
-    "map = true\n"
+    "role = admin\n"
 
 enum { CA_CERTIFICATE, CA_KEY, CERTIFICATE, KEY, TOKEN, CONFIG_FILE, FILE_COUNT };
 
@@ -166,8 +167,8 @@ static void print_section(const struct cli *cli, const struct token *token)
         else
             printf("quota = %" PRIu64 "\n", cli->quota_bytes);
     }
-    if (cli->may_map)
-        puts("map = true");
+    if (cli->may_not_map)
+        puts("map = false");
 }
 
 static void report_token(struct cli *cli, const char *path, const struct token *token)
@@ -184,7 +185,7 @@ static void report_token(struct cli *cli, const char *path, const struct token *
     set_text(item, "token_sha256", token->sha256);
     set_text(item, "role", cli->role);
     set_limit(item, "quota_bytes", cli->quota_bytes);
-    set_flag(item, "map", cli->may_map);
+    set_flag(item, "map", !cli->may_not_map);
     output_json(cli, item);
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "client/cli/arguments.h"
+#include "client/cli/interrupt.h"
 #include "common/text.h"
 
 /* Such an entry stands for one server now and for several later. */
@@ -66,7 +67,7 @@ int main(int argc, char **argv)
         status = EXIT_USAGE;
     } else if (!(error = connect_to_servers(&cli, command))) {
         command->run(&cli);
-        status = (int)output_end(&cli);
+        status = output_end(&cli);
     }
     if (error) {
         output_warning(NULL, gpupool_error_message(error));
@@ -77,5 +78,6 @@ int main(int argc, char **argv)
     gpupool_error_free(error);
     gpupool_disconnect(cli.client);
     arguments_free(&cli);
+    interrupt_end();
     return status;
 }

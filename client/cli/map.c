@@ -42,6 +42,8 @@ static int gather_piece(const gpupool_layout_info *item, void *context)
     if (!(piece.owner = find_owner(layout, item->lease_id))) {
         piece.owner = or_exit(calloc(1, sizeof *piece.owner));
         piece.owner->lease_id = item->lease_id;
+        if (!item->lease_id)
+            piece.owner->labels = text_of("held by a name, or orphaned");
         HASH_ADD(hh, layout->owners, lease_id, sizeof item->lease_id, piece.owner);
     }
     piece.position = extent->position + item->offset - extent->offset;
@@ -58,6 +60,16 @@ static int gather_labels(const gpupool_lease_info *lease, void *context)
     struct owner *owner = find_owner(context, lease->id);
     if (owner && !owner->labels)
         owner->labels = labels_text(lease->labels, lease->label_count);
+    return 0;
+}
+
+static uint64_t hidden_bytes_of(const struct layout *layout, const gpupool_device_info *device,
+                                gpupool_heap heap)
+{
+    bool may_be_user = has_tenants(device) && device->tenant_count == 1;
+    for (size_t i = 0; may_be_user && i < device->heap_count; i++)
+        if (device->heaps[i]->heap == heap)
+            return subtract_floor(device->heaps[i]->active_bytes, layout->active_bytes);
     return 0;
 }
 
@@ -94,6 +106,7 @@ static gpupool_error *draw_heap(struct cli *cli, const gpupool_device_info *devi
         error = gpupool_list_leases(cli->client, device->device, gather_labels, &layout);
     if (!error) {
         size_t rank = 0;
+        layout.hidden_bytes = hidden_bytes_of(&layout, device, heap);
         HASH_SORT(layout.owners, compare_owners);
         for (struct owner *owner = layout.owners; owner; owner = owner->hh.next)
             owner->rank = rank++;

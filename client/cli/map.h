@@ -6,7 +6,8 @@
 #include "client/cli/cli.h"
 
 struct owner {
-    uint64_t lease_id, bytes, block_count;
+    uint64_t lease_id; /* 0 for all the blocks that no lease holds. */
+    uint64_t bytes, block_count;
     size_t rank; /* From 0, the largest first. */
     char *labels;
     UT_hash_handle hh;
@@ -30,6 +31,7 @@ struct layout {
     struct pieces extents, blocks;
     struct owner *owners; /* By lease id; in the order of their ranks. */
     uint64_t reserved_bytes, active_bytes;
+    uint64_t hidden_bytes; /* In the blocks of other tenants, which a user is not shown. */
 };
 
 void draw_layout(const struct layout *layout);

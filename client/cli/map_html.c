@@ -37,7 +37,7 @@ void html_add(FILE *file, const struct layout *layout)
 {
     (void)fputs("{title:", file);
     write_text(file, layout->title);
-    (void)fputs(",\nowners:[", file);
+    (void)fprintf(file, ",\nhidden:%" PRIu64 ",\nowners:[", layout->hidden_bytes);
     for (const struct owner *owner = layout->owners; owner; owner = owner->hh.next) {
         (void)fprintf(file, "[%" PRIu64 ",%" PRIu64 ",%" PRIu64 ",", owner->lease_id, owner->bytes,
                       owner->block_count);

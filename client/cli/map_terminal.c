@@ -65,8 +65,10 @@ static void print_owners(const struct layout *layout)
     for (; owner && owner->rank < NAMED_OWNERS; owner = owner->hh.next) {
         (void)fputs("  ", stdout);
         print_mark(owner->rank, true);
-        int used = printf(" %8s in %-7" PRIu64 " lease %-16" PRIu64 "  ",
-                          format_size(owner->bytes).text, owner->block_count, owner->lease_id);
+        int used =
+            printf(" %8s in %-7" PRIu64 " ", format_size(owner->bytes).text, owner->block_count);
+        if (owner->lease_id)
+            used += printf("lease %-16" PRIu64 "  ", owner->lease_id);
         print_cut(stdout, owner->labels ? owner->labels : "", screen_size().columns - used - 3);
         putchar('\n');
     }
@@ -87,9 +89,11 @@ void draw_layout(const struct layout *layout)
     struct cell *cells = or_exit(calloc(MAX_CELLS, sizeof *cells));
     size_t count = round_up(layout->reserved_bytes, cell_bytes) / cell_bytes;
     fill_cells(layout, cells, cell_bytes);
+    /* Mappable blocks and reservations' pools lie far above the rest. */
+    int digits = count ? snprintf(NULL, 0, "%12" PRIx64, cells[count - 1].offset) : 0;
     for (size_t i = 0; i < count; i++) {
         if (i % COLUMNS == 0)
-            printf("%12" PRIx64 "  ", cells[i].offset);
+            printf("%*" PRIx64 "  ", digits, cells[i].offset);
         print_cell(&cells[i], cell_bytes);
         if (i % COLUMNS == COLUMNS - 1 || i + 1 == count)
             putchar('\n');
@@ -98,6 +102,9 @@ void draw_layout(const struct layout *layout)
     if (count)
         printf("A cell is %s. Lower case is under half full; . and : are free, by extent.\n",
                format_size(cell_bytes).text);
+    if (layout->hidden_bytes)
+        printf("Other tenants hold %s, which is not drawn.\n",
+               format_size(layout->hidden_bytes).text);
     print_owners(layout);
     putchar('\n');
 }

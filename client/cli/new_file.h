@@ -10,6 +10,7 @@ struct new_file {
     const char *path;
     char *target,
         *temporary; /* NULL where the path is a pipe or a device, which is just written. */
+    bool is_unfinished;
 };
 
 gpupool_error *new_file_open(struct new_file *file, const char *path);

@@ -10,8 +10,7 @@ void output_begin(struct cli *cli, const char *list_name)
 {
     cli->list_name = list_name;
     cli->errors = or_exit(json_array());
-    if (cli->json)
-        printf("{\"%s\": [", list_name);
+    cli->stream = stdout;
 }
 
 void output_headings(struct cli *cli, const char *const *headings)
@@ -83,8 +82,11 @@ json_t *output_item(const char *server)
 
 void output_json(struct cli *cli, json_t *item)
 {
-    (void)fputs(cli->item_count++ ? ",\n  " : "\n  ", stdout);
-    json_dumpf(item, stdout, JSON_STYLE);
+    if (cli->item_count++)
+        (void)fputs(",\n  ", cli->stream);
+    else
+        (void)fprintf(cli->stream, "{\"%s\": [\n  ", cli->list_name);
+    json_dumpf(item, cli->stream, JSON_STYLE);
     json_decref(item);
 }
 
@@ -118,12 +120,14 @@ void output_failure(struct cli *cli, gpupool_error *error)
     gpupool_error_free(error);
 }
 
-enum exit_status output_end(struct cli *cli)
+static enum exit_status finish(struct cli *cli)
 {
     if (cli->json) {
-        printf("%s], \"errors\": ", cli->item_count ? "\n" : "");
-        json_dumpf(cli->errors, stdout, JSON_STYLE);
-        puts("}");
+        if (cli->item_count == 0)
+            (void)fprintf(cli->stream, "{\"%s\": [", cli->list_name);
+        (void)fprintf(cli->stream, "%s], \"errors\": ", cli->item_count ? "\n" : "");
+        json_dumpf(cli->errors, cli->stream, JSON_STYLE);
+        (void)fputs("}\n", cli->stream);
     }
     table_flush(&cli->table, cli->item_count == 0);
     if (!cli->json && cli->item_count == 0 && !cli->has_failed)
@@ -136,6 +140,14 @@ enum exit_status output_end(struct cli *cli)
     if (cli->has_silence && !cli->has_answer)
         return EXIT_UNREACHED;
     return cli->has_failed ? EXIT_FAILED : EXIT_OK;
+}
+
+int output_end(struct cli *cli)
+{
+    if (!cli->has_ended)
+        cli->status = (int)finish(cli);
+    cli->has_ended = true;
+    return cli->status;
 }
 
 json_t *labels_json(const gpupool_label *labels, size_t count)
@@ -155,4 +167,26 @@ char *labels_text(const gpupool_label *labels, size_t count)
         (void)fprintf(stream, "%s%s=%s", i ? "," : "", labels[i].key, labels[i].value);
     (void)fclose(stream);
     return or_exit(text);
+}
+
+void labels_cell(struct table *table, const gpupool_label *labels, size_t count)
+{
+    char *text = labels_text(labels, count);
+    table_cell(table, "%s", text);
+    free(text);
+}
+
+json_t *mappings_json(const gpupool_mapping_info *const *mappings, size_t count)
+{
+    json_t *list = or_exit(json_array());
+    for (size_t i = 0; i < count; i++) {
+        json_t *item = or_exit(json_object());
+        set_number(item, "allocation_id", mappings[i]->allocation_id);
+        set_number(item, "active_bytes", mappings[i]->active_bytes);
+        set_number(item, "lease_id", mappings[i]->lease_id);
+        json_object_set_new(item, "labels",
+                            labels_json(mappings[i]->labels, mappings[i]->label_count));
+        json_array_append_new(list, item);
+    }
+    return list;
 }

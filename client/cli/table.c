@@ -76,3 +76,10 @@ void table_flush(struct table *table, bool discard)
     }
     table->cell_count = 0;
 }
+
+void table_end(struct table *table)
+{
+    table_flush(table, false);
+    table->column_count = 0;
+    memset(table->widths, 0, sizeof table->widths);
+}

@@ -24,6 +24,9 @@ PRINTF_LIKE(2) void table_cell(struct table *table, const char *format, ...);
 /* Prints the rows that are waiting, or with `discard` drops them. */
 void table_flush(struct table *table, bool discard);
 
+/* Prints the rows that are waiting. The next heading starts another table. */
+void table_end(struct table *table);
+
 /* Ends the program if memory has run out. */
 NEVER_NULL void *or_exit(void *allocated);
 

@@ -10,7 +10,7 @@
 #include "client/cli/cli.h"
 #include "client/cli/draw.h"
 
-enum { HISTORY = 256, INDENT = 2, LIVE_HOLDERS = 5 };
+enum { HISTORY = 256, INDENT = 2, LIVE_HOLDERS = 5, LIVE_TENANTS = 4, PROMISED_SHARE = 3 };
 
 struct history {
     size_t device;
@@ -25,7 +25,7 @@ struct top {
     FILE *frame;
     int columns, line_count;
     int holder_lines; /* For each device: as many as fitted last time. */
-    int device_count;
+    int device_count, holder_count;
 };
 
 static volatile sig_atomic_t wants_to_quit;
@@ -35,6 +35,7 @@ static const struct share {
 } shares[] = {{"active", "32", "█", "#"},
               {"cached", "36", "▓", "="},
               {"other", "33", "▒", "+"},
+              {"promised", "35", "▚", "%"},
               {"free", "90", "░", "."}};
 
 static void end_line(struct top *top)
@@ -46,9 +47,11 @@ static void end_line(struct top *top)
 static void draw_bar(struct top *top, const gpupool_memory_stats *stats)
 {
     uint64_t total = max_u64(stats->device_total_bytes, 1), sum = 0;
+    /* A process that ignores gpupool may have taken what was promised. */
+    uint64_t promised = min_u64(stats->promised_bytes, stats->device_free_bytes);
     uint64_t bytes[] = {stats->active_bytes, stats->cached_bytes,
                         subtract_floor(total, stats->reserved_bytes + stats->device_free_bytes),
-                        stats->device_free_bytes};
+                        promised, stats->device_free_bytes - promised};
     int width = top->columns - 2 * INDENT, drawn = 0;
     (void)fprintf(top->frame, "%*s", INDENT, "");
     for (size_t i = 0; i < COUNT_OF(shares); i++) {
@@ -60,9 +63,10 @@ static void draw_bar(struct top *top, const gpupool_memory_stats *stats)
     (void)fputs(colour("0").text, top->frame);
     end_line(top);
     for (size_t i = 0; i < COUNT_OF(shares); i++)
-        (void)fprintf(top->frame, "  %s%s%s %s %s", colour(shares[i].colour).text,
-                      glyph(shares[i].unicode, shares[i].ascii), colour("0").text, shares[i].name,
-                      format_size(bytes[i]).text);
+        if (i != PROMISED_SHARE || promised)
+            (void)fprintf(top->frame, "  %s%s%s %s %s", colour(shares[i].colour).text,
+                          glyph(shares[i].unicode, shares[i].ascii), colour("0").text,
+                          shares[i].name, format_size(bytes[i]).text);
     end_line(top);
 }
 
@@ -94,13 +98,52 @@ static void draw_history(struct top *top, const gpupool_device_info *device)
     end_line(top);
 }
 
-static void draw_holder(struct top *top, const gpupool_holder_info *lease)
+static int compare_tenants(const void *first, const void *second)
+{
+    const gpupool_tenant_info *const *a = first, *const *b = second;
+    int order = compare_u64((*b)->used_bytes, (*a)->used_bytes);
+    return order ? order : strcmp((*a)->tenant, (*b)->tenant);
+}
+
+static void draw_tenant(struct top *top, const gpupool_tenant_info *tenant)
+{
+    bool has_quota = tenant->quota_bytes != GPUPOOL_UNLIMITED;
+    char *text = text_of("  %9s  tenant %s, %s%s, leases %" PRIu64 ", refused %" PRIu64,
+                         format_size(tenant->used_bytes).text, tenant->tenant,
+                         has_quota ? "quota " : "no quota",
+                         has_quota ? format_size(tenant->quota_bytes).text : "",
+                         tenant->live_leases, tenant->num_quota_refusals);
+    print_cut(top->frame, text, top->is_live ? top->columns - 1 : INT32_MAX);
+    end_line(top);
+    free(text);
+}
+
+/* The biggest first. */
+static void draw_tenants(struct top *top, const gpupool_device_info *device)
+{
+    size_t count = device->tenant_count, shown = top->is_live ? LIVE_TENANTS : count;
+    const gpupool_tenant_info **tenants = or_exit(calloc(count, sizeof *tenants));
+    qsort(memcpy(tenants, device->tenants, count * sizeof *tenants), count, sizeof *tenants,
+          compare_tenants);
+    for (size_t i = 0; i < min_u64(count, shown); i++)
+        draw_tenant(top, tenants[i]);
+    if (count > shown) {
+        (void)fprintf(top->frame, "%13sand %zu more; see gpupool stats", "", count - shown);
+        end_line(top);
+    }
+    free(tenants);
+}
+
+static void draw_holder(struct top *top, const gpupool_holder_info *lease, bool with_tenant)
 {
     char *labels = labels_text(lease->labels, lease->label_count);
     int used = fprintf(top->frame, "  %9s  lease %-16" PRIu64 "  ",
                        format_size(lease->active_bytes).text, lease->lease_id);
-    print_cut(top->frame, labels, top->columns - used - 1);
+    char *text =
+        text_of("%s%s%s", with_tenant ? lease->tenant : "", with_tenant ? "  " : "", labels);
+    print_cut(top->frame, text, top->columns - used - 1);
     end_line(top);
+    free(text);
     free(labels);
 }
 
@@ -131,11 +174,16 @@ static void draw_device(struct top *top, const gpupool_device_info *device)
     (void)fprintf(top->frame, "  largest block %s, leases %" PRIu64 ", blocks %s, refused %" PRIu64,
                   format_size(stats->largest_block_bytes).text, stats->live_leases,
                   format_count(stats->num_allocs - stats->num_frees).text, stats->num_oom);
+    if (stats->orphaned_bytes)
+        (void)fprintf(top->frame, ", orphaned %s", format_size(stats->orphaned_bytes).text);
     end_line(top);
     if (top->is_live)
         draw_history(top, device);
-    for (size_t i = 0; i < device->holder_count && (int)i < top->holder_lines; i++)
-        draw_holder(top, device->holders[i]);
+    if (has_tenants(device))
+        draw_tenants(top, device);
+    for (size_t i = 0; i < device->holder_count && (int)i < top->holder_lines;
+         i++, top->holder_count++)
+        draw_holder(top, device->holders[i], has_tenants(device));
 }
 
 static int draw_server(const gpupool_server_info *server, void *context)
@@ -163,7 +211,7 @@ static void show_frame(struct top *top)
     size_t size;
     top->frame = or_exit(open_memstream(&text, &size));
     top->columns = screen.columns < 40 ? 40 : screen.columns;
-    top->line_count = top->device_count = 0;
+    top->line_count = top->device_count = top->holder_count = 0;
     gpupool_error *error = gpupool_list_servers(top->cli->client, draw_server, top);
     if (error || (top->device_count == 0 && top->cli->device))
         draw_complaint(top, error ? gpupool_error_message(error) : "no server has that device");
@@ -176,7 +224,8 @@ static void show_frame(struct top *top)
     printf("%s%.*s", top->is_live ? "\x1b[H" : "", (int)(end - text), text);
     if (top->is_live) {
         printf("%sq quits\x1b[J", *end ? "more below: narrow it with --server or --device; " : "");
-        int spare = (screen.rows - 1) / (top->device_count ? top->device_count : 1) - 6;
+        int spare = (screen.rows - 1 - (top->line_count - top->holder_count)) /
+                    (top->device_count ? top->device_count : 1);
         top->holder_lines = spare < 1 ? 1 : spare;
     }
     (void)fflush(stdout);

@@ -1,5 +1,5 @@
 /* Goes over the devices that a command is about. */
-#include <strings.h>
+#include <string.h>
 
 #include "client/cli/cli.h"
 
@@ -18,6 +18,13 @@ bool is_selected(const struct cli *cli, const gpupool_device_properties *propert
                                           : strcasecmp(cli->device, properties->uuid) == 0;
 }
 
+bool has_tenants(const gpupool_device_info *device)
+{
+    return device->tenant_count > 1 ||
+           (device->tenant_count == 1 && (device->tenants[0]->quota_bytes != GPUPOOL_UNLIMITED ||
+                                          strcmp(device->tenants[0]->tenant, "default") != 0));
+}
+
 static int visit_server(const gpupool_server_info *server, void *context)
 {
     struct walk *walk = context;
@@ -31,7 +38,11 @@ static int visit_server(const gpupool_server_info *server, void *context)
         gpupool_error *error = walk->visit(walk->cli, server, server->devices[i]);
         if (error)
             output_error(walk->cli, server->server, error);
+        /* A role holds for the whole server, so once is enough to say it. */
+        bool is_denied = error_is(error, STATUS_PERMISSION_DENIED);
         gpupool_error_free(error);
+        if (is_denied)
+            break;
     }
     return 0;
 }

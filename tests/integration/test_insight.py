@@ -65,7 +65,9 @@ def test_a_batch_over_several_heaps_is_all_or_none(fake):
 def test_an_array_must_have_whole_elements(host):
     api = host.api
     block = api.allocate(api.lease(), 12, element_type="float", element_size=4)
-    assert (block.element_type, block.element_size) == ("float", 4) and api.allocations() == [block]
+    for item in (block, *api.allocations()):
+        assert (item.id, item.element_type, item.element_size) == (block.id, "float", 4)
+    assert len(api.allocations()) == 1
     with refused("INVALID_ARGUMENT", "whole number"):
         api.allocate(api.lease(), 13, element_size=4)
 
