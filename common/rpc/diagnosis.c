@@ -16,6 +16,7 @@
 
 /* What a server showed. gRPC frees this, perhaps after the prober has given up. */
 struct sighting {
+    grpc_tls_certificate_verifier_external callbacks; /* gRPC keeps a pointer to them. */
     char *_Atomic chain;
 };
 
@@ -94,9 +95,10 @@ static char *fetch_chain(const struct rpc_peer *peer, uint64_t deadline)
     if (!sighting)
         return NULL;
     connection_quieten_handshakes();
+    sighting->callbacks = (grpc_tls_certificate_verifier_external){sighting, note_chain,
+                                                                   ignore_cancel, free_sighting};
     grpc_tls_certificate_verifier *verifier =
-        grpc_tls_certificate_verifier_external_create(&(grpc_tls_certificate_verifier_external){
-            sighting, note_chain, ignore_cancel, free_sighting});
+        grpc_tls_certificate_verifier_external_create(&sighting->callbacks);
     grpc_tls_credentials_options *options = grpc_tls_credentials_options_create();
     supply_roots(options);
     grpc_tls_credentials_options_set_verify_server_cert(options, false);
