@@ -277,11 +277,21 @@ void servers_sweep(gpupool_client *client)
     client->server_count = kept;
 }
 
+static bool has_members(const gpupool_client *client, const struct fleet_name *name)
+{
+    for (size_t i = 0; i < client->server_count; i++)
+        if (client->servers[i]->name == name && !client->servers[i]->has_left)
+            return true;
+    return false;
+}
+
 size_t servers_present(const gpupool_client *client)
 {
     size_t count = 0;
     for (size_t i = 0; i < client->server_count; i++)
         count += !client->servers[i]->has_left;
+    for (size_t i = 0; i < client->name_count; i++)
+        count += !has_members(client, &client->names[i]);
     return count;
 }
 

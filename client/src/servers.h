@@ -25,7 +25,7 @@ void servers_destroy(gpupool_client *client);
 
 /* ---- With the lock held ---- */
 
-/* How many servers there are now. */
+/* How many servers there are now. A name that has none counts as one, not reached. */
 size_t servers_present(const gpupool_client *client);
 
 /* Starts to look up each name that is not being looked up already. Returns the time. */

@@ -120,6 +120,7 @@ def test_a_name_without_addresses_is_that_entrys_error(network):
 
     network.name(NAME)
     puppet.do("connect", servers=f" DNS:///{NAME.upper()} , {other.address}")
+    assert puppet.do("server_count") == [["2"]]
     for verb in ("servers", "health", "fit"):
         assert puppet.statuses(verb) == {ENTRY: "UNAVAILABLE", other.address: "OK"}
 
