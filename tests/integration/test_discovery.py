@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from support.fleet import Network, Puppet, outlive_ttl
-from support.paths import CLI, MIB
-from support.processes import fake_driver, pause, wait_until
+from support.fleet import Network, outlive_ttl
+from support.paths import BUILD, CLI, MIB
+from support.processes import check, fake_driver, pause, wait_until
 from support.trust import Authority, token_of, write_config
 
 NAME = "gpus.test"
@@ -187,5 +187,5 @@ def test_the_cli_shows_each_node(network):
 
 @pytest.mark.parametrize("entry", ["dns:", "dns:a:b", "dns:/run/sock", "dns://resolver/name"])
 def test_a_bad_entry(entry):
-    with Puppet() as puppet:
-        puppet.fails("INVALID_ARGUMENT", "write dns:NAME:PORT", "connect", servers=entry)
+    output = check(BUILD / "tests/scenarios", "puppet", stdin_text="connect", GPUPOOL_SERVERS=entry)
+    assert f'INVALID_ARGUMENT\tGPUPOOL_SERVERS: "{entry}" is not an address; write dns:' in output
