@@ -40,6 +40,7 @@ class Model:
 
     def add(self, block):
         self.blocks[block.id] = block
+        block.tenant = "default"
         self.count(block, +1)
 
     def remove(self, block):
@@ -109,13 +110,16 @@ def expected_cal(stats, heaps, window):
         found = heaps.get(heap)
         return (found.available_bytes, found.largest_block_bytes) if found else (0, 0)
 
+    def mappable(heap):
+        return [heaps[heap].largest_mappable_bytes if heap in heaps else 0] * 2
+
     parts = {
         "VisibleHeap": [min(size, window) for size in both(DEVICE)],
         "InvisibleHeap": [max(size - window, 0) for size in both(DEVICE)],
         "CoherentHeap": both(MANAGED),
-        "DirectHeap": (0, 0),
+        "DirectHeap": mappable(DEVICE),
         "RemoteSharedHeap": (0, 0),
-        "CachedRemoteSharedHeap": (0, 0),
+        "CachedRemoteSharedHeap": mappable(PINNED),
     }
     fields = {"availLocalRAM": stats.available_bytes}
     fields["availUncachedRemoteRAM"], fields["largestBlockRemoteHeap"] = both(WRITE_COMBINED)

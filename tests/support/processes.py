@@ -142,7 +142,7 @@ class Daemon:
         return json.loads(result.stdout)
 
 
-def run_scenario(name, daemon, actions=None, **settings):
+def run_scenario(name, daemon, actions=None, prefix=(), **settings):
     """Runs a scenario of tests/programs. An action gets its process and its output so far."""
 
     def restart_server(*_):
@@ -156,7 +156,7 @@ def run_scenario(name, daemon, actions=None, **settings):
         "restart_server": restart_server,
     } | (actions or {})
     with subprocess.Popen(
-        [BUILD / "tests/scenarios", name],
+        [*prefix, BUILD / "tests/scenarios", name],
         env=environment(**{"GPUPOOL_SERVERS": daemon.address} | settings),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

@@ -21,13 +21,14 @@ METHODS = {
     for service in POOL.FindFileByName(file.name).services_by_name.values()
     for method in service.methods
 }
+# Made now, and kept: protobuf can crash when threads race to make a class.
+CLASSES = message_factory.GetMessageClassesForFiles([file.name for file in FILES], POOL)
 TIMEOUT = 60
 HEAPS = {1: "device", 2: "pinned", 3: "write_combined", 4: "managed"}
 
 
 def message(name):
-    full_name = name if "." in name else f"gpupool.v1.{name}"
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(full_name))
+    return CLASSES[name if "." in name else f"gpupool.v1.{name}"]
 
 
 def path_of(method):
