@@ -85,7 +85,7 @@ static inline bool error_is(const gpupool_error *error, enum status status)
 static inline bool error_is_transport(const gpupool_error *error)
 {
     return error_is(error, STATUS_UNAVAILABLE) || error_is(error, STATUS_DEADLINE_EXCEEDED) ||
-           error_is(error, STATUS_CANCELLED);
+           error_is(error, STATUS_CANCELLED) || error_is(error, STATUS_TLS_FAILED);
 }
 
 const char *status_name(enum status status);

@@ -59,7 +59,7 @@ def test_wrong_reused_and_expired_tickets_are_refused(host, block):
     for ticket in (used, expired, b"", good[:-1], bytes([good[0] ^ 1]) + good[1:]):
         with pytest.raises(Refused, match="PERMISSION_DENIED: the ticket is wrong, was used"):
             redeem(host, ticket)
-    with pytest.raises(Refused, match="UNSUPPORTED.*version 1, not 2"):
+    with pytest.raises(Refused, match=r"UNSUPPORTED.*version 1, not 2"):
         redeem(host, good, version=2)
     host.api.free(block)
     with pytest.raises(Refused, match="NOT_FOUND"):

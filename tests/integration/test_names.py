@@ -89,7 +89,7 @@ def test_a_waiter_takes_over_from_nothing(api, end):
         "expire": lambda: api.OpenName(lease_id=heir, name="m", mode=CREATE),
     }[end]()
     assert not call or call.result().writer
-    with pytest.raises(grpc.RpcError, match="not the writer|no lease"):
+    with pytest.raises(grpc.RpcError, match=r"not the writer|no lease"):
         api.SealName(lease_id=writer, name="m", allocation_ids=[half.id])
     publish(api, "m", b"whole", heir)
     assert api.read(reading.result().allocations[0]) == b"whole"

@@ -124,7 +124,7 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
     assert set(tries) == {name for name, m in METHODS.items() if m.full_name.startswith("gpupool")}
 
     for rpc, by_code in tries.items():
-        for code, fields in [(code, each) for code in by_code for each in by_code[code]]:
+        for code, fields in [(key, each) for key in by_code for each in by_code[key]]:
             got, text = outcome(green, rpc, fields)
             assert got == code, (rpc, fields, text)
             unknown = [word for word in ("blue", lease, block.id, named.id) if str(word) in text]

@@ -142,6 +142,12 @@ typedef struct clika_rt_api {
     clika_rt_error *(*wrap)(clika_rt_device device, int descriptor, size_t size, const gpupool_alloc_options *options, void **out);
     clika_rt_error *(*hold)(clika_rt_device device, uint64_t allocation_id, const gpupool_hold_options *options, void **out);
     clika_rt_error *(*get_pointer_info)(const void *pointer, gpupool_pointer_info *out);
+    clika_rt_error *(*copy_to_device_async)(const gpupool_piece *pieces, size_t count, gpupool_transfer **out); /* gpupool_write_async */
+    clika_rt_error *(*copy_to_host_async)(const gpupool_piece *pieces, size_t count, gpupool_transfer **out); /* gpupool_read_async */
+    int (*transfer_wait)(gpupool_transfer *transfer, uint64_t timeout_ms);
+    clika_rt_error *(*transfer_descriptor)(gpupool_transfer *transfer, int *out);
+    void (*transfer_cancel)(gpupool_transfer *transfer);
+    clika_rt_error *(*transfer_finish)(gpupool_transfer *transfer);
     /* clang-format on */
 } clika_rt_api;
 
