@@ -124,7 +124,7 @@ static gpupool_error *delete_name(struct cli *cli, const struct places *places, 
 {
     const struct place *place = NULL;
     TRY(places_find(places, name, &place));
-    TRY(gpupool_name_delete(cli->client, place->device, name, cli->tenant));
+    TRY(gpupool_name_delete(cli->client, place->device, name, place->tenant));
     report_name(cli, place, name, "deleted from", GPUPOOL_UNLIMITED);
     return NULL;
 }

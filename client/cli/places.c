@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/limits.h"
 #include "common/text.h"
 
 enum { LISTED_PLACES = 4 };
@@ -11,8 +10,7 @@ enum { LISTED_PLACES = 4 };
 static struct survey {
     struct places *places;
     const char *name;
-    /* For the device at hand. The tenant is "" while it is not known. */
-    char tenant[MAX_TENANT_NAME_BYTES + 1];
+    /* For the device at hand. */
     bool is_anyones;
     uint64_t lease_id;
 } survey;
@@ -29,19 +27,19 @@ gpupool_error *name_check(const char *name)
 
 static int note_tenant(const gpupool_lease_info *lease, void *context)
 {
-    (void)context;
+    struct place *place = context;
     if (lease->id == survey.lease_id)
-        text_copy(survey.tenant, sizeof survey.tenant, lease->tenant);
+        text_copy(place->tenant, sizeof place->tenant, lease->tenant);
     return lease->id == survey.lease_id;
 }
 
 /* An admin is shown every tenant, and only a lease says which of them it is. */
-static gpupool_error *learn_own_tenant(gpupool_client *client, size_t device)
+static gpupool_error *learn_own_tenant(gpupool_client *client, struct place *place)
 {
     gpupool_lease *lease = NULL;
-    TRY(gpupool_lease_acquire(client, device, NULL, &lease));
+    TRY(gpupool_lease_acquire(client, place->device, NULL, &lease));
     survey.lease_id = gpupool_lease_id(lease);
-    gpupool_error *error = gpupool_list_leases(client, device, note_tenant, NULL);
+    gpupool_error *error = gpupool_list_leases(client, place->device, note_tenant, place);
     return error_first(error, gpupool_lease_release(lease));
 }
 
@@ -51,10 +49,10 @@ static int note_name(const gpupool_name_info *name, void *context)
     if (strcmp(name->name, survey.name) != 0)
         return 0;
     survey.is_anyones = true;
-    if (strcmp(name->tenant, survey.tenant) == 0) {
+    if (strcmp(name->tenant, place->tenant) == 0) {
         place->has_name = true;
         place->is_sealed = name->sealed;
-    } else if (*survey.tenant && !survey.places->other_tenant) {
+    } else if (*place->tenant && !survey.places->other_tenant) {
         survey.places->other_tenant = text_of("%s", name->tenant);
     }
     return place->has_name;
@@ -63,15 +61,15 @@ static int note_name(const gpupool_name_info *name, void *context)
 static gpupool_error *look_for_name(struct cli *cli, const gpupool_device_info *device,
                                     struct place *place)
 {
-    text_copy(survey.tenant, sizeof survey.tenant,
+    text_copy(place->tenant, sizeof place->tenant,
               cli->tenant                 ? cli->tenant
               : device->tenant_count == 1 ? device->tenants[0]->tenant
                                           : "");
     survey.is_anyones = false;
     TRY(gpupool_list_names(cli->client, device->device, note_name, place));
-    if (*survey.tenant || !survey.is_anyones)
+    if (*place->tenant || !survey.is_anyones)
         return NULL;
-    TRY(learn_own_tenant(cli->client, device->device));
+    TRY(learn_own_tenant(cli->client, place));
     return gpupool_list_names(cli->client, device->device, note_name, place);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/cli/cli.h"
+#include "common/limits.h"
 
 /* A copy shows its progress, and looks for Ctrl-C, after each step. */
 #define COPY_STEP_BYTES (16 * MIB)
@@ -12,6 +13,7 @@ struct place {
     gpupool_device_properties properties;
     gpupool_memory_stats stats;
     uint64_t instance_id;
+    char tenant[MAX_TENANT_NAME_BYTES + 1]; /* Whose names count. It is known if one is there. */
     bool has_name, is_sealed;
 };
 

@@ -116,18 +116,30 @@ static gpupool_error *name_is_taken(const char *name, const struct place *place,
                                : "choose another name, or wait; see gpupool names");
 }
 
-/* Becomes the writer and, for a file, takes the memory. */
-static gpupool_error *claim(struct put *put, const struct place *place)
+static gpupool_error *become_writer(struct put *put, const struct place *place)
 {
+    gpupool_memory_stats stats = {.struct_size = sizeof stats};
     gpupool_open_options options = {
         .struct_size = sizeof options, .mode = GPUPOOL_OPEN_CREATE, .wait_ms = 1};
     gpupool_contents *contents = NULL;
-    TRY(gpupool_lease_acquire(put->cli->client, place->device, NULL, &put->lease));
-    TRY(gpupool_name_open(put->lease, put->cli->name, &options, &contents));
+    gpupool_error *error = gpupool_name_open(put->lease, put->cli->name, &options, &contents);
+    if (error_is(error, STATUS_DEADLINE_EXCEEDED)) {
+        /* If the server answers, what ran out was the wait for a rival who has just begun. */
+        gpupool_error_free(error);
+        TRY(gpupool_get_memory_stats(put->cli->client, place->device, &stats));
+        return name_is_taken(put->cli->name, place, false);
+    }
+    TRY(error);
     bool is_writer = contents->writer;
     gpupool_contents_free(contents);
-    if (!is_writer)
-        return name_is_taken(put->cli->name, place, true);
+    return is_writer ? NULL : name_is_taken(put->cli->name, place, true);
+}
+
+/* Takes the name and, for a file, the memory. */
+static gpupool_error *claim(struct put *put, const struct place *place)
+{
+    TRY(gpupool_lease_acquire(put->cli->client, place->device, NULL, &put->lease));
+    TRY(become_writer(put, place));
     return put->size_bytes ? add_block(put, put->size_bytes) : NULL;
 }
 

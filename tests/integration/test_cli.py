@@ -123,6 +123,14 @@ def test_wrong_usage(host, words, settings, complaint):
     assert (result.returncode, result.stdout) == (2, "") and complaint in result.stderr
 
 
+def test_a_dns_entry_always_shows_its_servers(launch):
+    daemon = launch("--backend", "host", "--listen", "127.0.0.1:0")
+    entry = f"dns:{daemon.tcp_address}"
+    rows = run(CLI, "devices", GPUPOOL_SERVERS=entry).stdout.splitlines()
+    assert [row.split()[0] for row in rows] == ["SERVER", daemon.tcp_address]
+    assert "takes a UUID" in daemon.cli("stats", "--server", entry, "--device", "0").stderr
+
+
 def test_another_kind_of_server_is_named():
     other = grpc.server(ThreadPoolExecutor(1))
     port = other.add_insecure_port("127.0.0.1:0")

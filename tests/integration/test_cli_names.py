@@ -106,6 +106,20 @@ def test_a_name_that_exists_is_refused(host, folder):
     assert (host.api.stats().num_allocs, source.stat().st_size) == (1, 9)
 
 
+def test_one_of_many_racing_puts_wins(host):
+    words, pipes = (
+        ("put", "-", "--name", "w"),
+        {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE},
+    )
+    with contextlib.ExitStack() as stack:
+        pause(host.process)
+        puts = [stack.enter_context(started(host, *words, **pipes)) for _ in range(6)]
+        host.process.send_signal(signal.SIGCONT)
+        wait_until(lambda: sum(put.poll() is None for put in puts) == 1)
+        ends = sorted((b"is being written" in put.communicate()[1], put.returncode) for put in puts)
+    assert ends == [(False, 0)] + [(True, 1)] * 5
+
+
 def test_what_does_not_fit_leaves_nothing(launch, folder):
     small = launch("--backend", "host", "--host-memory", "80MiB")
     (folder / "in").touch()

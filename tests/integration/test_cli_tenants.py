@@ -103,6 +103,8 @@ def test_each_tenant_has_its_own_names(pool):
         result = pool.cli("speech", "rm", "w", *flags)
         assert result.returncode == 1 and "has one" not in result.stderr
 
+    pool.output("speech", "put", "-", "--name", "w", stdin_text="")
+    pool.output("speech", "rm", "w")
     pool.output("admin", "rm", "w")
     assert "the tenant vision has one" in pool.cli("admin", "rm", "w").stderr
     pool.output("admin", "rm", "w", "--tenant", "vision")
