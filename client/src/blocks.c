@@ -66,7 +66,7 @@ static gpupool_error *add_block(gpupool_lease *lease, struct arrival *arrival)
 
 /* With the lock held. */
 static gpupool_error *add_blocks(gpupool_lease *lease, struct arrival *arrivals, size_t count,
-                                 void **out)
+                                 bool are_shared, void **out)
 {
     gpupool_error *error = NULL;
     for (size_t i = 0; i < count && !error; i++)
@@ -77,6 +77,7 @@ static gpupool_error *add_blocks(gpupool_lease *lease, struct arrival *arrivals,
         } else if (!error) {
             arrival->block->count += arrival->is_known;
             arrival->block->is_sealed |= arrival->allocation->sealed != 0;
+            arrival->block->may_be_shared = are_shared;
             *out++ = block_pointer(arrival->block);
         }
     }
@@ -116,7 +117,7 @@ gpupool_error *blocks_adopt(gpupool_lease *lease, PbAllocation *const *allocatio
     if (may_be_known)
         find_known(lease, arrivals, count);
     if (!error)
-        error = add_blocks(lease, arrivals, count, out);
+        error = add_blocks(lease, arrivals, count, may_be_known, out);
     client_unlock(lease->server->client);
 
     for (size_t i = 0; i < count; i++)

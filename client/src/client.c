@@ -19,8 +19,30 @@ struct request_id request_id_new(void)
     return id;
 }
 
+gpupool_error *server_call(struct server *server, const struct rpc_unary *call, void *out)
+{
+    TRY(frees_flush(server));
+    return rpc_call(server->control, call, out);
+}
+
+bool background_goes_on(struct background *background, const struct server *server)
+{
+    background->has_ended =
+        server->client->is_closing || (server->has_left && LIST_EMPTY(&server->leases));
+    return !background->has_ended;
+}
+
+void background_join(struct background *background)
+{
+    if (background->is_running)
+        pthread_join(background->thread, NULL);
+    background->is_running = background->has_ended = false;
+}
+
 gpupool_error *background_start(struct background *background, void *(*run)(void *), void *argument)
 {
+    if (background->has_ended)
+        background_join(background);
     if (background->is_running) {
         pthread_cond_signal(&background->wake);
         return NULL;
@@ -92,8 +114,8 @@ void gpupool_disconnect(gpupool_client *client)
     client_lock(client);
     client->is_closing = true;
     for (size_t i = 0; i < client->server_count; i++) {
-        pthread_cond_signal(&client->servers[i]->keeper.wake);
-        pthread_cond_signal(&client->servers[i]->janitor.wake);
+        transfers_cancel_all(client->servers[i]);
+        server_wake_threads(client->servers[i]);
     }
     client_unlock(client);
 

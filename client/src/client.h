@@ -14,7 +14,16 @@
 struct background {
     pthread_t thread;
     pthread_cond_t wake;
-    bool is_running;
+    bool is_running, has_ended;
+};
+
+enum { MAX_WAITING_FREES = 256 };
+
+/* Of one lease. */
+struct frees {
+    uint64_t lease_id, ids[MAX_WAITING_FREES];
+    size_t count;
+    uint64_t done_count; /* All that have ever left the list. */
 };
 
 struct server {
@@ -41,6 +50,14 @@ struct server {
     STAILQ_HEAD(, chore) chores;
     size_t undo_count;
     struct background janitor;
+    uint64_t janitor_wakes_at;
+
+    struct frees frees;
+    _Atomic bool has_frees;
+    uint64_t freed_at, frees_due_at;
+
+    STAILQ_HEAD(, transfer_part) parts; /* The first is under way. */
+    struct background courier;
 };
 
 struct known_device {
@@ -103,7 +120,9 @@ static inline void client_unlock(gpupool_client *client)
 #define UNARY(rpc, request, timeout) \
     ((struct rpc_unary){path_##rpc, (request), PB_TYPE(rpc##_response), (timeout), NULL})
 #define CALL(server, rpc, request, out) \
-    rpc_call((server)->control, &UNARY(rpc, request, (server)->client->timeout), out)
+    server_call(server, &UNARY(rpc, request, (server)->client->timeout), out)
+/* After the frees that are waiting. */
+gpupool_error *server_call(struct server *server, const struct rpc_unary *call, void *out);
 
 /* For a reply that unpacked but cannot be right. */
 static inline gpupool_error *bad_reply(const struct server *server, const char *fault)
@@ -120,6 +139,9 @@ struct request_id request_id_new(void);
 /* With the lock held. Starting one that runs wakes it. */
 gpupool_error *background_start(struct background *background, void *(*run)(void *),
                                 void *argument);
+/* For its loop: false once the client closes, or the server has left and has no lease. */
+bool background_goes_on(struct background *background, const struct server *server);
+void background_join(struct background *background);
 void background_wait(struct background *background, gpupool_client *client, uint64_t until);
 
 /* ---- structs.c: the struct_size rules ---- */
@@ -168,7 +190,7 @@ void leases_end_all(gpupool_client *client, uint64_t timeout);
 
 /* ---- leases.c ---- */
 
-/* With the lock held. */
+/* With the lock held, which it drops while it unmaps. */
 void lease_destroy(gpupool_lease *lease);
 
 /* ---- keeper.c ---- */
@@ -180,13 +202,34 @@ gpupool_error *keeper_watch(gpupool_lease *lease);
 gpupool_error *keeper_explain(struct server *server, const uint64_t *lease_ids, size_t count,
                               gpupool_error *error);
 
+/* ---- frees.c ---- */
+
+gpupool_error *frees_add(struct server *server, uint64_t lease_id, uint64_t allocation_id);
+gpupool_error *frees_flush(struct server *server);
+/* For a call that carries them: a copy of the list, and that the server has done those. */
+void frees_peek(struct server *server, struct frees *out);
+void frees_confirm(struct server *server, const struct frees *sent);
+/* With the lock held: drops those of a lease that is ending; when the janitor should look next. */
+void frees_forget(struct server *server, uint64_t lease_id);
+uint64_t frees_next_look(const struct server *server, uint64_t now);
+
+/* ---- transfers.c ---- */
+
+/* With the lock held. */
+void transfers_cancel_all(struct server *server);
+
 /* ---- janitor.c ---- */
+
+/* With the lock held. */
+gpupool_error *janitor_wake_by(struct server *server, uint64_t time);
 
 /* Makes a call that creates or ends something. If the answer does not come, the janitor repeats
  * the call until it does, and then ends whatever it created. */
 gpupool_error *janitor_call(struct server *server, const struct rpc_unary *call, void *out);
+/* The same after the frees that are waiting. */
+gpupool_error *tidy_call(struct server *server, const struct rpc_unary *call, void *out);
 #define TIDY_CALL(server, rpc, request, out) \
-    janitor_call(server, &UNARY(rpc, request, (server)->client->timeout), out)
+    tidy_call(server, &UNARY(rpc, request, (server)->client->timeout), out)
 
 /* Ends what a reply says was created. */
 void janitor_undo(struct server *server, const void *request, const void *reply);

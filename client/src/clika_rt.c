@@ -286,6 +286,28 @@ static clika_rt_error *rt_copy_to_host(void *target, const void *source, size_t 
     CONNECTED(gpupool_read(the_client, target, source, size));
 }
 
+static clika_rt_error *rt_copy_to_device_async(const gpupool_piece *pieces, size_t count,
+                                               gpupool_transfer **out)
+{
+    CONNECTED(gpupool_write_async(the_client, pieces, count, out));
+}
+
+static clika_rt_error *rt_copy_to_host_async(const gpupool_piece *pieces, size_t count,
+                                             gpupool_transfer **out)
+{
+    CONNECTED(gpupool_read_async(the_client, pieces, count, out));
+}
+
+static clika_rt_error *rt_transfer_descriptor(gpupool_transfer *transfer, int *out)
+{
+    return exported(gpupool_transfer_descriptor(transfer, out));
+}
+
+static clika_rt_error *rt_transfer_finish(gpupool_transfer *transfer)
+{
+    return exported(gpupool_transfer_finish(transfer));
+}
+
 static clika_rt_error *rt_copy_device_to_device(void *target, const void *source, size_t size)
 {
     CONNECTED(gpupool_copy(the_client, target, source, size));
@@ -387,6 +409,12 @@ static const clika_rt_api table = {
     .wrap = rt_wrap,
     .hold = rt_hold,
     .get_pointer_info = rt_get_pointer_info,
+    .copy_to_device_async = rt_copy_to_device_async,
+    .copy_to_host_async = rt_copy_to_host_async,
+    .transfer_wait = gpupool_transfer_wait,
+    .transfer_descriptor = rt_transfer_descriptor,
+    .transfer_cancel = gpupool_transfer_cancel,
+    .transfer_finish = rt_transfer_finish,
     .device_properties_free = rt_properties_free,
     .device_properties_kind = get_kind,
     .device_properties_server = get_server,

@@ -41,10 +41,18 @@ static void *tidy(void *argument)
     struct server *server = argument;
     gpupool_client *client = server->client;
     client_lock(client);
-    for (uint64_t retry_at = 0; !client->is_closing;) {
+    for (uint64_t retry_at = 0; background_goes_on(&server->janitor, server);) {
+        uint64_t now = monotonic_ns(), frees_at = frees_next_look(server, now);
         struct chore *chore = STAILQ_FIRST(&server->chores);
-        if (!chore || monotonic_ns() < retry_at) {
-            background_wait(&server->janitor, client, chore ? retry_at : monotonic_ns() + HOUR);
+        server->janitor_wakes_at = min_u64(frees_at, chore ? retry_at : now + HOUR);
+        if (now < server->janitor_wakes_at) {
+            background_wait(&server->janitor, client, server->janitor_wakes_at);
+            continue;
+        }
+        if (!chore || frees_at <= now) {
+            client_unlock(client);
+            error_free(frees_flush(server));
+            client_lock(client);
             continue;
         }
         STAILQ_REMOVE_HEAD(&server->chores, in_server);
@@ -68,6 +76,14 @@ static void *tidy(void *argument)
     }
     client_unlock(client);
     return NULL;
+}
+
+gpupool_error *janitor_wake_by(struct server *server, uint64_t time)
+{
+    if (server->janitor.is_running && !server->janitor.has_ended &&
+        server->janitor_wakes_at <= time)
+        return NULL;
+    return background_start(&server->janitor, tidy, server);
 }
 
 /* Without host memory the chore is lost, and the memory stays until its lease ends. */
@@ -105,6 +121,14 @@ gpupool_error *janitor_call(struct server *server, const struct rpc_unary *call,
     if (lacks_answer && (may_have_arrived || !creates(call)))
         add_chore(server, call);
     return error;
+}
+
+gpupool_error *tidy_call(struct server *server, const struct rpc_unary *call, void *out)
+{
+    gpupool_error *error = frees_flush(server);
+    if (error && !creates(call))
+        add_chore(server, call);
+    return error ? error : janitor_call(server, call, out);
 }
 
 void janitor_undo(struct server *server, const void *request, const void *reply)

@@ -102,7 +102,7 @@ static void *keep(void *argument)
     gpupool_client *client = server->client;
     struct round round;
     client_lock(client);
-    while (!client->is_closing) {
+    while (background_goes_on(&server->keeper, server)) {
         uint64_t now = monotonic_ns();
         round.count = 0;
         round.timeout = client->timeout;
@@ -126,7 +126,8 @@ gpupool_error *keeper_watch(gpupool_lease *lease)
 {
     struct server *server = lease->server;
     lease->renew_at = lease->renewed_at + lease->ttl / 3;
-    if (server->keeper.is_running && server->keeper_wakes_at <= lease->renew_at)
+    if (server->keeper.is_running && !server->keeper.has_ended &&
+        server->keeper_wakes_at <= lease->renew_at)
         return NULL;
     return background_start(&server->keeper, keep, server);
 }

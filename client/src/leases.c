@@ -83,6 +83,7 @@ void lease_destroy(gpupool_lease *lease)
         if (mapping)
             SLIST_INSERT_HEAD(&mappings, mapping, in_list);
     }
+    frees_forget(lease->server, lease->id);
     LIST_REMOVE(lease, in_server);
     error_free(lease->loss);
     free(lease);

@@ -37,7 +37,7 @@ static gpupool_error *visit_pages(gpupool_client *client, size_t device,
     *pager.device = name.text;
     for (bool stop = false; !stop;) {
         ProtobufCMessage *next = NULL;
-        error = rpc_call(name.server->control, call, &next);
+        error = server_call(name.server, call, &next);
         if (!error && page && strcmp(next_token_of(next), *pager.page_token) == 0)
             error = bad_reply(name.server, "repeats a page");
         wire_free(page);

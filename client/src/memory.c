@@ -35,6 +35,21 @@ static struct order *order_new(const gpupool_lease *lease, const size_t *sizes, 
     return order;
 }
 
+/* The same lease's waiting frees ride along. */
+static gpupool_error *call_allocate(struct server *server, PbAllocateRequest request,
+                                    PbAllocateResponse **out)
+{
+    struct frees frees;
+    frees_peek(server, &frees);
+    if (frees.count == 0 || frees.lease_id != request.lease_id)
+        return TIDY_CALL(server, allocate, &request, out);
+    request.free_allocation_ids = frees.ids;
+    request.n_free_allocation_ids = frees.count;
+    TRY(janitor_call(server, &UNARY(allocate, &request, server->client->timeout), out));
+    frees_confirm(server, &frees);
+    return NULL;
+}
+
 static gpupool_error *place_order(gpupool_lease *lease, struct order *order, bool is_mapped)
 {
     struct server *server = lease->server;
@@ -42,8 +57,7 @@ static gpupool_error *place_order(gpupool_lease *lease, struct order *order, boo
     TRY(gpupool_lease_check(lease));
     if (is_mapped)
         TRY(map_socket_require_local(server));
-    TRY(keeper_explain(server, &lease->id, 1,
-                       TIDY_CALL(server, allocate, &order->request, &reply)));
+    TRY(keeper_explain(server, &lease->id, 1, call_allocate(server, order->request, &reply)));
     gpupool_error *error = NULL;
     if (reply->n_allocations == order->request.n_specs) {
         error = blocks_adopt(lease, reply->allocations, reply->n_allocations, is_mapped, false,
@@ -104,10 +118,15 @@ static gpupool_error *decrement(gpupool_client *client, const void *pointer, boo
     request.lease_id = block->lease->id;
     request.allocation_ids = &id;
     request.n_allocation_ids = 1;
+    /* A repeat of a waiting free could undo a later hold, and an owner wants its memory back. */
+    bool may_wait = !block->may_be_shared && !block->is_mappable && !block->is_wrapped;
     struct mapping *mapping = block_drop(block);
     client_unlock(client);
     mapping_close(mapping);
-    return server ? TIDY_CALL(server, free, &request, NULL) : NULL;
+    if (!server)
+        return NULL;
+    return may_wait ? frees_add(server, request.lease_id, id)
+                    : TIDY_CALL(server, free, &request, NULL);
 }
 
 gpupool_error *gpupool_free(gpupool_client *client, void *pointer)

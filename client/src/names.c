@@ -42,8 +42,8 @@ static gpupool_error *await_name(gpupool_lease *lease, PbOpenNameRequest request
         uint64_t turn = min_u64(max_u64(subtract_floor(deadline, monotonic_ns()), 1), timeout);
         max_wait = pb_duration(turn);
         bool waits = request.mode > OPEN_MODE(FAIL);
-        gpupool_error *error = rpc_call(
-            server->control, &UNARY(open_name, &request, timeout + (waits ? turn : 0)), out);
+        gpupool_error *error =
+            server_call(server, &UNARY(open_name, &request, timeout + (waits ? turn : 0)), out);
         if (!waits || !error_is(error, STATUS_NOT_FOUND))
             return keeper_explain(server, &lease->id, 1, error);
         if (monotonic_ns() >= deadline)
@@ -98,6 +98,7 @@ static gpupool_error *add_to_sealing(gpupool_lease *lease, const void *pointer,
         return error_new(STATUS_INVALID_POINTER,
                          "%p is not the start of an allocation of this lease", pointer);
     block->count++;
+    block->may_be_shared = true;
     sealing->was_writable[sealing->count] = block->mapping && !block->is_sealed;
     sealing->ids[sealing->count] = block->allocation_id;
     sealing->blocks[sealing->count++] = block;

@@ -19,6 +19,7 @@ struct block {
     struct mapping *mapping;
     PbHeap heap;
     bool is_mappable, is_wrapped, is_sealed;
+    bool may_be_shared; /* Its id has been given out, or came from outside. */
     uint64_t element_size;
     const char *element_type;
     char label[]; /* The type follows it. */

@@ -9,11 +9,21 @@
 #define NAME_PREFIX "dns:"
 #define FRESH_TIME SECOND
 
-static void background_join(struct background *background)
+void server_wake_threads(struct server *server)
 {
-    if (background->is_running)
-        pthread_join(background->thread, NULL);
-    background->is_running = false;
+    pthread_cond_signal(&server->keeper.wake);
+    pthread_cond_signal(&server->janitor.wake);
+    pthread_cond_signal(&server->courier.wake);
+}
+
+/* Those that are still to end are joined by the next sweep. */
+static void retire_threads(struct server *server)
+{
+    struct background *threads[] = {&server->keeper, &server->janitor, &server->courier};
+    server_wake_threads(server);
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        if (threads[i]->has_ended)
+            background_join(threads[i]);
 }
 
 /* It has no threads, chores or leases. */
@@ -21,6 +31,7 @@ static void server_free(struct server *server)
 {
     pthread_cond_destroy(&server->keeper.wake);
     pthread_cond_destroy(&server->janitor.wake);
+    pthread_cond_destroy(&server->courier.wake);
     error_free(server->last_error);
     rpc_channel_free(server->control);
     rpc_channel_free(server->bulk);
@@ -55,8 +66,10 @@ static gpupool_error *add_server(gpupool_client *client, const struct address *a
         .serial = ++client->roster_version,
     };
     STAILQ_INIT(&server->chores);
+    STAILQ_INIT(&server->parts);
     pthread_cond_init(&server->keeper.wake, NULL);
     pthread_cond_init(&server->janitor.wake, NULL);
+    pthread_cond_init(&server->courier.wake, NULL);
     gpupool_error *error = open_channels(server);
     if (error)
         server_free(server);
@@ -152,6 +165,7 @@ void servers_destroy(gpupool_client *client)
 {
     for (size_t i = 0; i < client->server_count; i++) {
         struct server *server = client->servers[i];
+        background_join(&server->courier);
         background_join(&server->keeper);
         background_join(&server->janitor);
         janitor_drop_chores(server);
@@ -268,6 +282,7 @@ void servers_sweep(gpupool_client *client)
             continue;
         }
         if (is_idle) {
+            retire_threads(server);
             rpc_channel_hang_up(server->control);
             rpc_channel_hang_up(server->bulk);
             rpc_channel_hang_up(server->renewal);

@@ -45,3 +45,6 @@ void servers_sweep(gpupool_client *client);
 
 /* How long to leave a look-up alone before asking after it again. */
 void servers_nap(void);
+
+/* With the lock held. */
+void server_wake_threads(struct server *server);

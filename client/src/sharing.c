@@ -31,6 +31,8 @@ gpupool_error *gpupool_get_pointer_info(gpupool_client *client, const void *poin
     struct block *block = NULL;
     client_lock(client);
     gpupool_error *error = pointers_require_inside(&client->pointers, pointer, &block);
+    if (!error)
+        block->may_be_shared = true;
     gpupool_pointer_info info = error ? (gpupool_pointer_info){0} : describe(block);
     client_unlock(client);
     if (!error)

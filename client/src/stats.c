@@ -172,6 +172,7 @@ gpupool_error *gpupool_watch_next(gpupool_watch *watch, uint64_t timeout_ms,
 {
     ENTER(watch, out);
     TRY(check_result(out));
+    TRY(frees_flush(watch->device.server));
     if (!watch->stream)
         TRY(open_stream(watch));
     struct server *server = watch->device.server;

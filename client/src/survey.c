@@ -97,10 +97,26 @@ static struct rpc_stream *collect(const struct inquiry *inquiry)
     return awaited;
 }
 
+/* Before the deadline is set, so that a hung server with frees takes no other's time. */
+static void flush_frees(gpupool_client *client)
+{
+    client_lock(client);
+    for (size_t i = 0; i < client->server_count; i++) {
+        struct server *server = client->servers[i];
+        if (!server->has_frees)
+            continue;
+        client_unlock(client);
+        error_free(frees_flush(server));
+        client_lock(client);
+    }
+    client_unlock(client);
+}
+
 static gpupool_error *gather(struct inquiry *inquiry)
 {
     gpupool_client *client = inquiry->survey->client;
     bool has_names = !inquiry->audience.skips_names, is_enlisting = true;
+    flush_frees(client);
     client_lock(client);
     uint64_t began_at = has_names ? servers_look_up(client) : monotonic_ns();
     client_unlock(client);

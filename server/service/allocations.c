@@ -54,12 +54,27 @@ static void on_allocated(struct job *job, gpupool_error *error)
     free(state);
 }
 
+static gpupool_error *free_ids(struct rpc_call *call, uint64_t lease_id, const uint64_t *ids,
+                               size_t count)
+{
+    struct service *service = rpc_call_context(call);
+    TRY(check_count("allocation ids", count, MAX_BATCH_ITEMS));
+    if (count) {
+        map_sockets_sweep(service->map_sockets);
+        device_free(service_device_of(service, lease_id), viewer_of(call), lease_id, ids, count);
+    }
+    return NULL;
+}
+
 void handle_allocate(struct rpc_call *call, const void *message)
 {
     const PbAllocateRequest *request = message;
     struct service *service = rpc_call_context(call);
     struct allocate_call *state = NULL;
-    gpupool_error *error = decode_allocate(request, &state);
+    gpupool_error *error = free_ids(call, request->lease_id, request->free_allocation_ids,
+                                    request->n_free_allocation_ids);
+    if (!error)
+        error = decode_allocate(request, &state);
     if (error)
         rpc_call_reply(call, error, NULL);
     if (error || !once_begin(call, request->request_id, request, &state->once)) {
@@ -84,12 +99,7 @@ void handle_free(struct rpc_call *call, const void *message)
 {
     const PbFreeRequest *request = message;
     gpupool_error *error =
-        check_count("allocation ids", request->n_allocation_ids, MAX_BATCH_ITEMS);
-    struct service *service = rpc_call_context(call);
-    map_sockets_sweep(service->map_sockets);
-    if (!error)
-        device_free(service_device_of(service, request->lease_id), viewer_of(call),
-                    request->lease_id, request->allocation_ids, request->n_allocation_ids);
+        free_ids(call, request->lease_id, request->allocation_ids, request->n_allocation_ids);
     PbFreeResponse reply = pb_free_response();
     rpc_call_reply(call, error, &reply);
 }
