@@ -14,8 +14,9 @@ find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto PATHS /usr/share/grpc-proto
 find_path(PROTOBUF_PROTO_DIR google/protobuf/duration.proto REQUIRED)
 
 # Only headers are needed: the driver is opened at run time. ./run takes those that the machine
-# lacks from NVIDIA's wheels.
-set(cuda_hints $ENV{CUDA_HOME}/include /usr/local/cuda/include
+# lacks from NVIDIA's wheels, and pip puts those wheels on the prefix path.
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND /nvidia/cu13/include OUTPUT_VARIABLE cuda_hints)
+list(APPEND cuda_hints $ENV{CUDA_HOME}/include /usr/local/cuda/include
   ${PROJECT_SOURCE_DIR}/.deps/nvidia/cu13/include)
 find_path(CUDA_HEADER_DIR cuda.h HINTS ${cuda_hints} REQUIRED)
 find_path(NVML_HEADER_DIR nvml.h HINTS ${cuda_hints} REQUIRED)

@@ -34,6 +34,7 @@ PROGRAMS = [
     "tests/scenarios",
     "tests/conformance",
     "tests/probe",
+    "python/gpupool/_native.abi3.so",
 ]
 
 LAUNCHER = """#!/bin/sh
@@ -77,7 +78,7 @@ def copy_programs(build: Path, target: Path) -> None:
     for program in programs:
         subprocess.run(["strip", "--strip-debug", program], check=True)
         # The old kind of path, which also finds what the libraries themselves need.
-        rpath = ["--force-rpath", "--set-rpath", "$ORIGIN:$ORIGIN/../lib"]
+        rpath = ["--force-rpath", "--set-rpath", "$ORIGIN:$ORIGIN/../lib:$ORIGIN/../../lib"]
         subprocess.run(["patchelf", *rpath, str(program)], check=True)
 
 
@@ -95,7 +96,7 @@ def main() -> None:
     # grpcio does not bring protobuf. This much of it is pure Python, so any Python will do.
     protobuf = Path(google.protobuf.__file__).parent
     copy_matches(["**/*.py"], protobuf, bundle / "python/google/protobuf")
-    copy_matches(["generated/gpupool.binpb"], build, bundle / "build")
+    copy_matches(["generated/gpupool.binpb", "python/gpupool/**/*.py"], build, bundle / "build")
     copy_programs(build, bundle / "build")
     traces = Path(os.environ.get("GPUPOOL_TRACES", ROOT.parent / "shared/traces"))
     if traces.is_dir():

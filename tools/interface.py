@@ -1,10 +1,12 @@
 """Compares the public interface of a build with its record. Only additions pass.
 
 The interface is a list of facts, one a line: exported symbols and their signatures, struct layouts
-(which include the table's slots), constants, proto fields and RPCs, flags and commands.
+(which include the table's slots), constants, proto fields and RPCs, flags and commands, and the
+Python package's names and parameters.
 """
 
 import argparse
+import ast
 import re
 import subprocess
 import sys
@@ -128,11 +130,78 @@ def command_facts(programs: Path) -> Iterator[str]:
             yield " ".join(["flag", program, *words, flag])
 
 
-def facts(build: Path, include: Path) -> set[str]:
+def function_facts(name: str, function: ast.FunctionDef) -> Iterator[str]:
+    """Parameters may be added only with defaults, and only after those that have a place."""
+    is_property = any(ast.unparse(entry) == "property" for entry in function.decorator_list)
+    yield f"python {name}" + "()" * (not is_property)
+    signature = function.args
+    placed = [entry for entry in signature.posonlyargs + signature.args if entry.arg != "self"]
+    defaults = [None] * (len(placed) - len(signature.defaults)) + signature.defaults
+    parameters = [
+        *zip(range(len(placed)), placed, defaults, strict=True),
+        *(("*", *pair) for pair in zip(signature.kwonlyargs, signature.kw_defaults, strict=True)),
+    ]
+    for place, parameter, default in parameters:
+        value = f" = {ast.unparse(default)}" if default else ""
+        yield f"python {name}({place}: {parameter.arg}{value})"
+    if not is_property:
+        yield f"python {name}() needs {sum(default is None for *_, default in parameters)}"
+
+
+def definition_facts(name: str, node: ast.stmt, known: dict[str, ast.stmt]) -> Iterator[str]:
+    if isinstance(node, ast.FunctionDef):
+        yield from function_facts(name, node)
+    elif isinstance(node, ast.ClassDef):
+        yield f"python {name}"
+        for base in map(ast.unparse, node.bases):
+            if base == "Resource":
+                yield from definition_facts(name, known[base], known)
+            elif not base.startswith("_"):
+                yield f"python {name} is a {base}"
+        for member, statement in definitions(node.body).items():
+            # The library makes the objects, so constructors are not public.
+            if not re.fullmatch(r"_[a-z].*|__(init|repr|reduce)__", member):
+                yield from definition_facts(f"{name}.{member}", statement, known)
+    elif isinstance(node, ast.Assign):
+        yield f"python {name} = {ast.unparse(node.value)}"
+    else:
+        yield f"python {name}"
+
+
+def definitions(body: list[ast.stmt]) -> dict[str, ast.stmt]:
+    found: dict[str, ast.stmt] = {}
+    for statement in body:
+        match statement:
+            case (
+                ast.FunctionDef(name=name)
+                | ast.ClassDef(name=name)
+                | ast.AnnAssign(target=ast.Name(id=name))
+                | ast.Assign(targets=[ast.Name(id=name)])
+            ):
+                found[name] = statement
+    return found
+
+
+def python_facts(package: Path) -> Iterator[str]:
+    """Read from the source, so that it needs no PyTorch."""
+    modules = {
+        path: definitions(ast.parse(path.read_text()).body) for path in package.rglob("*.py")
+    }
+    known = {name: node for module in modules.values() for name, node in module.items()}
+    for path, module in modules.items():
+        if isinstance(exports := module.get("__all__"), ast.Assign):
+            parts = path.relative_to(package).with_suffix("").parts
+            scope = ".".join(["gpupool", *parts]).removesuffix(".__init__")
+            for name in ast.literal_eval(exports.value):
+                yield from definition_facts(f"{scope}.{name}", known[name], known)
+
+
+def facts(build: Path, include: Path, package: Path) -> set[str]:
     return {
         *c_facts(build / "lib/libgpupool.so", include),
         *proto_facts(build / "generated/gpupool.binpb"),
         *command_facts(build / "bin"),
+        *python_facts(package),
     }
 
 
@@ -140,11 +209,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--include", type=Path, default=ROOT / "client/include")
+    parser.add_argument("--package", type=Path, default=ROOT / "client/python/gpupool")
     parser.add_argument("--record", type=Path, default=ROOT / "tests/project/interface.txt")
     parser.add_argument("--update", action="store_true", help="add what is new to the record")
     options = parser.parse_args()
 
-    found = facts(options.build, options.include)
+    found = facts(options.build, options.include, options.package)
     recorded = set(options.record.read_text().splitlines())
     for fact in sorted(recorded - found):
         print(f"changed or removed: {fact}")

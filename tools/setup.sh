@@ -2,6 +2,7 @@
 
 DEPS=$PWD/.deps
 VENV=$DEPS/venv
+TORCH=$DEPS/torch
 
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
     protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
@@ -63,7 +64,7 @@ need_cuda_header() {
 }
 
 need_build_tools() {
-    need_packages "${BUILD_PACKAGES[@]}"
+    need_packages "${BUILD_PACKAGES[@]}" python3 libpython3-dev
     need_cuda_header cuda.h nvidia-cuda-runtime==13.0.96
     need_cuda_header nvml.h nvidia-nvml-dev==13.0.87
 }
@@ -89,4 +90,28 @@ need_prometheus() {
     as_root apt-get update -qq >&2
     mkdir -p "$DEPS/prometheus"
     (cd "$DEPS/prometheus" && apt-get download -qq prometheus && dpkg-deb -x ./*.deb . && rm ./*.deb)
+}
+
+# PyPI's PyTorch brings 5 GB of CUDA with it, and conda-forge's build for the CPU has a twentieth of
+# that. Its Python is a later one than Debian's, which also tests the package's stable ABI.
+need_torch() {
+    local wanted=(python=3.13 'pytorch-cpu>=2.8' 'libblas=*=*openblas')
+    local stamp
+    stamp=$(echo "${wanted[*]}" && cat requirements-dev.txt requirements-torch.txt)
+    [ "$stamp" != "$(cat "$TORCH/stamp" 2>/dev/null)" ] || return 0
+    command -v micromamba >/dev/null || return 0
+    say "Installing PyTorch from conda-forge, and transformers, into .deps/torch"
+    rm -rf "$TORCH"
+    micromamba create -q -y --no-pyc -p "$TORCH" -c conda-forge "${wanted[@]}" >&2
+    "$TORCH/bin/python" -m pip install -q --no-compile --root-user-action=ignore \
+        -c requirements-dev.txt -r requirements-torch.txt >&2
+    echo "$stamp" >"$TORCH/stamp"
+}
+
+need_wheel_tools() {
+    [ -x "$DEPS/auditwheel/bin/auditwheel" ] && return
+    need_packages python3-venv ca-certificates
+    say "Installing auditwheel and patchelf, into .deps/auditwheel"
+    python3 -m venv --clear "$DEPS/auditwheel"
+    "$DEPS/auditwheel/bin/python" -m pip install -q 'auditwheel>=6.4' patchelf >&2
 }

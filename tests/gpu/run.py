@@ -1,7 +1,8 @@
 """Proves the CUDA backend on this machine's first GPU, and writes one report.
 
-It runs the conformance suite, the integration suite and the traces, then asks the driver the
-probe's questions and lists where the fake driver answers differently. It needs the GPU to itself.
+It runs the conformance and integration suites, the traces and the tests of Python and PyTorch,
+then asks the driver the probe's questions and lists where the fake driver answers differently. It
+needs the GPU to itself.
 """
 
 import argparse
@@ -41,7 +42,10 @@ def run_tests(backend, pytest_arguments):
         # An interrupt makes pytest stop its daemons and write what it has.
         limit = ["timeout", "--foreground", "--signal=INT", "--kill-after=10", str(TEST_SECONDS)]
         flags = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={results}"]
-        suites = ["--backend-tests-only", "tests/gpu", "tests/integration"]
+        # PyTorch goes last: its context stays in pytest's process, and takes the GPU's memory.
+        torch = ROOT / "tests/gpu/test_torch.py"
+        others = sorted(set(ROOT.glob("tests/gpu/test_*.py")) - {torch})
+        suites = ["--backend-tests-only", *others, "tests/integration", torch]
         status = subprocess.run(
             [*limit, sys.executable, "-m", "pytest", *flags, *suites, *pytest_arguments],
             cwd=ROOT,

@@ -1,0 +1,97 @@
+"""Leased GPU memory on any number of servers.
+
+    with gpupool.connect() as client, client.device().lease() as lease:
+        buffer = lease.alloc(1 << 20)
+        buffer.write(b"hello")
+
+Sizes are in bytes and times in seconds. PyTorch's helpers are in gpupool.torch.
+"""
+
+from gpupool import _abi
+from gpupool._arguments import Heap, OpenMode
+from gpupool._buffer import Buffer
+from gpupool._client import Client, connect
+from gpupool._device import Device
+from gpupool._errors import (
+    DeadlineExceededError,
+    Error,
+    ForkedError,
+    InvalidArgumentError,
+    LeaseLostError,
+    NotFoundError,
+    NotMappableError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    QuotaExceededError,
+    SealedError,
+    Status,
+    UnauthenticatedError,
+    UnavailableError,
+)
+from gpupool._lease import Lease, Name
+from gpupool._records import (
+    AllocationInfo,
+    CalStatus,
+    DeviceInfo,
+    DeviceProperties,
+    EventInfo,
+    ExtendedStats,
+    FitInfo,
+    HealthInfo,
+    HeapStats,
+    HolderInfo,
+    LayoutInfo,
+    LeaseInfo,
+    MappingInfo,
+    MemoryStats,
+    NameInfo,
+    RevocationInfo,
+    ServerInfo,
+    TenantInfo,
+)
+
+__all__ = [
+    "AllocationInfo",
+    "Buffer",
+    "CalStatus",
+    "Client",
+    "DeadlineExceededError",
+    "Device",
+    "DeviceInfo",
+    "DeviceProperties",
+    "Error",
+    "EventInfo",
+    "ExtendedStats",
+    "FitInfo",
+    "ForkedError",
+    "HealthInfo",
+    "Heap",
+    "HeapStats",
+    "HolderInfo",
+    "InvalidArgumentError",
+    "LayoutInfo",
+    "Lease",
+    "LeaseInfo",
+    "LeaseLostError",
+    "MappingInfo",
+    "MemoryStats",
+    "Name",
+    "NameInfo",
+    "NotFoundError",
+    "NotMappableError",
+    "OpenMode",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "PermissionDeniedError",
+    "QuotaExceededError",
+    "RevocationInfo",
+    "SealedError",
+    "ServerInfo",
+    "Status",
+    "TenantInfo",
+    "UnauthenticatedError",
+    "UnavailableError",
+    "connect",
+]
+__version__: str = _abi.function("version")().decode()

@@ -1,0 +1,48 @@
+from typing import Self, final
+
+CLIENT: int
+WATCH: int
+LEASE: int
+BLOCK: int
+PART: int
+SLOT: int
+SLOT_COUNT: int
+
+@final
+class Handle:
+    """One reference to an object of the library. The last one to close destroys the object."""
+
+    def __new__(
+        cls, kind: int, address: int, parent: Handle | None = None, needed: Handle | None = None, /
+    ) -> Self: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def references(self) -> int:
+        """How many handles, children and loans hold the object. 0 if this handle is closed."""
+
+    def pin(self) -> Handle | None:
+        """Another reference, unless this one is closed."""
+
+    def defer(self) -> None:
+        """Leaves the object to be destroyed with its parent."""
+
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+class Exporter:
+    """Gives the buffer protocol to a class that has a method _lend."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def address_of(view: memoryview, /) -> int: ...
+def export_dlpack(
+    handle: Handle,
+    address: int,
+    size: int,
+    device: tuple[int, int],
+    read_only: bool,
+    versioned: bool,
+    /,
+) -> object: ...

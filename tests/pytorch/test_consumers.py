@@ -1,0 +1,112 @@
+"""NumPy and PyTorch on buffers; and gpupool.torch on the fake driver's GPUs, by a stand-in."""
+
+import gc
+import types
+
+import numpy
+import pytest
+import torch
+
+from support.paths import GIB, MIB
+from support.python import check_example, doc_examples, use_package
+
+use_package()
+
+import gpupool.torch  # noqa: E402
+from gpupool.torch._devices import find_device  # noqa: E402
+
+CONSUMERS = {
+    "numpy.asarray": numpy.asarray,
+    "numpy.from_dlpack": numpy.from_dlpack,
+    "numpy.frombuffer": lambda buffer: numpy.frombuffer(buffer, numpy.uint8),
+    "numpy.ndarray": lambda buffer: numpy.ndarray(MIB, numpy.uint8, buffer),
+    "numpy.ndarray of a view": lambda buffer: numpy.ndarray(MIB, numpy.uint8, memoryview(buffer)),
+    "torch.from_dlpack": torch.from_dlpack,
+    "torch.from_dlpack, unversioned": lambda buffer: torch.from_dlpack(buffer.__dlpack__()),
+    "torch.frombuffer": lambda buffer: torch.frombuffer(buffer, dtype=torch.uint8),
+}
+
+
+@pytest.mark.parametrize("consume", CONSUMERS.values(), ids=CONSUMERS)
+def test_an_array_is_the_memory_and_keeps_it(host, consume):
+    with gpupool.connect(host.address) as client:
+        buffer = client.device().lease().alloc(MIB, mapped=True)
+        array = consume(buffer)
+        array[:] = 3
+        assert buffer.read(1, MIB - 1) == b"\3"
+    del buffer, client
+    gc.collect()
+    assert array.sum() == 3 * MIB and host.api.stats().live_leases == 1
+    del array
+    assert host.api.stats().live_leases == 0
+
+
+def test_numpy_knows_that_sealed_memory_is_read_only(host):
+    lease = gpupool.connect(host.address).device().lease()
+    buffer = lease.alloc(8, mapped=True)
+    lease.open_name("sealed", "create").seal([buffer])
+    for array in numpy.asarray(buffer), numpy.from_dlpack(buffer), numpy.frombuffer(buffer):
+        assert not array.flags.writeable
+
+
+@pytest.fixture
+def devices(fake):
+    with gpupool.connect(fake("h100,t4,a100").address) as client:
+        yield client.devices()
+
+
+@pytest.fixture
+def fractions(devices, monkeypatch):
+    """PyTorch sees the third GPU and the first, in that order. These are the limits it is given."""
+    seen = [
+        types.SimpleNamespace(uuid=found.uuid[4:], total_memory=found.total_memory_bytes)
+        for found in (devices[2].properties(), devices[0].properties())
+    ]
+    fractions = {}
+    for name, function in {
+        "is_available": lambda: True,
+        "device_count": lambda: len(seen),
+        "current_device": lambda: 1,
+        "get_device_properties": seen.__getitem__,
+        "set_per_process_memory_fraction": lambda part, gpu: fractions.update({gpu: part}),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    return fractions
+
+
+def test_gpus_are_matched_by_uuid(devices, fractions):
+    client = devices[0].client
+    found = [find_device(client, wanted).ordinal for wanted in (None, "cuda", "cuda:0", "cuda:1")]
+    assert found == [0, 0, 2, 0]
+    with pytest.raises(gpupool.NotFoundError, match=r"device cpu.*T4"):
+        find_device(client, "cpu")
+    with pytest.raises(gpupool.NotMappableError, match=r"T4.*not a GPU that PyTorch sees"):
+        gpupool.torch.mem_pool(devices[1].lease())
+
+
+def test_each_visible_gpu_is_limited_to_its_reservations(devices, fractions, monkeypatch):
+    monkeypatch.delenv("GPUPOOL_LEASES", raising=False)
+    assert gpupool.torch.limit_to_reservation() == fractions == {}
+
+    server = devices[0].properties().server
+    sizes = [(0, 8), (0, 2), (1, 1), (2, 4)]
+    leases = [devices[at].lease(reserve_bytes=size * GIB, external=True) for at, size in sizes]
+    with devices[2].lease(reserve_bytes=GIB):
+        monkeypatch.setenv("GPUPOOL_LEASES", "".join(f" {one.id}@{server}," for one in leases))
+        assert gpupool.torch.limit_to_reservation(spare_bytes=GIB) == {0: 3 * GIB, 1: 9 * GIB}
+    total = [devices[at].properties().total_memory_bytes for at in (2, 0)]
+    assert fractions == {0: 3 * GIB / total[0], 1: 9 * GIB / total[1]}
+
+    with pytest.raises(ValueError, match="leaves nothing"):
+        gpupool.torch.limit_to_reservation(spare_bytes=4 * GIB)
+    leases[0].close()
+    with pytest.raises(gpupool.LeaseLostError, match=str(leases[0].id)):
+        gpupool.torch.limit_to_reservation()
+    monkeypatch.setenv("GPUPOOL_LEASES", server)
+    with pytest.raises(ValueError, match="ID@ADDRESS"):
+        gpupool.torch.limit_to_reservation()
+
+
+@pytest.mark.parametrize("code", doc_examples(with_torch=True), ids=lambda _: "")
+def test_example_of_the_docs(host, tmp_path, code):
+    check_example(code, host, tmp_path)

@@ -1,0 +1,69 @@
+"""The built Python package, in this process and in others."""
+
+import contextlib
+import functools
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+from support.paths import BUILD, ROOT
+from support.processes import check, environment
+
+PACKAGE = BUILD / "python"
+
+
+def use_package():
+    if str(PACKAGE) not in sys.path:
+        sys.path.insert(0, str(PACKAGE))
+
+
+@functools.cache
+def package_settings():
+    """The environment in which another Python imports it, even if it was built with ASan."""
+    path = os.pathsep.join(filter(None, [str(PACKAGE), os.environ.get("PYTHONPATH")]))
+    asan = re.search(r"libasan\S* => (\S+)", check("ldd", PACKAGE / "gpupool/_native.abi3.so"))
+    sanitized = {"LD_PRELOAD": asan[1], "ASAN_OPTIONS": "detect_leaks=0"} if asan else {}
+    return {"PYTHONPATH": path} | sanitized
+
+
+def start_python(code, daemon, *arguments, **settings):
+    """Starts a program that has imported gpupool, with pipes to all three of its streams."""
+    source = "import gpupool, os, sys\n" + textwrap.dedent(code)
+    return subprocess.Popen(
+        [sys.executable, "-u", "-c", source, *map(str, arguments)],
+        env=environment(GPUPOOL_SERVERS=daemon.address, **package_settings() | settings),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def check_python(code, daemon, *arguments, **settings):
+    """The output of a program that must end well and without a word on stderr."""
+    with start_python(code, daemon, *arguments, **settings) as process:
+        try:
+            output, errors = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert (process.returncode, errors) == (0, ""), output + errors
+    return output
+
+
+def doc_examples(with_torch):
+    pattern = r"^(<!-- not run: .*? -->\n)?```python\n((?s:.*?))^```"
+    blocks = re.findall(pattern, (ROOT / "docs/python.md").read_text(), re.M)
+    found = [code for skip, code in blocks if not skip and ("torch" in code) == with_torch]
+    assert found
+    return found
+
+
+def check_example(code, daemon, folder):
+    (folder / "example.py").write_text(code)
+    with contextlib.chdir(folder):
+        output = check(
+            sys.executable, "example.py", GPUPOOL_SERVERS=daemon.address, **package_settings()
+        )
+    assert output.splitlines() == re.findall(r"# prints: (.*)", code)
