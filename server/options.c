@@ -17,7 +17,9 @@ static gpupool_error *set_listen(struct options *options, const char *value)
 {
     if (options->listen_count == MAX_LISTEN_ADDRESSES)
         return error_new(STATUS_INVALID_ARGUMENT, "at most %d addresses", MAX_LISTEN_ADDRESSES);
-    TRY(address_parse(value, &options->listen[options->listen_count]));
+    struct address *address = &options->listen[options->listen_count];
+    TRY(strcasecmp(value, "default") == 0 ? address_default_listener(address)
+                                          : address_parse(value, address));
     options->listen_count++;
     return NULL;
 }

@@ -17,8 +17,8 @@
     "\n" \
     "[server]\n" \
     "listen = 0.0.0.0:%d\n" \
-    "# Processes on this host need a socket too, to map memory. For a daemon run by root:\n" \
-    "# listen = unix:/run/gpupool/gpupool.sock\n" \
+    "# The usual unix socket, which processes on this host need to map memory.\n" \
+    "listen = default\n" \
     "tls_cert = tls.crt\n" \
     "tls_key = tls.key\n" \
     "\n" \

@@ -10,9 +10,6 @@ enum { LISTED_PLACES = 4 };
 static struct survey {
     struct places *places;
     const char *name;
-    /* For the device at hand. */
-    bool is_anyones;
-    uint64_t lease_id;
 } survey;
 
 gpupool_error *name_check(const char *name)
@@ -25,52 +22,18 @@ gpupool_error *name_check(const char *name)
                                MAX_NAME_BYTES);
 }
 
-static int note_tenant(const gpupool_lease_info *lease, void *context)
-{
-    struct place *place = context;
-    if (lease->id == survey.lease_id)
-        text_copy(place->tenant, sizeof place->tenant, lease->tenant);
-    return lease->id == survey.lease_id;
-}
-
-/* An admin is shown every tenant, and only a lease says which of them it is. */
-static gpupool_error *learn_own_tenant(gpupool_client *client, struct place *place)
-{
-    gpupool_lease *lease = NULL;
-    TRY(gpupool_lease_acquire(client, place->device, NULL, &lease));
-    survey.lease_id = gpupool_lease_id(lease);
-    gpupool_error *error = gpupool_list_leases(client, place->device, note_tenant, place);
-    return error_first(error, gpupool_lease_release(lease));
-}
-
 static int note_name(const gpupool_name_info *name, void *context)
 {
     struct place *place = context;
     if (strcmp(name->name, survey.name) != 0)
         return 0;
-    survey.is_anyones = true;
     if (strcmp(name->tenant, place->tenant) == 0) {
         place->has_name = true;
         place->is_sealed = name->sealed;
-    } else if (*place->tenant && !survey.places->other_tenant) {
+    } else if (!survey.places->other_tenant) {
         survey.places->other_tenant = text_of("%s", name->tenant);
     }
     return place->has_name;
-}
-
-static gpupool_error *look_for_name(struct cli *cli, const gpupool_device_info *device,
-                                    struct place *place)
-{
-    text_copy(place->tenant, sizeof place->tenant,
-              cli->tenant                 ? cli->tenant
-              : device->tenant_count == 1 ? device->tenants[0]->tenant
-                                          : "");
-    survey.is_anyones = false;
-    TRY(gpupool_list_names(cli->client, device->device, note_name, place));
-    if (*place->tenant || !survey.is_anyones)
-        return NULL;
-    TRY(learn_own_tenant(cli->client, place));
-    return gpupool_list_names(cli->client, device->device, note_name, place);
 }
 
 /* One daemon may be listed under two addresses. */
@@ -93,7 +56,8 @@ static gpupool_error *add_place(struct cli *cli, const gpupool_server_info *serv
                           .instance_id = server->instance_id};
     if (*place.properties.unavailable_reason || is_repeat(places, &place))
         return NULL;
-    TRY(look_for_name(cli, device, &place));
+    text_copy(place.tenant, sizeof place.tenant, cli->tenant ? cli->tenant : server->tenant);
+    TRY(gpupool_list_names(cli->client, device->device, note_name, &place));
     places->items = or_exit(reallocarray(places->items, places->count + 1, sizeof place));
     places->items[places->count++] = place;
     return NULL;

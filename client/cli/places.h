@@ -13,7 +13,7 @@ struct place {
     gpupool_device_properties properties;
     gpupool_memory_stats stats;
     uint64_t instance_id;
-    char tenant[MAX_TENANT_NAME_BYTES + 1]; /* Whose names count. It is known if one is there. */
+    char tenant[MAX_TENANT_NAME_BYTES + 1]; /* Whose names count. */
     bool has_name, is_sealed;
 };
 

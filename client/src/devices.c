@@ -320,6 +320,7 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
                                   .error = answer->error,
                                   .node_name = "",
                                   .server_version = "",
+                                  .tenant = "",
                                   .local =
                                       answer->server && address_is_local(&answer->server->address)};
     for (size_t i = 0; i < count; i++) {
@@ -331,6 +332,8 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
         info->node_name = answer->reply->node_name;
         info->server_version = answer->reply->server_version;
         info->instance_id = answer->reply->instance_id;
+        info->tenant = answer->reply->tenant;
+        info->role = answer->reply->role;
         info->devices = list;
         info->device_count = count;
     }

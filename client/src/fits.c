@@ -71,22 +71,36 @@ static uint64_t quota_left(const PbMemoryStats *stats, const char *name)
     return left;
 }
 
-static uint64_t room_of(const struct demand *demand, const PbMemoryStats *stats)
+static bool has_tenant(const PbMemoryStats *stats, const char *name)
 {
-    uint64_t room = min_u64(stats->reservable_bytes, stats->allowance_bytes);
+    for (size_t i = 0; i < stats->n_tenants; i++)
+        if (strcmp(stats->tenants[i]->tenant, name) == 0)
+            return true;
+    return false;
+}
+
+/* An observer may take nothing, and so asks on behalf of others. */
+static uint64_t room_of(const struct demand *demand, const struct answer *answer,
+                        const PbMemoryStats *stats)
+{
+    bool is_observer = answer->reply->role == GPUPOOL__V1__ROLE__ROLE_OBSERVER;
+    uint64_t room =
+        min_u64(stats->reservable_bytes, is_observer ? UINT64_MAX : stats->allowance_bytes);
     if (demand->options.tenant)
         room = min_u64(room, quota_left(stats, demand->options.tenant));
     return round_down(room, RESERVATION_UNIT_BYTES);
 }
 
-static enum verdict verdict_on(const struct demand *demand, const PbDevice *device)
+static enum verdict verdict_on(const struct demand *demand, const struct answer *answer,
+                               const PbDevice *device)
 {
     const PbMemoryStats *stats = device->stats;
-    if (!suits(demand, device->properties))
+    const char *tenant = demand->options.tenant;
+    if (!suits(demand, device->properties) || (tenant && !has_tenant(stats, tenant)))
         return VERDICT_UNSUITED;
     if (*device->properties->unavailable_reason)
         return VERDICT_FAILED;
-    if (room_of(demand, stats) >= demand->size_bytes)
+    if (room_of(demand, answer, stats) >= demand->size_bytes)
         return VERDICT_FITS;
     if (device->properties->total_memory_bytes < demand->size_bytes)
         return VERDICT_TOO_SMALL;
@@ -142,8 +156,9 @@ gpupool_error *fits_judge(gpupool_client *client, const struct demand *demand,
             continue;
         for (size_t position = 0; position < answer->reply->n_devices; position++) {
             const PbDevice *device = answer->reply->devices[position];
-            out->list[out->count++] = (struct fit){answer, position, verdict_on(demand, device),
-                                                   room_of(demand, device->stats)};
+            out->list[out->count++] =
+                (struct fit){answer, position, verdict_on(demand, answer, device),
+                             room_of(demand, answer, device->stats)};
         }
     }
     qsort(out->list, out->count, sizeof *out->list, compare_fits);
@@ -217,6 +232,10 @@ static gpupool_error *explain_too_few(const struct fits *fits)
         return error_new(STATUS_NOT_FOUND, "none of the servers is on this host");
     if (!has_named_device(fits))
         return no_such_device(fits->demand);
+    const char *tenant = fits->demand->options.tenant;
+    if (tenant && !has_tenant(fit_device(fits->list)->stats, tenant))
+        return error_new(STATUS_NOT_FOUND, "there is no tenant \"%s\" that this caller may see",
+                         tenant);
     return error_new(STATUS_NOT_FOUND, "no device meets the conditions (%zu looked at)",
                      fits->count);
 }

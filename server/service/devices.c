@@ -62,6 +62,8 @@ void handle_list_devices(struct rpc_call *call, const void *message)
     rest.node_name = service->node_name;
     rest.server_version = PROJECT_VERSION;
     rest.instance_id = service->instance_id;
+    rest.tenant = caller_of(call).tenant->name;
+    rest.role = (Gpupool__V1__Role)caller_of(call).role;
     reply_add(&reply, &rest);
     reply_send(call, NULL, &reply);
 }

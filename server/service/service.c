@@ -184,13 +184,13 @@ gpupool_error *service_find_tenant(const struct rpc_call *call, const char *name
     const struct service *service = rpc_call_context(call);
     struct caller caller = caller_of(call);
     *out = caller.tenant;
-    if (!*name || strcasecmp(name, caller.tenant->name) == 0)
+    if (!*name || strcmp(name, caller.tenant->name) == 0)
         return NULL;
     if (caller.role != ROLE_ADMIN)
         return error_new(STATUS_PERMISSION_DENIED,
                          "only an admin may act in another tenant's name");
     for (*out = access_tenants(service->access); *out; *out = (*out)->next)
-        if (strcasecmp(name, (*out)->name) == 0)
+        if (strcmp(name, (*out)->name) == 0)
             return NULL;
     TRY(check_text("the tenant", name, MAX_TENANT_NAME_BYTES));
     return error_new(STATUS_NOT_FOUND, "there is no tenant \"%s\"", text_escaped(name).text);

@@ -11,7 +11,7 @@ import pytest
 from support.map_socket import Refused, count_as_mapped, redeem, ticket_for
 from support.paths import GIB, MIB
 from support.processes import wait_until
-from support.trust import as_tenant, reload, write_config
+from support.trust import as_tenant, reload, token_of, write_config
 from support.wire import METHODS, out_of_memory, refused, span
 
 SECRET = "blues-secret"
@@ -262,3 +262,14 @@ def test_a_ticket_is_void_once_its_tenant_may_not_map(shared, config):
     reload(shared)
     with pytest.raises(Refused, match="may no longer map"), contextlib.closing(blue.channel):
         redeem(shared, ticket)
+
+
+def test_a_caller_is_told_who_it_is_and_where_others_would_fit(shared):
+    reply = as_tenant(shared, "red").ListDevices()
+    assert (reply.tenant, reply.role) == ("red", 2)
+
+    def fit(caller, *flags):
+        return shared.cli("fit", "128MiB", *flags, GPUPOOL_TOKEN=token_of(caller)).returncode
+
+    assert [fit("eyes"), fit("red"), fit("blue")] == [0, 1, 0]
+    assert [fit("eyes", "--tenant", name) for name in ("blue", "red", "pink")] == [0, 1, 1]

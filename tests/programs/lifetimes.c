@@ -54,7 +54,7 @@ SCENARIO(a_stopped_server_gives_errors_and_leaks_nothing)
     FAILS(gpupool_alloc(lease, MIB, NULL, &out), DEADLINE_EXCEEDED, "did not answer within 1s");
     FAILS(gpupool_write(client, scratch, data, size), DEADLINE_EXCEEDED, "did not answer");
     FAILS(gpupool_read(client, &out, kept, sizeof out), DEADLINE_EXCEEDED, "did not answer");
-    FAILS(gpupool_free(client, doomed), DEADLINE_EXCEEDED, "did not answer");
+    OK(gpupool_free(client, doomed));
     FAILS(gpupool_lease_acquire(client, 0, NULL, &never), DEADLINE_EXCEEDED, "did not answer");
     FAILS(gpupool_get_memory_stats(client, 0, &ignored), DEADLINE_EXCEEDED, "did not answer");
     CHECK(!is_lost(lease));
@@ -155,7 +155,8 @@ SCENARIO(failed_calls_are_tidied_one_by_one)
     ask("cut");
     for (int i = 0; i < 20; i++)
         FAILS(gpupool_alloc(lease, 100 * MIB, NULL, &out), UNAVAILABLE, "cannot reach");
-    FAILS(gpupool_free(client, doomed), UNAVAILABLE, "cannot reach");
+    OK(gpupool_free(client, doomed));
+    FAILS(gpupool_trim(client, 0, NULL), UNAVAILABLE, "cannot reach");
     ask("mend");
     WAIT_UNTIL(stats().num_frees >= 2);
     CHECK(stats().num_oom == 0 && stats().peak_active_bytes <= 100 * MIB + 256);

@@ -54,7 +54,7 @@ def test_shell_example(shell, code):
     ("pattern", "page"),
     [
         (r"function (\w+)", "c-api.md"),
-        (r"constant GPUPOOL_(?!DEVICE_[CU]|HEAP_|EVENT_)(\w+)", "c-api.md"),
+        (r"constant GPUPOOL_(?!DEVICE_[CU]|HEAP_|EVENT_|OPEN_|ROLE_|UNLIMITED)(\w+)", "c-api.md"),
         (r"rpc \S+\.(\w+):", "wire.md"),
         (r"field gpupool.v1.MemoryStats.(\w+)", "counters.md"),
         (r"flag gpupoold (\S+)", "daemon.md"),

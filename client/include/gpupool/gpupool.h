@@ -83,7 +83,8 @@ typedef struct gpupool_client gpupool_client;
 typedef struct gpupool_options {
     size_t struct_size;
     uint64_t timeout_ms; /* Each call's deadline. Default: GPUPOOL_TIMEOUT, else 10 s. */
-    /* Each default is the environment variable with that name, as in GPUPOOL_TOKEN_FILE. */
+    /* Each default is the environment variable with that name, as in GPUPOOL_TOKEN_FILE. An
+     * empty string turns that off. */
     const char *token; /* The tenant's secret. */
     const char *token_file;
     const char *tls_ca;   /* A PEM file of whom to trust. With it, TCP connections use TLS. */
@@ -103,14 +104,16 @@ GPUPOOL_FALLIBLE gpupool_connect(const char *servers, const gpupool_options *opt
 /* Releases every lease, and destroys the client with all its handles and pointers. Takes NULL. */
 GPUPOOL_API void gpupool_disconnect(gpupool_client *client);
 
-/* How many servers the client has, reached or not. */
+/* How many servers the client has now, reached or not. It may wait for the first look-up of a dns:
+ * entry, and one without addresses counts as one server. */
 GPUPOOL_API size_t gpupool_server_count(const gpupool_client *client);
 
 /* ---- Devices ----
  *
  * A device is an ordinal that spans all servers, is private to one client and never changes. A
  * server that cannot be reached takes one ordinal, with an unavailable_reason. Once it answers, its
- * first device has that ordinal and its further devices are appended. */
+ * first device has that ordinal and its further devices are appended. An address that was found
+ * through dns: gets no ordinal until it answers. */
 
 typedef int32_t gpupool_device_kind;
 enum { GPUPOOL_DEVICE_UNKNOWN = 0, GPUPOOL_DEVICE_CPU = 1, GPUPOOL_DEVICE_CUDA = 2 };
@@ -598,6 +601,8 @@ typedef struct gpupool_device_info {
     size_t tenant_count;
 } gpupool_device_info;
 
+enum { GPUPOOL_ROLE_OBSERVER = 1, GPUPOOL_ROLE_USER = 2, GPUPOOL_ROLE_ADMIN = 3 };
+
 typedef struct gpupool_server_info {
     size_t struct_size;
     const char *server;
@@ -608,6 +613,8 @@ typedef struct gpupool_server_info {
     const gpupool_device_info *const *devices;
     size_t device_count;
     uint64_t local; /* Not 0: it is reached by a unix socket or loopback, so it is on this host. */
+    const char *tenant; /* Whom it takes this client for. */
+    uint64_t role;
 } gpupool_server_info;
 
 /* Asks all servers at once for their devices, and visits each server, reached or not. */
@@ -787,7 +794,8 @@ typedef struct gpupool_fit_info {
     size_t struct_size;
     const gpupool_server_info *server;
     const gpupool_device_info *device; /* NULL for a server that has an error. */
-    uint64_t room_bytes;               /* The most that the caller could reserve there. */
+    uint64_t
+        room_bytes; /* The most that the caller could reserve there; for an observer, anyone. */
 } gpupool_fit_info;
 
 /* Asks all servers at once. It visits the devices on which `size_bytes` could be reserved, the
