@@ -1,6 +1,7 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
+add_subdirectory(bench)
 add_subdirectory(fake_cuda)
 
 file(GLOB unit_tests CONFIGURE_DEPENDS unit/test_*.c)

@@ -1,0 +1,15 @@
+# The timed loops. The scripts build the ones that they need.
+add_library(bench_worker STATIC EXCLUDE_FROM_ALL programs/worker.c programs/loops.c)
+target_link_libraries(bench_worker PUBLIC settings)
+
+function(add_worker name)
+  cmake_parse_arguments(worker "" "" "USES" ${ARGN})
+  add_executable(bench_${name} EXCLUDE_FROM_ALL programs/${name}.c)
+  target_link_libraries(bench_${name} PRIVATE bench_worker ${worker_USES})
+endfunction()
+
+add_worker(library USES gpupool)
+add_worker(pool USES core)
+add_worker(tcp)
+add_worker(grpc_client USES PkgConfig::grpc)
+add_worker(grpc_server USES PkgConfig::grpc)

@@ -1,0 +1,36 @@
+"""How small a device each trace completes on, and how many extents it creates on a roomy one."""
+
+from harness.results import Results
+from harness.traces import load_traces
+from harness.workers import Stage
+from support.paths import GIB, MIB
+
+# The first that completes counts, so the figure is a lower bound.
+STEPS = (0.995, 0.99, 0.98, 0.97, 0.95, 0.9, 0.8, 0.5)
+
+
+def replay(trace, size):
+    """The daemon's counters afterwards, or None if memory ran out."""
+    with Stage() as stage:
+        daemon = stage.host_daemon(size)
+        result = daemon.cli("replay", trace.path)
+        stats = daemon.api.stats()
+    assert result.returncode == 0 or stats.num_oom, result.stderr
+    return None if stats.num_oom else stats
+
+
+with Results(__file__) as results:
+    for trace in load_traces():
+        peak = trace.peak_bytes
+        # Below this, rounding to extents decides the figures.
+        is_large = peak > GIB
+        tight = next(filter(None, (replay(trace, int(peak / step)) for step in STEPS)))
+        results.amount(
+            f"Efficiency on {trace.name}, at least",
+            *("%", [100 * peak / tight.device_total_bytes], (">=", 97) if is_large else None),
+        )
+        extents = replay(trace, 4 * peak).extents_created
+        results.amount(
+            f"Peak for each extent created on {trace.name}",
+            *("MiB", [peak / MIB / extents], (">=", 6) if is_large else None),
+        )

@@ -1,0 +1,122 @@
+"""The processes of a benchmark: daemons, baselines' servers, and workers (programs/worker.h)."""
+
+import contextlib
+import re
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support.paths import BUILD
+from support.processes import Daemon, check, environment
+from support.trust import Authority, tls_flags
+
+
+class Skipped(Exception):
+    """An optional part cannot run here, for the reason given."""
+
+
+class Worker:
+    def __init__(self, *command, **settings):
+        self.name = Path(command[0]).name
+        self.process = subprocess.Popen(
+            [str(word) for word in command],
+            env=environment(**settings),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def send(self, verb, argument=1):
+        print(verb, argument, file=self.process.stdin, flush=True)
+
+    def receive(self):
+        if not (line := self.process.stdout.readline()):
+            raise ChildProcessError(f"{self.name} ended with status {self.process.wait()}")
+        return [int(word) for word in line.split()]
+
+    def ask(self, verb, argument=1):
+        self.send(verb, argument)
+        return self.receive()
+
+    def interrupt(self):
+        """The answer of a verb that runs until it is told to stop."""
+        print(file=self.process.stdin, flush=True)
+        return self.receive()
+
+    def close(self):
+        try:
+            self.process.communicate(timeout=20)
+        finally:
+            self.process.kill()
+
+
+def memory_of(process, field="VmRSS"):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024
+
+
+def need_memory(size):
+    available = int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])
+    if available * 1024 < size:
+        raise Skipped(f"it needs {size >> 30} GiB of free memory")
+
+
+class Stage(contextlib.ExitStack):
+    """Starts processes, all on loopback, and ends them with its `with` block."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="gp-", dir="/tmp")))
+        self.authority = self.pair = None
+        self.built = set()
+        return self
+
+    def build(self, target):
+        if target not in self.built:
+            check("cmake", "--build", BUILD, "--target", target, timeout=900)
+            self.built.add(target)
+
+    def start(self, *command, **settings):
+        return self.enter_context(contextlib.closing(Worker(*command, **settings)))
+
+    def worker(self, name, *arguments, **settings):
+        self.build(f"bench_{name}")
+        return self.start(BUILD / f"tests/bench_{name}", *arguments, **settings)
+
+    def server_pair(self):
+        if not self.authority:
+            self.authority = Authority(self.folder / "authority")
+            self.pair = self.authority.server()
+        return self.pair
+
+    def daemon(self, *flags, tls=False, **settings):
+        listen = tls_flags(self.server_pair()) if tls else ("--listen", "127.0.0.1:0")
+        daemon = Daemon(Path(tempfile.mkdtemp(dir=self.folder)), (*listen, *flags), settings)
+        self.callback(daemon.stop)
+        return daemon.start()
+
+    def host_daemon(self, size, tls=False):
+        return self.daemon("--backend", "host", "--host-memory", size, tls=tls)
+
+    def library(self, daemon, tls=False):
+        trust = {"GPUPOOL_TLS_CA": self.authority.cert} if tls else {}
+        return self.worker("library", GPUPOOL_SERVERS=daemon.tcp_address, **trust)
+
+    def tcp(self):
+        return self.worker("tcp", *self.worker("tcp").receive())
+
+    def grpc_server(self, tls=False):
+        """Its address."""
+        files = (self.server_pair().cert, self.pair.key) if tls else ()
+        return f"127.0.0.1:{self.worker('grpc_server', *files).receive()[0]}"
+
+    def grpc(self, address=None, tls=False):
+        address = address or self.grpc_server(tls)
+        return self.worker("grpc_client", address, *(("--ca", self.authority.cert) if tls else ()))
+
+    def caller(self, address, method, requests):
+        """The bare gRPC client, making another server's calls."""
+        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
+            file.writelines(struct.pack("I", len(request)) + request for request in requests)
+        return self.worker("grpc_client", address, "--method", method, "--requests", file.name)
