@@ -113,7 +113,10 @@ class Results:
             relation, limit = target
             holds = RELATIONS[relation](judged, limit)
             row["target"] = {"relation": relation, "limit": limit, "value": judged, "holds": holds}
-            text |= {"target": f"{relation} {limit}{suffix}", "verdict": "holds" if holds else "MISSED"}
+            text |= {
+                "target": f"{relation} {limit}{suffix}",
+                "verdict": "holds" if holds else "MISSED",
+            }
         self.rows.append({"measure": measure, **row, "text": text})
         print(f"  {measure}\n      " + " | ".join(text.values()), flush=True)
 

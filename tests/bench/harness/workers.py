@@ -67,7 +67,9 @@ class Stage(contextlib.ExitStack):
 
     def __enter__(self):
         super().__enter__()
-        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="gp-", dir="/tmp")))
+        self.folder = Path(
+            self.enter_context(tempfile.TemporaryDirectory(prefix="gp-", dir="/tmp"))
+        )
         self.authority = self.pair = None
         self.built = set()
         return self

@@ -37,9 +37,8 @@ static gpr_timespec in_seconds(int64_t seconds)
 static struct call call_new(enum method method)
 {
     return (struct call){
-        .grpc = grpc_channel_create_registered_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS,
-                                                    queue, methods[method], in_seconds(300),
-                                                    NULL)};
+        .grpc = grpc_channel_create_registered_call(channel, NULL, GRPC_PROPAGATE_DEFAULTS, queue,
+                                                    methods[method], in_seconds(300), NULL)};
 }
 
 static grpc_op op_headers(struct call *call)
@@ -50,8 +49,9 @@ static grpc_op op_headers(struct call *call)
 
 static grpc_op op_status(struct call *call)
 {
-    return (grpc_op){.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
-                     .data.recv_status_on_client = {&call->trailers, &call->status, &call->details}};
+    return (grpc_op){
+        .op = GRPC_OP_RECV_STATUS_ON_CLIENT,
+        .data.recv_status_on_client = {&call->trailers, &call->status, &call->details}};
 }
 
 static const grpc_op op_open = {.op = GRPC_OP_SEND_INITIAL_METADATA};
@@ -70,7 +70,8 @@ static void run_batch(struct call *call, const grpc_op *ops, size_t count)
     MUST(next_tag() == call);
 }
 
-#define RUN(call, ...) run_batch(call, (grpc_op[]){__VA_ARGS__}, COUNT_OF(((grpc_op[]){__VA_ARGS__})))
+#define RUN(call, ...) \
+    run_batch(call, (grpc_op[]){__VA_ARGS__}, COUNT_OF(((grpc_op[]){__VA_ARGS__})))
 
 static void end(struct call *call)
 {

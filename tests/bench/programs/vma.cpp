@@ -1,4 +1,5 @@
-// The TLSF virtual allocator of Vulkan Memory Allocator, as pool.c drives the pool: vma EVENTS BUDGET.
+// The TLSF virtual allocator of Vulkan Memory Allocator, as pool.c drives the pool: vma EVENTS
+// BUDGET.
 #define VMA_IMPLEMENTATION
 #define VMA_STATIC_VULKAN_FUNCTIONS 0
 #define VMA_DYNAMIC_VULKAN_FUNCTIONS 0
