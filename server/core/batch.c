@@ -271,7 +271,6 @@ static void commit_item(struct books *books, struct lease *lease, struct allocat
         struct hold *hold = LIST_FIRST(&item->sharing->holds);
         LIST_REMOVE(hold, in_sharing);
         item->sharing->share = lease->share;
-        lease->share->tenant->holds += 1;
         hold_add(books, hold, lease, item);
     } else {
         item->lease = lease;
@@ -280,17 +279,27 @@ static void commit_item(struct books *books, struct lease *lease, struct allocat
     }
 }
 
+static gpupool_error *charge_items(struct tenant *tenant, const struct batch *batch)
+{
+    uint64_t holds = 0;
+    for (size_t i = 0; i < batch->count; i++)
+        holds += batch->items[i]->sharing != NULL;
+    if (!tenant_charge(&tenant->allocations, batch->count, MAX_ALLOCATIONS))
+        return error_new(STATUS_LIMIT_EXCEEDED,
+                         "%zu more allocations would pass the limit of %d; free some first",
+                         batch->count, MAX_ALLOCATIONS);
+    gpupool_error *error = holds ? holds_charge(tenant, holds) : NULL;
+    if (error)
+        tenant->allocations -= batch->count;
+    return error;
+}
+
 gpupool_error *batch_commit(struct books *books, struct batch *batch, uint64_t *out_ids)
 {
     struct lease *lease;
     TRY(lease_require(books, batch->viewer, batch->lease_id, &lease));
     TRY(check_allowed(books, batch, lease, batch->drawing_bytes));
-    if (!tenant_charge(&lease->share->tenant->allocations, batch->count, MAX_ALLOCATIONS))
-        return refuse_at_limit(
-            books, batch, lease,
-            error_new(STATUS_LIMIT_EXCEEDED,
-                      "%zu more allocations would pass the limit of %d; free some first",
-                      batch->count, MAX_ALLOCATIONS));
+    TRY(refuse_at_limit(books, batch, lease, charge_items(lease->share->tenant, batch)));
 
     for (size_t i = 0; i < batch->count; i++) {
         commit_item(books, lease, batch->items[i]);

@@ -65,6 +65,9 @@ gpupool_error *share_require(struct books *books, struct tenant *tenant, struct 
 gpupool_error *share_check_quota(struct books *books, struct share *share, struct holder subject,
                                  uint64_t bytes);
 gpupool_error *lease_check_limit(struct books *books, struct lease *lease, uint64_t bytes);
+/* The same for a new hold, which adds nothing to a parent if the family holds that already. */
+gpupool_error *lease_check_hold(struct books *books, struct lease *lease,
+                                const struct allocation *allocation);
 
 /* ---- events.c ---- */
 
@@ -117,7 +120,7 @@ gpupool_error *lease_require(struct books *books, const struct tenant *viewer, u
                              struct lease **out);
 /* On all heaps. */
 struct usage lease_usage(const struct lease *lease);
-/* Adds an allocation to the lease's figures, or takes it out. */
+/* Adds an allocation to the lease's figures, or takes it out, while the lease has no hold on it. */
 void lease_count_in(struct lease *lease, const struct allocation *allocation, bool is_added);
 void lease_renew(struct books *books, struct lease *lease);
 /* Ends its children too. Its allocations count as freed at once. Their memory returns through
@@ -268,6 +271,8 @@ gpupool_error *allocation_resolve(struct books *books, const struct range *range
 gpupool_error *sharing_begin(struct books *books, struct allocation *allocation);
 /* After it has lost a holder: it may now be orphaned, or freed. */
 void sharing_review(struct books *books, struct allocation *allocation);
+/* Adds to the tenant's count of holds, unless that would pass the limit. */
+gpupool_error *holds_charge(struct tenant *tenant, uint64_t count);
 /* Fills in and links a hold from malloc, which the tenant's count must include already. */
 void hold_add(struct books *books, struct hold *hold, struct lease *lease,
               struct allocation *allocation);

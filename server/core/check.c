@@ -75,7 +75,8 @@ static void check_sharing(struct recount *recount, const struct allocation *allo
     LIST_FOREACH (hold, &sharing->holds, in_sharing) {
         expect(recount,
                hold->lease->share == sharing->share && !hold->lease->ended &&
-                   allocation_find(hold->lease, allocation->id) == allocation,
+                   allocation_find(hold->lease, allocation->id) == allocation &&
+                   family_has_hold(head_of(hold->lease), allocation->id),
                "a hold is not a live lease's of the same tenant");
         holds++;
     }
@@ -126,11 +127,34 @@ static uint64_t count_allocation(struct recount *recount, struct share *share,
     return allocation->reservation && allocation->reservation->lease ? 0 : bytes;
 }
 
+static uint64_t plain_bytes(struct lease *lease)
+{
+    uint64_t bytes = 0;
+    struct allocation *allocation;
+    RB_FOREACH (allocation, allocations_in_lease, &lease->allocations)
+        bytes += usage_of(allocation).active_bytes;
+    return bytes;
+}
+
+static uint64_t family_bytes(struct lease *head)
+{
+    uint64_t bytes = plain_bytes(head), last_id = 0;
+    struct lease *child;
+    struct hold *hold;
+    LIST_FOREACH (child, &head->children, in_parent)
+        bytes += plain_bytes(child);
+    RB_FOREACH (hold, holds_in_family, &head->family_holds) {
+        bytes += hold->allocation_id == last_id ? 0 : usage_of(hold->allocation).active_bytes;
+        last_id = hold->allocation_id;
+    }
+    return bytes;
+}
+
 static void check_lease(struct recount *recount, struct lease *lease)
 {
     struct books *books = recount->books;
     struct usage usage[HEAP_COUNT] = {{0}};
-    uint64_t drawing = 0, held = lease_usage(lease).active_bytes;
+    uint64_t drawing = 0, held = lease->parent ? lease_usage(lease).active_bytes : family_bytes(lease);
     expect(recount, !lease->ended && lease->deadline > books->now, "an ended lease is live");
     expect(recount,
            RB_FIND(leases_by_deadline, &books->deadlines, lease) == lease &&
@@ -150,9 +174,6 @@ static void check_lease(struct recount *recount, struct lease *lease)
                    (usage[i].active_bytes > 0),
                "the ranking of holders is wrong");
     }
-    const struct lease *child;
-    LIST_FOREACH (child, &lease->children, in_parent)
-        held += child->held_bytes;
     expect(recount, drawing == lease->drawing_bytes && held == lease->held_bytes,
            "a lease miscounts what it draws, or its children");
     expect(recount, !lease->limit_bytes || held <= lease->limit_bytes, "a lease is over its limit");

@@ -127,8 +127,9 @@ void lease_count_in(struct lease *lease, const struct allocation *allocation, bo
 
     uint64_t bytes = (is_added ? 1 : UINT64_MAX) * usage_of(allocation).active_bytes;
     lease->drawing_bytes += allocation->reservation && !allocation->sharing ? bytes : 0;
-    for (struct lease *bound = lease; bound; bound = bound->parent)
-        bound->held_bytes += bytes;
+    lease->held_bytes += lease->parent ? bytes : 0;
+    if (!allocation->sharing || !family_has_hold(head_of(lease), allocation->id))
+        head_of(lease)->held_bytes += bytes;
 }
 
 void lease_renew(struct books *books, struct lease *lease)

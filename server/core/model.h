@@ -14,6 +14,7 @@ RB_HEAD(leases_by_deadline, lease);
 RB_HEAD(leases_in_share, lease);
 RB_HEAD(holdings, holding);
 RB_HEAD(holds_in_lease, hold);
+RB_HEAD(holds_in_family, hold);
 RB_HEAD(allocations_by_offset, allocation);
 RB_HEAD(allocations_by_id, allocation);
 RB_HEAD(allocations_in_lease, allocation);
@@ -71,11 +72,12 @@ struct lease {
     struct lease *parent;
     struct reservation *reservation; /* Its own, or its parent's. */
     uint64_t limit_bytes;            /* 0 for none. */
-    uint64_t held_bytes;             /* With its children's. */
+    uint64_t held_bytes;             /* With its children's, each byte once. */
     uint64_t drawing_bytes;          /* Of its plain allocations, what draws on the reservation. */
     struct holding holdings[HEAP_COUNT];
     struct allocations_in_lease allocations; /* The plain ones. */
     struct holds_in_lease holds;             /* The shared ones. */
+    struct holds_in_family family_holds;     /* Unless it is a child: those and its children's. */
     LIST_HEAD(, lease) children;
     LIST_HEAD(, name) drafts; /* The names that it is writing. */
     bool ended;               /* Then it is kept only until its allocations have been reclaimed. */
@@ -100,7 +102,7 @@ struct hold {
     uint64_t allocation_id;
     struct allocation *allocation;
     struct lease *lease;
-    RB_ENTRY(hold) in_lease;
+    RB_ENTRY(hold) in_lease, in_family;
     LIST_ENTRY(hold) in_sharing;
 };
 

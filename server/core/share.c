@@ -51,15 +51,33 @@ gpupool_error *share_check_quota(struct books *books, struct share *share, struc
                             format_size(quota).text, holders));
 }
 
+static gpupool_error *check_bound(struct books *books, const struct lease *lease,
+                                  const struct lease *bound, uint64_t bytes)
+{
+    if (!bound->limit_bytes || range_fits(bound->held_bytes, bytes, bound->limit_bytes))
+        return NULL;
+    return refuse(books, lease->share, holder_of(lease, bytes),
+                  error_new(STATUS_QUOTA_EXCEEDED,
+                            "%s more would pass the limit of lease %" PRIu64 ": it holds %s of %s",
+                            format_size(bytes).text, bound->id, format_size(bound->held_bytes).text,
+                            format_size(bound->limit_bytes).text));
+}
+
 gpupool_error *lease_check_limit(struct books *books, struct lease *lease, uint64_t bytes)
 {
     for (const struct lease *bound = lease; bound; bound = bound->parent)
-        if (bound->limit_bytes && !range_fits(bound->held_bytes, bytes, bound->limit_bytes))
-            return refuse(
-                books, lease->share, holder_of(lease, bytes),
-                error_new(STATUS_QUOTA_EXCEEDED,
-                          "%s more would pass the limit of lease %" PRIu64 ": it holds %s of %s",
-                          format_size(bytes).text, bound->id, format_size(bound->held_bytes).text,
-                          format_size(bound->limit_bytes).text));
+        TRY(check_bound(books, lease, bound, bytes));
     return NULL;
+}
+
+gpupool_error *lease_check_hold(struct books *books, struct lease *lease,
+                                const struct allocation *allocation)
+{
+    struct lease *head = head_of(lease);
+    uint64_t bytes = usage_of(allocation).active_bytes;
+    bool is_in_family = allocation->sharing ? family_has_hold(head, allocation->id)
+                                            : head_of(allocation->lease) == head;
+    if (lease != head)
+        TRY(check_bound(books, lease, lease, bytes));
+    return is_in_family ? NULL : check_bound(books, lease, head, bytes);
 }

@@ -3,11 +3,17 @@
 
 #include "server/core/trees.h"
 
+gpupool_error *holds_charge(struct tenant *tenant, uint64_t count)
+{
+    if (!tenant_charge(&tenant->holds, count, MAX_HOLDS))
+        return error_new(STATUS_LIMIT_EXCEEDED,
+                         "the holds on shared allocations would pass the limit of %d", MAX_HOLDS);
+    return NULL;
+}
+
 static gpupool_error *charge_hold(struct tenant *tenant, struct hold **out)
 {
-    if (!tenant_charge(&tenant->holds, 1, MAX_HOLDS))
-        return error_new(STATUS_LIMIT_EXCEEDED,
-                         "there are %d holds on shared allocations, the limit", MAX_HOLDS);
+    TRY(holds_charge(tenant, 1));
     if ((*out = malloc(sizeof **out)))
         return NULL;
     tenant->holds -= 1;
@@ -20,10 +26,11 @@ void hold_add(struct books *books, struct hold *hold, struct lease *lease,
     struct sharing *sharing = allocation->sharing;
     *hold =
         (struct hold){.allocation_id = allocation->id, .allocation = allocation, .lease = lease};
+    lease_count_in(lease, allocation, true);
     RB_INSERT(holds_in_lease, &lease->holds, hold);
+    RB_INSERT(holds_in_family, &head_of(lease)->family_holds, hold);
     LIST_INSERT_HEAD(&sharing->holds, hold, in_sharing);
     sharing->hold_count++;
-    lease_count_in(lease, allocation, true);
     if (sharing->name) {
         sharing->name->hold_count++;
         name_review(books, sharing->name);
@@ -35,6 +42,7 @@ void hold_drop(struct books *books, struct hold *hold)
     struct allocation *allocation = hold->allocation;
     struct sharing *sharing = allocation->sharing;
     RB_REMOVE(holds_in_lease, &hold->lease->holds, hold);
+    RB_REMOVE(holds_in_family, &head_of(hold->lease)->family_holds, hold);
     LIST_REMOVE(hold, in_sharing);
     sharing->hold_count--;
     sharing->share->tenant->holds -= 1;
@@ -97,7 +105,7 @@ gpupool_error *sharing_require(struct share *share, uint64_t id, struct allocati
 static gpupool_error *hold_one(struct books *books, struct lease *lease,
                                struct allocation *allocation, struct hold **out)
 {
-    TRY(lease_check_limit(books, lease, usage_of(allocation).active_bytes));
+    TRY(lease_check_hold(books, lease, allocation));
     TRY(sharing_begin(books, allocation));
     TRY(charge_hold(lease->share->tenant, out));
     hold_add(books, *out, lease, allocation);

@@ -32,6 +32,13 @@ static inline int compare_holds(const struct hold *a, const struct hold *b)
     return compare_u64(a->allocation_id, b->allocation_id);
 }
 
+/* One without a lease, as a key, comes before all others on its allocation. */
+static inline int compare_family_holds(const struct hold *a, const struct hold *b)
+{
+    int order = compare_holds(a, b);
+    return order ? order : compare_u64((uintptr_t)a->lease, (uintptr_t)b->lease);
+}
+
 static inline int compare_name_ids(const struct name *a, const struct name *b)
 {
     return compare_u64(a->id, b->id);
@@ -65,6 +72,7 @@ static inline int compare_holdings(const struct holding *a, const struct holding
 TREE_DEFINE(holdings, holding, by_size, compare_holdings)
 TREE_DEFINE(allocations_by_offset, allocation, by_offset, compare_offsets)
 TREE_DEFINE(holds_in_lease, hold, in_lease, compare_holds)
+TREE_DEFINE(holds_in_family, hold, in_family, compare_family_holds)
 TREE_DEFINE(names_by_id, name, by_id, compare_name_ids)
 TREE_DEFINE(names_by_text, name, by_text, compare_name_texts)
 TREE_DEFINE(names_by_deadline, name, by_deadline, compare_name_deadlines)
@@ -80,6 +88,20 @@ static inline uint64_t books_random_id(const struct books *books)
 {
     uint64_t count = books->config.device_count;
     return (books->config.random() % (MAX_ID / count - 1) + 1) * count + books->config.device_index;
+}
+
+/* The parent, or a lease that has none. */
+static inline struct lease *head_of(struct lease *lease)
+{
+    return lease->parent ? lease->parent : lease;
+}
+
+/* Whether the head of a family, or any of its children, has a hold on the allocation. */
+static inline bool family_has_hold(struct lease *head, uint64_t id)
+{
+    const struct hold *hold =
+        RB_NFIND(holds_in_family, &head->family_holds, &(struct hold){.allocation_id = id});
+    return hold && hold->allocation_id == id;
 }
 
 static inline struct usage usage_of(const struct allocation *allocation)
