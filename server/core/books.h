@@ -311,8 +311,8 @@ struct name_contents {
 gpupool_error *name_seal(struct books *books, struct lease *lease, const char *text,
                          const struct name_contents *contents);
 void name_delete(struct books *books, struct name *name);
-/* After its hold_count has changed. */
-void name_review(struct books *books, struct name *name);
+/* After its hold_count has changed. Its linger counts from the last time that it `was_used`. */
+void name_review(struct books *books, struct name *name, bool was_used);
 
 static inline void *name_metadata(const struct name *name)
 {

@@ -29,14 +29,14 @@ struct name *name_after(struct books *books, const struct tenant *viewer, uint64
     return first;
 }
 
-void name_review(struct books *books, struct name *name)
+void name_review(struct books *books, struct name *name, bool was_used)
 {
     if (name->is_lingering)
         RB_REMOVE(names_by_deadline, &books->lingering, name);
-    if ((name->is_lingering = !name->is_kept && name->hold_count == 0)) {
+    if (was_used)
         name->deadline = books->now + name->linger;
+    if ((name->is_lingering = !name->is_kept && name->hold_count == 0))
         RB_INSERT(names_by_deadline, &books->lingering, name);
-    }
 }
 
 static gpupool_error *begin_draft(struct books *books, struct lease *lease, const char *text,
@@ -85,7 +85,7 @@ gpupool_error *name_open(struct books *books, struct lease *lease, const char *t
     if (!name->writer) {
         TRY(lease_hold(books, lease, name->allocations, name->count));
         /* Nobody can hold one without allocations, so opening it starts its linger afresh. */
-        name_review(books, name);
+        name_review(books, name, true);
     }
     *out = name;
     return NULL;
@@ -182,7 +182,7 @@ gpupool_error *name_seal(struct books *books, struct lease *lease, const char *t
         list[i]->sharing->is_sealed = true;
         name->hold_count += list[i]->sharing->hold_count;
     }
-    name_review(books, name);
+    name_review(books, name, true);
     return NULL;
 }
 

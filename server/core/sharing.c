@@ -33,11 +33,11 @@ void hold_add(struct books *books, struct hold *hold, struct lease *lease,
     sharing->hold_count++;
     if (sharing->name) {
         sharing->name->hold_count++;
-        name_review(books, sharing->name);
+        name_review(books, sharing->name, false);
     }
 }
 
-void hold_drop(struct books *books, struct hold *hold)
+static void hold_remove(struct books *books, struct hold *hold, bool was_used)
 {
     struct allocation *allocation = hold->allocation;
     struct sharing *sharing = allocation->sharing;
@@ -50,9 +50,14 @@ void hold_drop(struct books *books, struct hold *hold)
     free(hold);
     if (sharing->name) {
         sharing->name->hold_count--;
-        name_review(books, sharing->name);
+        name_review(books, sharing->name, was_used);
     }
     sharing_review(books, allocation);
+}
+
+void hold_drop(struct books *books, struct hold *hold)
+{
+    hold_remove(books, hold, true);
 }
 
 gpupool_error *sharing_begin(struct books *books, struct allocation *allocation)
@@ -122,7 +127,7 @@ gpupool_error *lease_hold(struct books *books, struct lease *lease,
         if (!allocation_find(lease, allocations[i]->id))
             added_count += !(error = hold_one(books, lease, allocations[i], &added[added_count]));
     while (error && added_count)
-        hold_drop(books, added[--added_count]);
+        hold_remove(books, added[--added_count], false);
     return error;
 }
 
