@@ -21,3 +21,13 @@ add_executable(conformance gpu/conformance.c)
 target_link_libraries(conformance PRIVATE backend core)
 add_executable(probe gpu/probe.c)
 target_link_libraries(probe PRIVATE cuda_loader)
+
+# The simulator defines the threads, the clock and the log that server/device uses.
+sources_in(sim_sources sim)
+add_executable(sim ${sim_sources})
+target_link_libraries(sim PRIVATE device)
+foreach(name malloc calloc reallocarray open_memstream free clock_gettime books_check)
+  target_link_options(sim PRIVATE LINKER:--wrap=${name})
+endforeach()
+add_test(NAME sim COMMAND sim --seeds 30 --steps 10000 --cover)
+add_test(NAME sim_sweep COMMAND sim --sweep)

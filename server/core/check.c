@@ -154,7 +154,8 @@ static void check_lease(struct recount *recount, struct lease *lease)
 {
     struct books *books = recount->books;
     struct usage usage[HEAP_COUNT] = {{0}};
-    uint64_t drawing = 0, held = lease->parent ? lease_usage(lease).active_bytes : family_bytes(lease);
+    uint64_t drawing = 0,
+             held = lease->parent ? lease_usage(lease).active_bytes : family_bytes(lease);
     expect(recount, !lease->ended && lease->deadline > books->now, "an ended lease is live");
     expect(recount,
            RB_FIND(leases_by_deadline, &books->deadlines, lease) == lease &&

@@ -160,7 +160,7 @@ gpupool_error *name_seal(struct books *books, struct lease *lease, const char *t
     if (!name || name->writer != lease)
         return error_new(STATUS_WRONG_STATE,
                          "lease %" PRIu64 " is not the writer of \"%s\": it did not open the name "
-                                          "to create it, or the name was deleted since",
+                         "to create it, or the name was deleted since",
                          lease->id, text_escaped(text).text);
 
     struct allocation **list =

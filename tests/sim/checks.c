@@ -1,0 +1,328 @@
+/* Compares the books and the driver with the model. */
+#include "tests/sim/clients.h"
+#include "tests/sim/driver.h"
+
+/* The core's own recount costs as much as many steps. */
+enum { STEPS_BETWEEN_RECOUNTS = 16 };
+
+#define LARGEST_EXTENT (8 * MIB)
+
+/* The model's blocks, added up. */
+struct sums {
+    struct usage heaps[HEAP_COUNT], leases[LEASES][HEAP_COUNT];
+    uint64_t orphaned_bytes[HEAP_COUNT], wrapped_bytes, wrapped_count;
+    uint64_t shared_pool_bytes; /* Live in the device heap's shared pool. */
+    /* The most that live blocks keep of the device heap outside the pools of the living. */
+    uint64_t scattered_bytes;
+    uint64_t slab_bytes[LEASES];
+    struct tenant_counts tenants[TENANTS];
+};
+
+void check_contents(const struct block *block, uint64_t offset, uint64_t size, uint64_t address)
+{
+    for (uint64_t done = 0; done < size;) {
+        struct run expected = runs_at(&block->contents, offset + done);
+        struct run actual = driver_load(address + done);
+        if (actual.value != expected.value)
+            fail("allocation %" PRIu64 " holds %d at offset %" PRIu64 ", not %d (%d is garbage)",
+                 block->id, actual.value, offset + done, expected.value, GARBAGE);
+        done = min_u64(expected.end - offset, actual.end - address);
+    }
+}
+
+static void check_all_contents(void)
+{
+    static uint64_t checked_changes;
+    if (checked_changes == driver.changes)
+        return;
+    checked_changes = driver.changes;
+    EACH_BLOCK (block)
+        check_contents(block, 0, block->is_wrapped ? block->size_bytes : block->rounded_bytes,
+                       block->address);
+}
+
+static void add_usage(struct usage *usage, const struct block *block)
+{
+    usage->active_bytes += block->rounded_bytes;
+    usage->requested_bytes += block->is_wrapped ? 0 : block->size_bytes;
+    usage->count++;
+}
+
+static void add_block(struct sums *sums, const struct block *block)
+{
+    if (block->is_wrapped) {
+        sums->wrapped_bytes += block->size_bytes;
+        sums->wrapped_count++;
+    } else {
+        add_usage(&sums->heaps[block->heap], block);
+    }
+    for (uint32_t rest = block->holders; rest; rest &= rest - 1)
+        add_usage(&sums->leases[__builtin_ctz(rest)][block->heap], block);
+    if (!block->holders && !block->name)
+        sums->orphaned_bytes[block->heap] += block->rounded_bytes;
+    if (block->is_mappable && block->source)
+        sums->slab_bytes[block->source - model.leases] += block->rounded_bytes;
+    if (round_down(block->address, TIB) == driver.pool_bases[HEAP_DEVICE])
+        sums->shared_pool_bytes += block->rounded_bytes;
+    else if (block->heap == HEAP_DEVICE && block->is_mappable)
+        sums->scattered_bytes += block->rounded_bytes;
+    else if (block->heap == HEAP_DEVICE && !block->is_wrapped && !block->source)
+        sums->scattered_bytes += block->rounded_bytes + 2 * LARGEST_EXTENT;
+    sums->tenants[block->tenant].allocations++;
+    sums->tenants[block->tenant].slabs += block->is_mappable || block->is_wrapped;
+    sums->tenants[block->tenant].mappings += block->mappings;
+}
+
+static void check_block(struct books *books, struct sums *sums, const struct block *block)
+{
+    const struct allocation *real =
+        allocation_after(books, &model.tenants[block->tenant].real, block->id - 1);
+    EXPECT(real && real->id == block->id && allocation_is_live(real));
+    EXPECT_EQUAL(allocation_address(books, real), block->address);
+    const struct sharing *sharing = real->sharing;
+    uint64_t holders = (uint64_t)__builtin_popcount(block->holders);
+    EXPECT_EQUAL(sharing ? sharing->hold_count : 1, holders);
+    EXPECT_EQUAL(sharing && sharing->is_sealed, block->is_sealed);
+    sums->tenants[block->tenant].holds += sharing ? holders : 0;
+}
+
+static void check_lease(struct books *books, struct sums *sums, const struct model_lease *lease)
+{
+    const struct lease *real = lease_find(books, ANYONE, lease->id);
+    EXPECT_EQUAL(real != NULL, lease->is_live);
+    if (!real)
+        return;
+    EXPECT_EQUAL(real->deadline, lease->deadline);
+    EXPECT(real->share->tenant == &model.tenants[lease->tenant].real);
+    EXPECT(!lease_find(books, &model.tenants[(lease->tenant + 1) % TENANTS].real, lease->id));
+    for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
+        EXPECT(memcmp(&real->holdings[heap].usage, &sums->leases[lease - model.leases][heap],
+                      sizeof(struct usage)) == 0);
+    EXPECT_EQUAL(real->held_bytes, model_held_bytes(model_family(lease)));
+    EXPECT(!lease->limit_bytes || real->held_bytes <= lease->limit_bytes);
+    if (lease->reserve_bytes) {
+        EXPECT_EQUAL(real->reservation->active_bytes, model_drawing_bytes(lease));
+        EXPECT_WITHIN(real->reservation->active_bytes, 0, lease->reserve_bytes);
+    }
+    sums->tenants[lease->tenant].leases++;
+}
+
+static void check_name(struct share *share, const struct model_name *name, const char *text)
+{
+    const struct name *real = name_find(share, text);
+    EXPECT_EQUAL(real != NULL, name->exists);
+    if (!real)
+        return;
+    EXPECT_EQUAL(real->writer != NULL, name->writer != NULL);
+    EXPECT_EQUAL(real->writer_id, name->writer_id);
+    EXPECT_EQUAL(real->is_lingering, !name->writer && !name->is_kept && !model_name_is_held(name));
+    if (real->is_lingering)
+        EXPECT_EQUAL(real->deadline, name->deadline);
+    EXPECT_EQUAL(real->count, name->count);
+    EXPECT_EQUAL(real->metadata_bytes, name->metadata_bytes);
+    for (size_t i = 0; i < name->count; i++)
+        EXPECT_EQUAL(real->allocations[i]->id, name->ids[i]);
+    for (size_t i = 0; i < name->metadata_bytes; i++)
+        EXPECT_EQUAL(((const uint8_t *)name_metadata(real))[i], name->metadata_value);
+}
+
+static bool is_settled(const struct books *books)
+{
+    return device_is_between_jobs() && !books->retired_count && !books->unreclaimed_count &&
+           !books->dropped_count && LIST_EMPTY(&books->closing);
+}
+
+static uint64_t unclear_refusals(void)
+{
+    return model.unclear_refusals + calls_are_reserving();
+}
+
+static void check_tenant(struct books *books, struct tenant_counts counts, size_t index)
+{
+    const struct model_tenant *tenant = &model.tenants[index];
+    struct share *share = share_find(books, &tenant->real);
+    for (size_t i = 0; i < NAMES; i++) {
+        check_name(share, &tenant->names[i], name_texts[i]);
+        counts.names += tenant->names[i].exists;
+        counts.metadata_bytes += tenant->names[i].metadata_bytes;
+    }
+    /* A slab counts from before it is made until after it is released. */
+    if (!is_settled(books))
+        counts.slabs = max_u64(counts.slabs, tenant->real.slabs - tenant->elsewhere.slabs);
+#define CHECK_COUNT(name, limit) \
+    EXPECT_EQUAL(tenant->real.name, counts.name + tenant->elsewhere.name); \
+    EXPECT_WITHIN(tenant->real.name, 0, limit);
+    TENANT_LIMITS(CHECK_COUNT)
+
+    EXPECT_EQUAL(share ? share->used_bytes : 0, model_used_bytes(index));
+    EXPECT_EQUAL(share ? share->live_leases : 0, counts.leases);
+    EXPECT_WITHIN(share ? share->num_quota_refusals : 0, tenant->quota_refusals,
+                  tenant->quota_refusals + unclear_refusals());
+}
+
+/* A tenant's lists have all that is its own, and nothing else. */
+static void check_lists(struct books *books, struct tenant_counts counts, size_t index)
+{
+    const struct tenant *viewer = &model.tenants[index].real;
+    for (const struct lease *lease = lease_after(books, viewer, 0); lease;
+         lease = lease_after(books, viewer, lease->id), counts.leases--)
+        EXPECT(model_lease_of((struct caller){index, false, lease->id}));
+    for (const struct allocation *real = allocation_after(books, viewer, 0); real;
+         real = allocation_after(books, viewer, real->id)) {
+        EXPECT(allocation_share(real)->tenant == viewer);
+        counts.allocations -= allocation_is_live(real);
+    }
+    for (const struct name *name = name_after(books, viewer, 0); name;
+         name = name_after(books, viewer, name->id))
+        EXPECT(name->share->tenant == viewer);
+    const struct event *event = event_after(books, viewer, 0);
+    EXPECT(!event || event->subject.tenant == viewer);
+    EXPECT(counts.leases == 0 && counts.allocations == 0);
+
+    struct holder holders[EVENT_HOLDERS];
+    size_t count = books_biggest_holders(books, viewer, HEAP_DEVICE, holders, EVENT_HOLDERS);
+    for (size_t i = 0; i < count; i++)
+        EXPECT(model_lease_of((struct caller){index, false, holders[i].id}) &&
+               holders[i].bytes <= holders[i ? i - 1 : 0].bytes);
+}
+
+static void check_heap(const struct heap_counters *real, const struct sums *sums,
+                       enum heap_kind kind)
+{
+    const struct model_heap *heap = &model.heaps[kind];
+    EXPECT_EQUAL(real->total_bytes, world.heap_bytes[kind]);
+    EXPECT_EQUAL(real->active_bytes, sums->heaps[kind].active_bytes);
+    EXPECT_EQUAL(real->requested_bytes, sums->heaps[kind].requested_bytes);
+    EXPECT_EQUAL(real->orphaned_bytes, sums->orphaned_bytes[kind]);
+    EXPECT_EQUAL(real->peak_active_bytes, heap->peak_bytes);
+    EXPECT_EQUAL(real->num_allocs, heap->allocs);
+    EXPECT_EQUAL(real->num_frees, heap->frees);
+    EXPECT_WITHIN(real->num_oom, heap->ooms, heap->ooms + unclear_refusals());
+    EXPECT_WITHIN(real->pool_hits, heap->sure_hits, heap->allocs - heap->sure_misses);
+    EXPECT_EQUAL(real->pool_misses, heap->allocs - real->pool_hits);
+    EXPECT_WITHIN(real->reserved_bytes, real->active_bytes, world.heap_bytes[kind]);
+    EXPECT_EQUAL(real->cached_bytes, real->reserved_bytes - real->active_bytes);
+    EXPECT_WITHIN(real->peak_reserved_bytes, real->reserved_bytes, driver.peak_bytes[kind]);
+    EXPECT_WITHIN(real->available_bytes, 0, world.heap_bytes[kind] - real->active_bytes);
+    if (!device_is_between_jobs())
+        return;
+    EXPECT_EQUAL(real->reserved_bytes, driver.held_bytes[kind]);
+    /* One that could not be mapped or cleared goes straight back, and does not count. */
+    EXPECT_WITHIN(real->extents_created,
+                  subtract_floor(driver.created[kind], faults[FAULT_DRIVER].count),
+                  driver.created[kind]);
+}
+
+static uint64_t promised_bytes(const struct sums *sums)
+{
+    uint64_t undrawn[2] = {0};
+    EACH_LEASE (lease) {
+        if (!lease->is_live || !lease->reserve_bytes)
+            continue;
+        uint64_t drawn =
+            driver_mapped_bytes(lease->pool_base) + sums->slab_bytes[lease - model.leases];
+        EXPECT_WITHIN(drawn, 0, lease->reserve_bytes);
+        undrawn[lease->is_external] += lease->reserve_bytes - drawn;
+    }
+    uint64_t by_others = driver.sampled_others_bytes - driver.least_others_bytes;
+    if (undrawn[true] && by_others)
+        tally(ON_neighbour_drew);
+    return undrawn[false] + subtract_floor(undrawn[true], by_others);
+}
+
+/* Of an ended reservation, only the extents beneath blocks that outlive it may stay. */
+static void check_released(const struct sums *sums)
+{
+    uint64_t pooled = driver_mapped_bytes(driver.pool_bases[HEAP_DEVICE]);
+    EACH_LEASE (lease)
+        pooled +=
+            lease->is_live && lease->reserve_bytes ? driver_mapped_bytes(lease->pool_base) : 0;
+    EXPECT_WITHIN(driver.held_bytes[HEAP_DEVICE], pooled, pooled + sums->scattered_bytes);
+}
+
+/* With nothing on its way back, the driver alone says what can be had. */
+static void check_capacity(const struct counters *real, const struct sums *sums)
+{
+    uint64_t free_bytes = driver_free_bytes() + driver.others_bytes - driver.sampled_others_bytes;
+    uint64_t promised = promised_bytes(sums);
+    uint64_t cached = driver_mapped_bytes(driver.pool_bases[HEAP_DEVICE]) - sums->shared_pool_bytes;
+    uint64_t kept = max_u64(world.headroom_bytes, world.slack_bytes) + promised;
+    uint64_t room = round_down(subtract_floor(free_bytes, kept), GRANULE);
+    EXPECT_EQUAL(real->device_free_bytes, free_bytes);
+    EXPECT_EQUAL(real->bar1_free_bytes, driver.sampled_others_bytes);
+    EXPECT_EQUAL(real->promised_bytes, promised);
+    EXPECT_EQUAL(real->available_bytes,
+                 subtract_floor(free_bytes + cached, world.headroom_bytes + promised));
+    EXPECT_WITHIN(real->reservable_bytes, room, real->available_bytes);
+    EXPECT_WITHIN(real->largest_block_bytes, room, room + cached);
+    if (!faults[FAULT_MALLOC].count)
+        check_released(sums);
+    if (!driver.others_growths)
+        EXPECT_WITHIN(driver_free_bytes(), kept, UINT64_MAX);
+}
+
+static void check_counters(struct books *books, const struct sums *sums)
+{
+    struct counters real;
+    uint64_t leases = 0, refusals = 0;
+    books_read_counters(books, &real);
+    for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
+        check_heap(&real.heaps[heap], sums, heap);
+#define CHECK_SAME(name, kind, help) EXPECT_EQUAL(real.name, real.heaps[HEAP_DEVICE].name);
+    POOL_COUNTERS(CHECK_SAME)
+    for (size_t i = 0; i < TENANTS; i++) {
+        leases += sums->tenants[i].leases;
+        refusals += model.tenants[i].quota_refusals;
+    }
+    EXPECT_EQUAL(real.device_total_bytes, world.heap_bytes[HEAP_DEVICE]);
+    EXPECT_EQUAL(real.wrapped_bytes, sums->wrapped_bytes);
+    EXPECT_EQUAL(real.wrapped_allocs, sums->wrapped_count);
+    EXPECT_EQUAL(real.host_to_device_transfers, model.writes);
+    EXPECT_EQUAL(real.device_to_host_transfers, model.reads);
+    EXPECT_EQUAL(real.total_transferred_bytes, model.moved_bytes);
+    EXPECT_EQUAL(real.transfer_nanoseconds, model.moving_time);
+    EXPECT_EQUAL(real.live_leases, leases);
+    EXPECT_EQUAL(real.leases_granted, model.granted);
+    EXPECT_EQUAL(real.leases_expired, model.expired);
+    EXPECT_WITHIN(real.num_quota_refusals, refusals, refusals + unclear_refusals());
+    if (model.has_failed)
+        EXPECT(!real.available_bytes && !real.largest_block_bytes && !real.reservable_bytes);
+    else if (is_settled(books) && !driver.has_spoiled && !driver.is_lost)
+        check_capacity(&real, sums);
+}
+
+void check_step(void)
+{
+    struct sums sums = {0};
+    model_advance();
+    world.steps++;
+    calls_watch();
+    struct books *books = device_lock(world.device);
+    EXPECT_EQUAL(books->now, model.now);
+    check_all_contents();
+    EACH_BLOCK (block) {
+        if (block->is_live) {
+            add_block(&sums, block);
+            check_block(books, &sums, block);
+        }
+    }
+    EACH_LEASE (lease)
+        check_lease(books, &sums, lease);
+    for (size_t i = 0; i < TENANTS; i++)
+        check_tenant(books, sums.tenants[i], i);
+    check_counters(books, &sums);
+
+    static uint64_t recounted_at;
+    if (device_is_between_jobs() &&
+        (world.steps >= recounted_at + STEPS_BETWEEN_RECOUNTS || world.steps < recounted_at)) {
+        const char *fault = books_check(books);
+        if (fault)
+            fail("books_check: %s", fault);
+        check_lists(books, sums.tenants[world.steps % TENANTS], world.steps % TENANTS);
+        tally(ON_books_recounted);
+        recounted_at = world.steps;
+    }
+    /* Not device_unlock, whose signal would hide one that the daemon forgot. */
+    uv_mutex_unlock(&world.device->lock);
+    tally_begin_step();
+}

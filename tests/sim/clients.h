@@ -1,0 +1,126 @@
+/* What clients do. Each step calls the device as a handler of server/service would, and judges the
+ * answer by the model. */
+#pragma once
+
+#include "tests/sim/model.h"
+
+enum { ORDER_SPECS = 4, FLOOD_BLOCKS = 300 };
+
+/* ---- picks.c ---- */
+
+/* Mostly a live lease and its owner, but at times an ended one, a stranger or an admin. */
+struct caller pick_caller(void);
+/* The same, with a lease that holds something where there is one. */
+struct caller pick_holder(void);
+/* Mostly one that the caller's lease holds. */
+uint64_t pick_held(struct caller caller);
+/* Mostly one of the caller's tenant. */
+uint64_t pick_allocation(struct caller caller);
+uint64_t pick_size(uint64_t total_bytes);
+/* LIMIT_EXCEEDED if `amount` more would take a count past its limit, or else 0. */
+uint64_t limit_refusal(uint64_t count, uint64_t amount, uint64_t limit);
+
+/* ---- calls.c: those that may wait for the device's thread ---- */
+
+/* What a client asks for. */
+struct order {
+    enum topic topic;
+    struct caller caller; /* For a child, its lease is the parent. */
+    uint64_t ttl, limit_bytes, reserve_bytes;
+    struct allocation_spec specs[ORDER_SPECS]; /* A longer batch goes round them. */
+    size_t count;
+    int wrapped_value;
+    uint64_t allocation_id;
+    enum topic promise; /* If it must succeed; otherwise 0. */
+};
+
+struct call {
+    struct allocate_job job;
+    struct order order;
+    bool is_open;
+    uint64_t ids[FLOOD_BLOCKS];
+    struct moment moment;
+    uint64_t disturbances, memory_calls;
+    uint64_t passing_refusals; /* Those that were justified at some time while it was open. */
+    bool is_reserving;
+    struct memo *memo;
+};
+
+void calls_reset(void);
+/* NULL if too many are open. */
+struct call *call_open(const struct order *order);
+void call_submit(struct call *call, gpupool_error *(*run)(struct job *),
+                 void (*done)(struct job *, gpupool_error *));
+/* The answers that faults and a failed device excuse. */
+uint64_t call_excuses(const struct call *call);
+/* Judges the answer as `answer` does, and remembers it for retries. */
+bool call_close(struct call *call, gpupool_error *error, uint64_t allowed);
+size_t calls_open_count(void);
+bool calls_are_reserving(void);
+void calls_watch(void);
+/* Grows with each fault and each time that another process takes memory. */
+uint64_t disturbances(void);
+
+/* Starts an order, at times under a request id. */
+void order_send(const struct order *order, void (*start)(struct call *));
+void step_repeat(void);
+
+static inline struct call *call_of(struct job *job)
+{
+    return CONTAINER_OF(job, struct call, job.job);
+}
+
+/* ---- leases.c ---- */
+
+void start_acquire(struct call *call);
+void step_acquire(void);
+void step_acquire_child(void);
+void step_reserve(void);
+void step_renew(void);
+void step_release(void);
+void step_revoke(void);
+void step_client_death(void);
+
+/* ---- blocks.c ---- */
+
+void start_allocate(struct call *call);
+struct allocation_spec spec_of(enum heap_kind heap, uint64_t size_bytes, bool is_mappable);
+void step_allocate(void);
+void step_allocate_mappable(void);
+void step_use_reservation(void);
+void step_wrap(void);
+void step_free(void);
+
+/* ---- sharing.c ---- */
+
+extern const char *const name_texts[NAMES];
+
+void step_hold(void);
+void step_map(void);
+void step_store(void);
+void step_unmap(void);
+/* Closes those made through a lease or, with 0, all. */
+void close_mappings(uint64_t lease_id);
+void step_create_name(void);
+void step_seal_name(void);
+void step_open_name(void);
+void step_delete_name(void);
+void delete_name(size_t tenant, size_t index);
+
+/* ---- transfers.c ---- */
+
+void step_write(void);
+void step_read(void);
+void step_fill(void);
+void step_copy(void);
+
+/* ---- machine.c ---- */
+
+void pass_time(uint64_t duration);
+void step_time(void);
+void step_neighbour(void);
+void step_set_quota(void);
+void step_crowd(void);
+void step_trim(void);
+void step_reset_peaks(void);
+void step_probe(void);

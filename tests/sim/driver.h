@@ -1,0 +1,38 @@
+/* A backend that knows which physical memory lies under which address, and what it holds. It ends
+ * the run at any call that a real driver could not make sense of. */
+#pragma once
+
+#include "tests/sim/runs.h"
+#include "tests/sim/sim.h"
+
+struct driver {
+    struct backend backend;
+    uint64_t held_bytes[HEAP_COUNT], peak_bytes[HEAP_COUNT], created[HEAP_COUNT];
+    uint64_t pool_bases[HEAP_COUNT];
+    uint64_t slab_count, region_count;
+    uint64_t others_bytes, sampled_others_bytes; /* What other processes use. */
+    uint64_t others_growths;
+    uint64_t least_others_bytes; /* Sampled since the model last set it. */
+    uint64_t changes;            /* To what any address shows. */
+    uint64_t memory_calls;       /* That create, map or unmap. */
+    bool has_spoiled;            /* A clear, an unmap or a release has failed. */
+    bool is_lost;
+    uint64_t loss_odds; /* One fault in this many is the end of the device. */
+};
+
+extern struct driver driver;
+
+struct backend *driver_open(uint64_t others_bytes, uint64_t loss_odds);
+uint64_t driver_free_bytes(void);
+void driver_set_others(uint64_t bytes);
+/* What is mapped in the range of addresses that starts at `base`. */
+uint64_t driver_mapped_bytes(uint64_t base);
+
+/* The run at an address, which must be backed. Its end is an address too. */
+struct run driver_load(uint64_t address);
+void driver_store(uint64_t address, uint64_t size, int value);
+
+/* A worker's calls are reported to transfers.c as the bytes move. */
+void transfer_on_enter(void);
+void transfer_on_move(size_t range, uint64_t offset, uint64_t size, uint64_t address);
+void transfer_on_leave(void);

@@ -1,0 +1,323 @@
+/* The steps that share memory: holds, mappings and names. */
+#include "tests/sim/clients.h"
+#include "tests/sim/driver.h"
+
+enum { METADATA_BYTES = 8 };
+
+const char *const name_texts[NAMES] = {"weights", "weights2", "cache"};
+
+/* Only the core knows which allocations have needed a hold so far. */
+static uint64_t holds_refusal(const struct model_lease *lease)
+{
+    return model.tenants[lease->tenant].elsewhere.holds ? IS(LIMIT_EXCEEDED) : 0;
+}
+
+static uint64_t expect_hold(struct model_lease *lease, const uint64_t *ids, size_t count)
+{
+    struct block *added[NAME_BLOCKS];
+    size_t added_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        const struct block *block = model_block(ids[i]);
+        if (!block || block->tenant != lease->tenant || (!block->holders && !block->name))
+            return IS(NOT_FOUND);
+    }
+    for (size_t i = 0; i < count; i++) {
+        struct block *block = model_block(ids[i]);
+        if (!(block->holders & bit_of(lease)))
+            (added[added_count++] = block)->holders |= bit_of(lease);
+    }
+    bool is_over = model_is_over_limit(lease, 0);
+    while (added_count)
+        added[--added_count]->holders &= ~bit_of(lease);
+    return (is_over ? IS(QUOTA_EXCEEDED) : IS(OK)) | holds_refusal(lease);
+}
+
+static bool judge_hold(enum topic topic, struct caller caller, gpupool_error *error,
+                       const uint64_t *ids, size_t count)
+{
+    struct model_lease *lease = model_lease_of(caller);
+    if (lease)
+        model.tenants[lease->tenant].quota_refusals += error_is(error, STATUS_QUOTA_EXCEEDED);
+    if (!answer_now(topic, error,
+                    lease ? expect_hold(lease, ids, count) : model_lease_refusal(caller)))
+        return false;
+    for (size_t i = 0; lease && i < count; i++)
+        model_block(ids[i])->holders |= bit_of(lease);
+    return true;
+}
+
+static gpupool_error *hold(struct books *books, struct caller caller, const uint64_t *ids,
+                           size_t count)
+{
+    struct allocation *allocations[NAME_BLOCKS];
+    struct lease *lease = NULL;
+    TRY(lease_require(books, viewer_of(caller), caller.lease_id, &lease));
+    for (size_t i = 0; i < count; i++)
+        TRY(sharing_require(lease->share, ids[i], &allocations[i]));
+    return lease_hold(books, lease, allocations, count);
+}
+
+void step_hold(void)
+{
+    struct caller caller = pick_caller();
+    uint64_t ids[NAME_BLOCKS];
+    size_t count = 1 + below(NAME_BLOCKS);
+    for (size_t i = 0; i < count; i++)
+        ids[i] = pick_allocation(caller);
+    gpupool_error *error = hold(device_lock(world.device), caller, ids, count);
+    device_unlock(world.device);
+    judge_hold(ON_hold, caller, error, ids, count);
+}
+
+static void close_mapping(struct model_mapping *mapping)
+{
+    mapping_close(device_lock(world.device), mapping->real);
+    device_unlock(world.device);
+    mapping->block->mappings--;
+    *mapping = (struct model_mapping){0};
+    model_collect();
+}
+
+static gpupool_error *run_map(struct job *job)
+{
+    struct call *call = call_of(job);
+    struct caller caller = call->order.caller;
+    struct model_mapping *mapping = model.mappings;
+    while (mapping < model.mappings + MAPPINGS && mapping->real)
+        mapping++;
+    call->passing_refusals = IS(CANCELLED);
+    if (mapping == model.mappings + MAPPINGS)
+        return error_new(STATUS_CANCELLED, "the model is full");
+
+    struct block *block;
+    uint64_t refusal = model_block_refusal(caller, call->order.allocation_id, &block);
+    if (!refusal)
+        refusal = block->is_mappable
+                      ? limit_refusal(model.tenants[block->tenant].real.mappings, 1, MAX_MAPPINGS)
+                      : IS(NOT_MAPPABLE);
+    call->passing_refusals = refusal ? refusal : IS(OK);
+    struct range range = {caller.lease_id, call->order.allocation_id, .viewer = viewer_of(caller)};
+    TRY(mapping_open(&world.device->books, &range, &mapping->real));
+    EXPECT(!refusal);
+    *mapping = (struct model_mapping){mapping->real, block, caller.lease_id, false};
+    block->mappings++;
+
+    int descriptor;
+    gpupool_error *error =
+        device_export(world.device, mapping->real->allocation->slab, &descriptor);
+    mapping->is_ready = true;
+    return error;
+}
+
+static void on_done(struct job *job, gpupool_error *error)
+{
+    model_advance();
+    call_close(call_of(job), error, call_of(job)->passing_refusals);
+}
+
+void step_map(void)
+{
+    struct order order = {ON_map, .caller = pick_holder()};
+    order.allocation_id = pick_held(order.caller);
+    EACH_BLOCK (block) {
+        if (block->is_mappable && block->holders && one_in(2)) {
+            const struct model_lease *lease = &model.leases[__builtin_ctz(block->holders)];
+            order.caller = (struct caller){lease->tenant, false, lease->id};
+            order.allocation_id = block->id;
+        }
+    }
+    struct call *call = call_open(&order);
+    if (call)
+        call_submit(call, run_map, on_done);
+}
+
+static struct model_mapping *pick_mapping(void)
+{
+    size_t first = below(MAPPINGS);
+    for (size_t i = first; i < first + MAPPINGS; i++)
+        if (model.mappings[i % MAPPINGS].is_ready)
+            return &model.mappings[i % MAPPINGS];
+    return NULL;
+}
+
+/* A client writes through its mapping, unknown to the daemon. */
+void step_store(void)
+{
+    struct model_mapping *mapping = pick_mapping();
+    if (!mapping)
+        return;
+    struct block *block = mapping->block;
+    uint64_t offset = below(block->rounded_bytes), size = below(block->rounded_bytes - offset);
+    int value = (int)below(256);
+    driver_store(block->address + offset, size, value);
+    runs_set(&block->contents, offset, size, value);
+    tally(ON_store);
+}
+
+void step_unmap(void)
+{
+    struct model_mapping *mapping = pick_mapping();
+    if (mapping) {
+        close_mapping(mapping);
+        tally(ON_unmap);
+    }
+}
+
+void close_mappings(uint64_t lease_id)
+{
+    for (size_t i = 0; i < MAPPINGS; i++)
+        if (model.mappings[i].is_ready && (!lease_id || model.mappings[i].lease_id == lease_id))
+            close_mapping(&model.mappings[i]);
+}
+
+static void open_name(bool may_create)
+{
+    struct caller caller = pick_caller();
+    size_t index = below(NAMES);
+    struct books *books = device_lock(world.device);
+    struct lease *real = NULL;
+    struct name *opened = NULL;
+    gpupool_error *error = lease_require(books, viewer_of(caller), caller.lease_id, &real);
+    struct model_lease *lease = model_lease_of(caller);
+    struct model_tenant *tenant = &model.tenants[lease ? lease->tenant : caller.tenant];
+    uint64_t at_limit = limit_refusal(tenant->real.names, 1, MAX_NAMES);
+    if (!error)
+        error = name_open(books, real, name_texts[index], may_create, &opened);
+    EXPECT(error || opened == name_find(real->share, name_texts[index]));
+    device_unlock(world.device);
+
+    struct model_name *name = &tenant->names[index];
+    enum topic topic = may_create ? ON_create_name : ON_open_name;
+    if (!lease || (name->exists && !name->writer)) {
+        if (judge_hold(lease ? ON_open_name : topic, caller, error, name->ids, name->count))
+            name->deadline = add_ceiling(model.now, name->linger);
+    } else if (!may_create || name->exists) {
+        answer_now(topic, error, may_create && name->writer == lease ? IS(OK) : IS(NOT_FOUND));
+    } else if (answer_now(topic, error, at_limit ? at_limit : IS(OK))) {
+        *name = (struct model_name){.exists = true, .writer = lease, .writer_id = lease->id};
+    }
+}
+
+void step_create_name(void)
+{
+    open_name(true);
+}
+
+void step_open_name(void)
+{
+    open_name(false);
+}
+
+static bool is_same_seal(const struct model_name *a, const struct model_name *b)
+{
+    return a->writer_id == b->writer_id && a->count == b->count &&
+           memcmp(a->ids, b->ids, a->count * sizeof *a->ids) == 0 &&
+           a->metadata_bytes == b->metadata_bytes &&
+           (!a->metadata_bytes || a->metadata_value == b->metadata_value);
+}
+
+static uint64_t expect_seal(struct caller caller, size_t index, const struct model_name *wanted)
+{
+    const struct model_lease *lease = model_lease_of(caller);
+    if (!lease)
+        return model_lease_refusal(caller);
+    const struct model_tenant *tenant = &model.tenants[lease->tenant];
+    const struct model_name *name = &tenant->names[index];
+    if (name->exists && !name->writer)
+        return is_same_seal(name, wanted) ? IS(OK) : IS(SEALED);
+    if (name->writer != lease)
+        return IS(WRONG_STATE);
+
+    uint64_t refusals = limit_refusal(tenant->real.metadata_bytes, wanted->metadata_bytes,
+                                      MAX_TENANT_METADATA_BYTES);
+    for (size_t i = 0; i < wanted->count; i++) {
+        struct block *block;
+        uint64_t refusal = model_block_refusal(caller, wanted->ids[i], &block);
+        refusals |= refusal             ? refusal
+                    : block->name       ? IS(SEALED)
+                    : block->write_pins ? IS(WRONG_STATE)
+                                        : 0;
+        for (size_t j = 0; j < i; j++)
+            refusals |= wanted->ids[j] == wanted->ids[i] ? IS(INVALID_ARGUMENT) : 0;
+    }
+    return (refusals ? refusals : IS(OK)) | holds_refusal(lease);
+}
+
+static struct model_name pick_contents(struct caller caller)
+{
+    struct model_name wanted = {
+        .exists = true,
+        .is_kept = one_in(8),
+        .writer_id = caller.lease_id,
+        .linger = (uint64_t[]){0, INT64_MAX, SECOND, 3 * SECOND, 10 * SECOND}[below(5)],
+        .count = one_in(2) ? 1 : below(NAME_BLOCKS + 1),
+        .metadata_bytes = below(METADATA_BYTES + 1),
+        .metadata_value = (uint8_t)below(256),
+    };
+    for (size_t i = 0; i < wanted.count; i++)
+        wanted.ids[i] = pick_held(caller);
+    return wanted;
+}
+
+static gpupool_error *seal(struct caller caller, size_t index, const struct model_name *wanted)
+{
+    uint8_t metadata[METADATA_BYTES];
+    struct lease *lease = NULL;
+    memset(metadata, wanted->metadata_value, sizeof metadata);
+    struct books *books = device_lock(world.device);
+    gpupool_error *error = lease_require(books, viewer_of(caller), caller.lease_id, &lease);
+    if (!error)
+        error = name_seal(books, lease, name_texts[index],
+                          &(struct name_contents){wanted->ids, wanted->count, metadata,
+                                                  wanted->metadata_bytes, wanted->linger,
+                                                  wanted->is_kept});
+    device_unlock(world.device);
+    return error;
+}
+
+void step_seal_name(void)
+{
+    struct caller caller = pick_caller();
+    size_t index = below(NAMES);
+    for (size_t i = blunders(4) ? TENANTS * NAMES : 0; i < (size_t)TENANTS * NAMES; i++) {
+        const struct model_name *draft = &model.tenants[i / NAMES].names[i % NAMES];
+        if (draft->writer && !one_in(4)) {
+            caller = (struct caller){i / NAMES, false, draft->writer_id};
+            index = i % NAMES;
+        }
+    }
+    const struct model_lease *lease = model_lease_of(caller);
+    struct model_name *name = &model.tenants[lease ? lease->tenant : 0].names[index];
+    struct model_name wanted =
+        name->exists && !name->writer && one_in(2) ? *name : pick_contents(caller);
+    wanted.writer_id = caller.lease_id;
+    uint64_t allowed = expect_seal(caller, index, &wanted);
+    if (!answer_now(ON_seal_name, seal(caller, index, &wanted), allowed) || !name->writer)
+        return;
+    *name = wanted;
+    name->deadline = add_ceiling(model.now, name->linger);
+    for (size_t i = 0; i < name->count; i++) {
+        model_block(name->ids[i])->name = name;
+        model_block(name->ids[i])->is_sealed = true;
+    }
+}
+
+void delete_name(size_t tenant, size_t index)
+{
+    static gpupool_error missing = {STATUS_NOT_FOUND, "there is no such name"};
+    struct model_name *name = &model.tenants[tenant].names[index];
+    struct books *books = device_lock(world.device);
+    struct name *real =
+        name_find(share_find(books, &model.tenants[tenant].real), name_texts[index]);
+    if (real)
+        name_delete(books, real);
+    device_unlock(world.device);
+    if (answer(ON_delete_name, real ? NULL : &missing, name->exists ? IS(OK) : IS(NOT_FOUND)))
+        model_delete_name(name);
+}
+
+void step_delete_name(void)
+{
+    size_t tenant = below(TENANTS);
+    delete_name(tenant, below(NAMES));
+}
