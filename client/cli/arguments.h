@@ -21,6 +21,7 @@ enum flag {
     FLAG_DEVICE,
     FLAG_LEASE,
     FLAG_VERIFY,
+    FLAG_SIZE,
     FLAG_VIEW,
     FLAG_HEAP,
     FLAG_HTML,

@@ -125,6 +125,7 @@ void run_health(struct cli *cli);
 void run_leases(struct cli *cli);
 void run_allocations(struct cli *cli);
 void run_replay(struct cli *cli);
+void run_bench(struct cli *cli);
 void run_events(struct cli *cli);
 void run_trim(struct cli *cli);
 void run_top(struct cli *cli);

@@ -42,6 +42,8 @@ static const struct command commands[] = {
      .flags = TAKES(DEVICE) | TAKES(TENANT), .operands = {"NAME"}, .check = check_rm},
     {"replay", "run a recorded workload on a device", run_replay,
      .flags = TAKES(DEVICE) | TAKES(VERIFY), .operands = {"TRACE"}},
+    {"bench", "measure each device's latency and bandwidth from here", run_bench,
+     .flags = TAKES(DEVICE) | TAKES(SIZE)},
     {"revoke", "end anyone's lease, and show what is still mapped", run_revoke,
      .operands = {"LEASE"}, .check = check_revoke},
     {"trim", "give cached memory back to the driver", run_trim,

@@ -6,6 +6,7 @@
 #include "common/limits.h"
 #include "server/ini_file.h"
 
+/* As on the wire. */
 enum role { ROLE_NOBODY, ROLE_OBSERVER, ROLE_USER, ROLE_ADMIN };
 
 const char *role_name(enum role role);

@@ -807,8 +807,8 @@ GPUPOOL_FALLIBLE gpupool_list_fits(gpupool_client *client, uint64_t size_bytes,
 
 /* Reserves `size_bytes` on each of the `count` tightest devices, and puts that many leases in
  * `out`. Where it loses a race it takes the next device. If they fit nowhere it holds nothing, and
- * fails with GPUPOOL_OUT_OF_MEMORY or GPUPOOL_QUOTA_EXCEEDED; if no device meets the conditions
- * however empty, with GPUPOOL_NOT_FOUND. */
+ * fails with GPUPOOL_OUT_OF_MEMORY or GPUPOOL_QUOTA_EXCEEDED; if too few devices meet the
+ * conditions or would hold it however empty, with GPUPOOL_NOT_FOUND. */
 GPUPOOL_FALLIBLE gpupool_reserve(gpupool_client *client, uint64_t size_bytes,
                                  const gpupool_fit_options *options,
                                  const gpupool_lease_options *lease_options, gpupool_lease **out);
