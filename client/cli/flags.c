@@ -166,6 +166,8 @@ const struct flag_info flags[FLAG_KINDS] = {
     [FLAG_DEVICE] = {"device", "DEVICE", INTO(set_trimmed, device),
                      "a UUID or, with one server, an index"},
     [FLAG_LEASE] = {"lease", "ID", INTO(set_lease, lease_id), "only this lease's"},
+    [FLAG_SIZE] = {"size", "SIZE", INTO(set_size, size_bytes),
+                   "of each copy (default 256MiB, or a quarter of the room)"},
     [FLAG_VIEW] = {"view", "VIEW", INTO(set_view, view),
                    "clika, extended or cal: the fields of that interface"},
     [FLAG_HEAP] = {"heap", "HEAP", INTO(set_heap, heap), HEAP_NAMES},

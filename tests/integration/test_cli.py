@@ -218,3 +218,14 @@ def test_the_report_has_its_figures_and_a_chart(host):
     lines = host.cli("replay", "-", stdin_text=trace, LC_ALL="C").stdout.splitlines()
     assert lines[2:5] == ["peak live      16MiB", "peak reserved  16MiB", "live/reserved  100.0%"]
     assert (lines[6], lines[10]) == ("    16MiB + #..", "     8MiB +###.")
+
+
+def test_bench_measures_real_copies_and_leaves_nothing(host):
+    measures = {m["measure"]: m for m in host.json("bench", "--size", "1000001")["measures"]}
+    stats = host.api.stats()
+    copies = [m for m in measures.values() if m["size_bytes"]]
+    assert len(copies) == 4 and all(0 < m["median"] <= m["p99"] for m in measures.values())
+    assert stats.total_transferred_bytes == sum(m["samples"] + 1 for m in copies) * 1000001
+    assert stats.num_allocs == stats.num_frees == measures["allocate_and_free"]["samples"] + 2
+    refused = host.cli("bench", "--size", "1TiB")
+    assert refused.returncode == 1 and "cannot allocate 1TiB" in refused.stderr
