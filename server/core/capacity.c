@@ -68,7 +68,8 @@ uint64_t books_room_under(const struct books *books, const struct reservation *r
                : room;
 }
 
-/* Outer memory that the driver is about to get back, and that is promised to nobody. */
+/* Outer memory that the driver is about to get back, and that is promised to nobody. A pool with a
+ * live or spoiled block is left out, since that keeps whole extents. */
 static uint64_t leaving_bytes(const struct books *books, enum heap_kind heap)
 {
     uint64_t bytes = 0, seen = 0;
@@ -80,8 +81,8 @@ static uint64_t leaving_bytes(const struct books *books, enum heap_kind heap)
     for (const struct reservation *ended = LIST_FIRST(&books->closing);
          ended && heap == HEAP_DEVICE && seen++ < MAX_RETURNING;
          ended = LIST_NEXT(ended, in_closing))
-        if (ended->active_bytes == 0)
-            bytes += ended->pool.reserved_bytes - ended->pool.spoiled_bytes;
+        if (ended->active_bytes == 0 && ended->pool.spoiled_bytes == 0)
+            bytes += ended->pool.reserved_bytes;
     return bytes;
 }
 
