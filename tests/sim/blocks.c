@@ -34,12 +34,20 @@ static bool is_plain_on_device(const struct order *order)
     return true;
 }
 
+/* Other processes may use the headroom, but what they take counts against an external one. */
+static bool is_disturbed(const struct model_lease *owner)
+{
+    uint64_t taken_bytes = driver.others_grown_bytes - owner->others_grown_bytes;
+    return excuses_since(owner->asked_at) || driver.is_lost ||
+           taken_bytes > subtract_floor(world.headroom_bytes, world.slack_bytes) ||
+           (owner->is_external && driver.others_grown_bytes);
+}
+
 /* The promise, if any, by which all of the order must fit in the lease's reservation. */
 static enum topic reservation_promise(const struct order *order, struct model_lease *lease)
 {
     const struct model_lease *owner = root_of(lease);
-    if (!owner->reserve_bytes || owner->has_freed || owner->disturbances != disturbances() ||
-        (owner->is_external && driver.others_growths) || driver.is_lost ||
+    if (!owner->reserve_bytes || owner->has_freed || is_disturbed(owner) ||
         !is_plain_on_device(order))
         return 0;
     uint64_t drawing_bytes = model_drawing_bytes(owner), bytes = order_bytes(order);

@@ -25,11 +25,6 @@ void calls_reset(void)
     memset(memos, 0, sizeof memos);
 }
 
-uint64_t disturbances(void)
-{
-    return driver.others_growths + faults[FAULT_DRIVER].count + faults[FAULT_MALLOC].count;
-}
-
 size_t calls_open_count(void)
 {
     size_t count = 0;
@@ -67,7 +62,7 @@ struct call *call_open(const struct order *order)
                                   .order = *order,
                                   .is_open = true,
                                   .moment = moment_now(),
-                                  .disturbances = disturbances(),
+                                  .others_grown_bytes = driver.others_grown_bytes,
                                   .memory_calls = driver.memory_calls};
             return call;
         }
@@ -103,7 +98,7 @@ static void remember(struct memo *memo, const gpupool_error *error, uint64_t fir
 
 bool call_close(struct call *call, gpupool_error *error, uint64_t allowed)
 {
-    if (call->order.promise && call->disturbances == disturbances() && !driver.is_lost) {
+    if (call->order.promise && !excuses_since(call->moment) && !driver.is_lost) {
         if (error)
             fail("a promise was broken: %s", error->message);
         tally(call->order.promise);

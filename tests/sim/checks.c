@@ -257,7 +257,7 @@ static void check_capacity(const struct counters *real, const struct sums *sums)
     EXPECT_WITHIN(real->largest_block_bytes, room, room + cached);
     if (!faults[FAULT_MALLOC].count)
         check_released(sums);
-    if (!driver.others_growths)
+    if (!driver.others_grown_bytes)
         EXPECT_WITHIN(driver_free_bytes(), kept, UINT64_MAX);
 }
 

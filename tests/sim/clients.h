@@ -40,7 +40,7 @@ struct call {
     bool is_open;
     uint64_t ids[FLOOD_BLOCKS];
     struct moment moment;
-    uint64_t disturbances, memory_calls;
+    uint64_t others_grown_bytes, memory_calls; /* The driver's, when it began. */
     uint64_t passing_refusals; /* Those that were justified at some time while it was open. */
     bool is_reserving;
     struct memo *memo;
@@ -58,8 +58,6 @@ bool call_close(struct call *call, gpupool_error *error, uint64_t allowed);
 size_t calls_open_count(void);
 bool calls_are_reserving(void);
 void calls_watch(void);
-/* Grows with each fault and each time that another process takes memory. */
-uint64_t disturbances(void);
 
 /* Starts an order, at times under a request id. */
 void order_send(const struct order *order, void (*start)(struct call *));

@@ -60,7 +60,7 @@ uint64_t driver_free_bytes(void)
 
 void driver_set_others(uint64_t bytes)
 {
-    driver.others_growths += bytes > driver.others_bytes;
+    driver.others_grown_bytes += subtract_floor(bytes, driver.others_bytes);
     driver.others_bytes = bytes;
 }
 

@@ -11,7 +11,7 @@ struct driver {
     uint64_t pool_bases[HEAP_COUNT];
     uint64_t slab_count, region_count;
     uint64_t others_bytes, sampled_others_bytes; /* What other processes use. */
-    uint64_t others_growths;
+    uint64_t others_grown_bytes; /* All that they ever took, whatever they gave back. */
     uint64_t least_others_bytes; /* Sampled since the model last set it. */
     uint64_t changes;            /* To what any address shows. */
     uint64_t memory_calls;       /* That create, map or unmap. */

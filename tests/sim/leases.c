@@ -47,7 +47,8 @@ static void add_lease(const struct call *call, uint64_t pool_base)
         .reserve_bytes = order->reserve_bytes,
         .pool_base = pool_base,
         .is_external = order->topic == ON_reserve_external,
-        .disturbances = call->disturbances,
+        .asked_at = call->moment,
+        .others_grown_bytes = call->others_grown_bytes,
     };
     model.granted++;
 }

@@ -28,9 +28,9 @@ void step_neighbour(void)
     if (!world.has_neighbours)
         return;
     uint64_t free_bytes = driver_free_bytes();
-    driver_set_others(one_in(2)
-                          ? below(driver.others_bytes)
-                          : driver.others_bytes + (one_in(4) ? free_bytes : below(free_bytes)));
+    uint64_t most = one_in(2) ? min_u64(free_bytes, world.headroom_bytes) : free_bytes;
+    uint64_t more = one_in(4) ? most : below(most);
+    driver_set_others(one_in(2) ? below(driver.others_bytes) : driver.others_bytes + more);
     tally(ON_neighbour_changed);
 }
 

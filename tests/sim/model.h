@@ -34,8 +34,9 @@ struct model_lease {
 
     uint64_t reserve_bytes, pool_base;
     bool is_external;
-    bool has_freed;        /* Or done anything else that voids the reservation's promise. */
-    uint64_t disturbances; /* As of the request for it. */
+    bool has_freed; /* Or done anything else that voids the reservation's promise. */
+    struct moment asked_at;
+    uint64_t others_grown_bytes; /* As of then. */
 };
 
 struct model_name {

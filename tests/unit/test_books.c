@@ -330,6 +330,60 @@ TEST(a_roomy_pool_moves_extents_before_it_outgrows_its_peak)
     close_books();
 }
 
+static struct lease *acquire_limited(uint64_t limit_bytes, const struct lease *parent)
+{
+    struct lease *lease = NULL;
+    assert_ok(lease_acquire(&books,
+                            &(struct lease_terms){.tenant = &tenant,
+                                                  .ttl = HOUR,
+                                                  .labels = &no_labels,
+                                                  .limit_bytes = limit_bytes,
+                                                  .parent_id = parent ? parent->id : 0},
+                            &lease));
+    return lease;
+}
+
+/* Seals a new block under the name "weights", which lingers for a minute. */
+static void publish(struct lease *writer, uint64_t size)
+{
+    struct allocation *block = allocate(writer, size);
+    require(block);
+    assert_ok(name_open(&books, writer, "weights", true, &(struct name *){NULL}));
+    assert_ok(name_seal(&books, writer, "weights",
+                        &(struct name_contents){&block->id, 1, .linger = MINUTE}));
+}
+
+TEST(a_block_that_siblings_share_counts_once_against_their_parent)
+{
+    open_books(GIB, 0);
+    struct lease *parent = acquire_limited(10 * MIB, NULL);
+    struct lease *writer = acquire_limited(0, parent), *reader = acquire_limited(0, parent);
+    publish(writer, 8 * MIB);
+    assert_ok(name_open(&books, reader, "weights", false, &(struct name *){NULL}));
+    assert_int_equal(parent->held_bytes, 8 * MIB);
+    lease_end(&books, writer);
+    assert_int_equal(parent->held_bytes, 8 * MIB);
+    lease_end(&books, reader);
+    assert_int_equal(parent->held_bytes, 0);
+    close_books();
+}
+
+TEST(a_refused_hold_does_not_prolong_a_name)
+{
+    open_books(GIB, 0);
+    struct lease *writer = acquire(HOUR), *small = acquire_limited(10 * MIB, NULL);
+    publish(writer, 8 * MIB);
+    lease_end(&books, writer);
+    struct name *name = name_find(small->share, "weights");
+    require(name);
+    struct allocation *wanted[] = {name->allocations[0], allocate(acquire(HOUR), 8 * MIB)};
+    books_advance(&books, MINUTE - 1, 0);
+    assert_fails(lease_hold(&books, small, wanted, 2), QUOTA_EXCEEDED, "limit of lease");
+    books_advance(&books, MINUTE, 0);
+    assert_null(name_find(small->share, "weights"));
+    close_books();
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -342,6 +396,8 @@ int main(void)
         cmocka_unit_test(the_limits_count_other_devices_too),
         cmocka_unit_test(only_idle_cache_is_trimmed),
         cmocka_unit_test(a_roomy_pool_moves_extents_before_it_outgrows_its_peak),
+        cmocka_unit_test(a_block_that_siblings_share_counts_once_against_their_parent),
+        cmocka_unit_test(a_refused_hold_does_not_prolong_a_name),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
