@@ -2,8 +2,8 @@
 
 import statistics
 
-from harness.results import Results, interleave, median_us
-from harness.workers import Stage
+from bench.harness.results import Results, interleave, median_us
+from bench.harness.workers import Stage
 
 CALLS, BATCH = 500, 256
 

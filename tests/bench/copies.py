@@ -1,7 +1,7 @@
 """Writes and reads of 256 MiB between two processes' warm memory, over loopback TCP."""
 
-from harness.results import Results, gb_per_second, interleave
-from harness.workers import Stage
+from bench.harness.results import Results, gb_per_second, interleave
+from bench.harness.workers import Stage
 from support.paths import MIB
 
 SIZE = 256 * MIB

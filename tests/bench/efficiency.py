@@ -1,8 +1,8 @@
 """How small a device each trace completes on, and how many extents it creates on a roomy one."""
 
-from harness.results import Results
-from harness.traces import load_traces
-from harness.workers import Stage
+from bench.harness.results import Results
+from bench.harness.traces import load_traces
+from bench.harness.workers import Stage
 from support.paths import GIB, MIB
 
 # The first that completes counts, so the figure is a lower bound.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from harness.results import Results
-from harness.workers import Stage, memory_of, need_memory
+from bench.harness.results import Results
+from bench.harness.workers import Stage, memory_of, need_memory
 from support.paths import GIB, MIB
 
 SIZE = 4 * GIB

@@ -7,9 +7,9 @@ same five clients: its free gives the pages back, and its small allocations are 
 
 import statistics
 
-from harness.leases import check_renewed, renewer
-from harness.results import Results, interleave
-from harness.workers import Stage, need_memory
+from bench.harness.leases import check_renewed, renewer
+from bench.harness.results import Results, interleave
+from bench.harness.workers import Stage, need_memory
 from support.paths import GIB
 
 PAUSE_US = 1000

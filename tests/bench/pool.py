@@ -2,10 +2,10 @@
 
 import statistics
 
-from harness import peers
-from harness.results import Results, interleave
-from harness.traces import load_traces
-from harness.workers import Stage
+from bench.harness import peers
+from bench.harness.results import Results, interleave
+from bench.harness.traces import load_traces
+from bench.harness.workers import Stage
 
 EVENTS_IN_A_ROUND = 500_000
 

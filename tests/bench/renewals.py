@@ -5,10 +5,10 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 from google.protobuf.wrappers_pb2 import Int64Value
 
-from harness import peers
-from harness.leases import check_renewed, renewer
-from harness.results import Results, interleave
-from harness.workers import Stage
+from bench.harness import peers
+from bench.harness.leases import check_renewed, renewer
+from bench.harness.results import Results, interleave
+from bench.harness.workers import Stage
 
 # As many as the library puts in one call.
 LEASES = 4096

@@ -1,7 +1,7 @@
 """A daemon with 1,000,000 live allocations, beside one with 100,000."""
 
-from harness.results import Results, interleave, median_us
-from harness.workers import Stage, memory_of
+from bench.harness.results import Results, interleave, median_us
+from bench.harness.workers import Stage, memory_of
 
 FEW, MANY, CALLS = 100_000, 1_000_000, 500
 VERBS = {"call": "memory_stats", "replace_any": "Free and allocate", "read_any": "A small read"}

@@ -4,7 +4,7 @@ add_library(fake_machine SHARED machine.c ledger.c faults.c)
 target_link_libraries(fake_machine PUBLIC common)
 
 add_library(fake_cuda SHARED
-  driver.c objects.c memory.c physical.c host.c contents.c streams.c traps.c)
+  driver.c objects.c memory.c physical.c host.c contents.c streams.c bus.c traps.c)
 add_library(fake_nvml SHARED nvml.c)
 set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 set_target_properties(fake_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1)

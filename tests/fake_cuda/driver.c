@@ -78,6 +78,7 @@ void fake_leave(struct entry *entry)
     (void)entry;
     if (!is_forked)
         pthread_mutex_unlock(&lock);
+    bus_sleep();
 }
 
 struct CUctx_st *current_context(void)

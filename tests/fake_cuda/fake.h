@@ -53,6 +53,14 @@ struct CUctx_st *context_of(int ordinal); /* NULL if there is no such device. */
 int ordinal_of(const uint8_t uuid[16]);   /* -1 if the GPU is hidden. */
 NEVER_NULL void *must_allocate(size_t size);
 
+/* ---- bus.c: FAKE_CUDA_BUS ---- */
+
+/* Queues a copy on the bus, and gives the time at which it ends; 0 if no bus is modelled. */
+uint64_t bus_book(int gpu, bool is_upload, uint64_t size, uint64_t not_before);
+/* The call in progress is to wait for that end. It does so in bus_sleep, without the lock. */
+void bus_await(uint64_t end);
+void bus_sleep(void);
+
 /* ---- contents.c: bytes, of which only those that were copied in cost RAM ---- */
 
 struct contents;

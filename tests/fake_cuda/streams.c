@@ -18,6 +18,7 @@ struct work {
 struct CUstream_st {
     struct CUctx_st *context;
     bool is_blocking; /* Ordered with the default stream. */
+    uint64_t ends_at; /* Its last copy, on the modelled bus. */
     STAILQ_HEAD(, work) queue;
     LIST_ENTRY(CUstream_st) in_driver;
 };
@@ -115,6 +116,7 @@ static bool walk(const struct work *work, int gpu, bool moves)
 static CUresult drain(CUstream stream)
 {
     CUresult result = CUDA_SUCCESS;
+    bus_await(stream->ends_at);
     for (struct work *work; (work = STAILQ_FIRST(&stream->queue)); free(work)) {
         STAILQ_REMOVE_HEAD(&stream->queue, in_stream);
         if (result == CUDA_SUCCESS && !walk(work, stream->context->gpu, true))
@@ -161,6 +163,9 @@ static CUresult enqueue(CUstream stream, struct work wanted)
         work->staged = memcpy(must_allocate(work->size), host_pointer(work->source), work->size);
         work->source = (uintptr_t)work->staged;
     }
+    if (work->operation == UPLOAD || work->operation == DOWNLOAD)
+        stream->ends_at =
+            bus_book(stream->context->gpu, work->operation == UPLOAD, work->size, stream->ends_at);
     STAILQ_INSERT_TAIL(&stream->queue, work, in_stream);
     return CUDA_SUCCESS;
 }

@@ -3,6 +3,8 @@
  * Usage: probe QUESTION, or no arguments for the list. */
 #include "tests/gpu/probe.h"
 
+#include "tests/gpu/probe_copies.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -443,6 +445,7 @@ int main(int argc, char **argv)
         MEASURE(filling_the_device),
         MEASURE(extent_times),
         MEASURE(transfer_rates),
+        MEASURE(gpupool_beside_a_pinned_copy),
         MEASURE(memory_after_an_importer_is_killed),
         MEASURE(sharing_times),
         PARTNER(exporter),

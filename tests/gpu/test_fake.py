@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import time
 
 import pytest
 
@@ -377,3 +378,22 @@ def test_only_what_is_left_at_exit_is_a_leak(spawn, memfd):
         "1 mappings",
         "1 registrations of host memory",
     ]
+
+
+def test_a_bus_that_is_no_size_is_reported():
+    result = run(BUILD / "tests/probe", "fresh_memory", **fake_driver("t4", FAKE_CUDA_BUS="fast"))
+    assert result.returncode == 2 and "FAKE_CUDA_BUS is not a size" in result.stderr
+
+
+def test_two_streams_take_turns_on_the_modelled_bus(spawn):
+    gpu = spawn(FAKE_CUDA_BUS="1MB")
+    address, data = gpu.map(gpu.create(SIZE), SIZE), b"x" * 100_000
+    streams = [gpu.get("cuStreamCreate", 1) for _ in range(2)]
+    began = time.monotonic()
+    for stream in streams:
+        gpu.must("cuMemcpyHtoDAsync_v2", address, data, len(data), stream)
+    gpu.must("cuStreamSynchronize", streams[1])
+    assert time.monotonic() - began >= 0.2
+    gpu.must("cuCtxSynchronize")
+    assert gpu.read(address, len(data)) == data
+    assert time.monotonic() - began >= 0.3

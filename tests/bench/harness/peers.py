@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness.workers import Skipped
+from bench.harness.workers import Skipped
 from support.paths import BUILD, ROOT
 from support.processes import environment, wait_until
 
@@ -29,9 +29,9 @@ def attempt(*command, cwd=None):
 
 
 def fetched(name, proof, fetch):
-    """The peer's folder, which `fetch` fills unless it has the file `proof`."""
+    """The peer's folder, which `fetch` fills unless it has a file that matches `proof`."""
     folder = PEERS / name
-    if not (folder / proof).exists():
+    if not any(folder.glob(proof)):
         print(f"  Fetching {name} into {folder}", flush=True)
         shutil.rmtree(folder, ignore_errors=True)
         PEERS.mkdir(exist_ok=True)
@@ -49,17 +49,22 @@ def is_listening(address):
         return probe.connect_ex(address) == 0
 
 
-def unpack_etcd(folder):
-    """Not installed: the package would start a server."""
-    folder.mkdir()
-    attempt("apt-get", "download", "etcd-server", cwd=folder)
-    attempt("dpkg-deb", "-x", *folder.glob("*.deb"), folder)
+def unpacker(*packages):
+    """Debian's packages are unpacked, not installed: etcd's would start a server."""
+
+    def unpack(folder):
+        folder.mkdir()
+        attempt("apt-get", "download", *packages, cwd=folder)
+        for package in folder.glob("*.deb"):
+            attempt("dpkg-deb", "-x", package, folder)
+
+    return unpack
 
 
 @contextlib.contextmanager
 def etcd():
     """Its name with its version, and its address. It has one member, with its data on tmpfs."""
-    program = fetched("etcd", "usr/bin/etcd", unpack_etcd) / "usr/bin/etcd"
+    program = fetched("etcd", "usr/bin/etcd", unpacker("etcd-server")) / "usr/bin/etcd"
     version = attempt(program, "--version").split()[2]
     address = free_address()
     clients, members = (f"http://{host}:{port}" for host, port in (address, free_address()))
@@ -109,11 +114,18 @@ def mooncake(stage, size):
     Mooncake listens on every interface, so it gets a network of its own that has only loopback.
     """
     folder = fetched("mooncake", "mooncake/store.so", install_mooncake)
+    # It links the RDMA libraries even for TCP.
+    rdma = unpacker("libibverbs1", "libnl-3-200", "libnl-route-3-200")
+    libraries = fetched("rdma", "usr/lib/*/libibverbs.so.1", rdma).glob("**/lib/*-linux-gnu")
     isolated = ("unshare", "--map-root-user", "--net")
     attempt(*isolated, "ip", "link", "set", "lo", "up")
     log = PEERS / "mooncake.log"
     script = Path(__file__).with_name("mooncake_worker.py")
-    worker = stage.start(*isolated, sys.executable, script, folder, log, size, "client")
+    worker = stage.start(
+        *(*isolated, sys.executable, script, log, size),
+        PYTHONPATH=folder,
+        LD_LIBRARY_PATH=":".join(map(str, libraries)),
+    )
     try:
         worker.receive()
     except ChildProcessError:

@@ -11,7 +11,7 @@ import statistics
 import time
 from pathlib import Path
 
-from harness.workers import Skipped
+from bench.harness.workers import Skipped
 from support.paths import BUILD, ROOT
 from support.processes import run
 
