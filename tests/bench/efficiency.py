@@ -20,17 +20,18 @@ def replay(trace, size):
 
 
 with Results(__file__) as results:
-    for trace in load_traces():
+    traces = load_traces()
+    # Below 1 GiB, rounding to extents decides the figures, and so there is no target.
+    large = [trace for trace in traces if trace.peak_bytes > GIB]
+    for trace in large or traces:
         peak = trace.peak_bytes
-        # Below this, rounding to extents decides the figures.
-        is_large = peak > GIB
         tight = next(filter(None, (replay(trace, int(peak / step)) for step in STEPS)))
         results.amount(
             f"Efficiency on {trace.name}, at least",
-            *("%", [100 * peak / tight.device_total_bytes], (">=", 97) if is_large else None),
+            *("%", [100 * peak / tight.device_total_bytes], (">=", 97) if large else None),
         )
         extents = replay(trace, 4 * peak).extents_created
         results.amount(
             f"Peak for each extent created on {trace.name}",
-            *("MiB", [peak / MIB / extents], (">=", 6) if is_large else None),
+            *("MiB", [peak / MIB / extents], (">=", 6) if large else None),
         )

@@ -96,7 +96,9 @@ class Stage(contextlib.ExitStack):
         listen = tls_flags(self.server_pair()) if tls else ("--listen", "127.0.0.1:0")
         daemon = Daemon(Path(tempfile.mkdtemp(dir=self.folder)), (*listen, *flags), settings)
         self.callback(daemon.stop)
-        return daemon.start()
+        # Closed first, or grpcio logs the daemon's farewell among the results.
+        self.callback(daemon.start().api.channel.close)
+        return daemon
 
     def host_daemon(self, size, tls=False):
         return self.daemon("--backend", "host", "--host-memory", size, tls=tls)
