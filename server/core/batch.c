@@ -43,7 +43,9 @@ gpupool_error *batch_init(struct batch *batch, const struct tenant *viewer, uint
                             .viewer = viewer,
                             .planned_start = NOWHERE,
                             .items = calloc(count, sizeof(void *))};
-    bool is_whole = batch->items != NULL;
+    if (!batch->items)
+        return error_no_memory();
+    bool is_whole = true;
     for (const struct allocation_spec *spec = specs; is_whole && spec < specs + count; spec++) {
         struct allocation *item =
             calloc(1, sizeof *item + strlen(spec->label) + strlen(spec->element_type) + 2);

@@ -11,8 +11,9 @@ static gpupool_error *find_home(struct books *books, const struct lease_terms *t
 {
     if (!terms->parent_id)
         return share_require(books, terms->tenant, &lease->share);
-    TRY(error_wrap(lease_require(books, terms->viewer, terms->parent_id, &lease->parent),
-                   "the parent"));
+    gpupool_error *error = lease_require(books, terms->viewer, terms->parent_id, &lease->parent);
+    if (error)
+        return error_wrap(error, "the parent");
     if (lease->parent->parent)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "lease %" PRIu64 " is a child, and cannot be a parent too",
@@ -174,9 +175,11 @@ static void discharge_plain(struct books *books, struct lease *lease)
 
 void lease_end(struct books *books, struct lease *lease)
 {
-    while (!LIST_EMPTY(&lease->children))
-        lease_lose(books, LIST_FIRST(&lease->children), LEASE_LOST,
+    for (struct lease *child = LIST_FIRST(&lease->children), *next; child; child = next) {
+        next = LIST_NEXT(child, in_parent);
+        lease_lose(books, child, LEASE_LOST,
                    error_new(STATUS_LEASE_LOST, "its parent, lease %" PRIu64 ", ended", lease->id));
+    }
     while (!LIST_EMPTY(&lease->drafts))
         name_delete(books, LIST_FIRST(&lease->drafts));
     while (!RB_EMPTY(&lease->holds))

@@ -159,7 +159,7 @@ static void on_allocated(struct job *job, gpupool_error *error)
     if (lease)
         model.tenants[lease->tenant].quota_refusals += error_is(error, STATUS_QUOTA_EXCEEDED);
     batch_destroy(&call->job.batch);
-    if (call_close(call, error, expect_allocate(&call->order)))
+    if (call_close(call, error, expect_allocate(&call->order)) && lease)
         add_blocks(call, lease);
 }
 

@@ -37,12 +37,11 @@ struct order {
 struct call {
     struct allocate_job job;
     struct order order;
-    bool is_open;
     uint64_t ids[FLOOD_BLOCKS];
     struct moment moment;
     uint64_t others_grown_bytes, memory_calls; /* The driver's, when it began. */
     uint64_t passing_refusals; /* Those that were justified at some time while it was open. */
-    bool is_reserving;
+    bool is_open, is_reserving;
     struct memo *memo;
 };
 

@@ -148,7 +148,7 @@ static void renew(struct caller caller)
         lease_renew(books, real);
     device_unlock(world.device);
     static gpupool_error lost = {STATUS_LEASE_LOST, "the lease is lost"};
-    if (answer(ON_renew, real ? NULL : &lost, lease ? IS(OK) : IS(LEASE_LOST)))
+    if (answer(ON_renew, real ? NULL : &lost, lease ? IS(OK) : IS(LEASE_LOST)) && lease)
         lease->deadline = model.now + lease->ttl;
 }
 

@@ -6,12 +6,12 @@ enum { RANGES = 3, PIECES = 3 };
 
 struct transfer {
     enum topic topic;
+    uint8_t value;
+    bool is_pinned;
     struct caller caller;
     struct range ranges[RANGES]; /* For a copy, the target and the source. */
     size_t count;
-    uint8_t value;
     struct block *pinned[RANGES];
-    bool is_pinned;
     uint64_t entered_at, elapsed;
 };
 
@@ -155,7 +155,7 @@ static void start(enum topic topic, size_t count)
     if (thread == THREAD_COUNT)
         return;
     struct transfer *transfer = &transfers[thread];
-    *transfer = (struct transfer){topic, pick_holder(), .count = count};
+    *transfer = (struct transfer){topic, .caller = pick_holder(), .count = count};
     for (size_t i = 0; i < count; i++)
         transfer->ranges[i] =
             (struct range){transfer->caller.lease_id, pick_held(transfer->caller),
