@@ -7,15 +7,16 @@
 /* How long a watch looks for a still newer message behind the one that it has. */
 #define BACKLOG_WAIT (2 * MILLISECOND)
 
-static gpupool_error *fetch_stats(gpupool_client *client, size_t device,
+static gpupool_error *fetch_stats(gpupool_client *client, size_t device, bool is_brief,
                                   PbGetMemoryStatsResponse **out)
 {
     struct device_name name;
     TRY(device_resolve(client, device, &name));
     PbGetMemoryStatsRequest request = pb_get_memory_stats_request();
     request.device = name.text;
+    request.brief = is_brief;
     TRY(CALL(name.server, get_memory_stats, &request, out));
-    if ((*out)->stats && (*out)->extended && (*out)->cal)
+    if ((*out)->stats && (is_brief || ((*out)->extended && (*out)->cal)))
         return NULL;
     wire_free(*out);
     return bad_reply(name.server, "has no statistics");
@@ -34,7 +35,7 @@ gpupool_error *gpupool_get_memory_stats(gpupool_client *client, size_t device,
     ENTER(client, out);
     PbGetMemoryStatsResponse *reply = NULL;
     TRY(check_result(out));
-    TRY(fetch_stats(client, device, &reply));
+    TRY(fetch_stats(client, device, true, &reply));
     give_stats(reply->stats, out);
     wire_free(reply);
     return NULL;
@@ -47,7 +48,7 @@ gpupool_error *gpupool_get_heap_stats(gpupool_client *client, size_t device, gpu
     PbGetMemoryStatsResponse *reply = NULL;
     gpupool_heap_stats stats = {.heap = heap ? heap : GPUPOOL_HEAP_DEVICE};
     TRY(check_result(out));
-    TRY(fetch_stats(client, device, &reply));
+    TRY(fetch_stats(client, device, false, &reply));
     for (size_t i = 0; i < reply->stats->n_heaps; i++)
         if (reply->stats->heaps[i]->heap == encode_heap(stats.heap))
             decode_heap_stats(reply->stats->heaps[i], &stats);
@@ -63,7 +64,7 @@ gpupool_error *gpupool_get_extended_stats(gpupool_client *client, size_t device,
     PbGetMemoryStatsResponse *reply = NULL;
     gpupool_extended_stats extended;
     TRY(check_result(out));
-    TRY(fetch_stats(client, device, &reply));
+    TRY(fetch_stats(client, device, false, &reply));
     decode_extended(reply->extended, &extended);
     write_result(out, &extended, sizeof extended);
     wire_free(reply);
@@ -81,7 +82,7 @@ gpupool_error *gpupool_get_cal_status(gpupool_client *client, size_t device,
     if (size < sizeof size)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "struct_size is %u; set it to the size of the struct", size);
-    TRY(fetch_stats(client, device, &reply));
+    TRY(fetch_stats(client, device, false, &reply));
     decode_cal(reply->cal, &status);
     status.struct_size = size;
     memcpy(out, &status, round_down(min_u64(size, sizeof status), sizeof size));

@@ -200,11 +200,12 @@ static struct rpc_stream *stream_new(struct rpc_channel *channel, const char *pa
     if (!stream->is_reused)
         reap_abandoned();
 
-    /* A queue of its own, since gRPC lets only a few threads pluck one. */
+    /* A queue of its own, since gRPC lets only a few threads pluck one. The deadline is kept by
+     * whoever waits, who then cancels; gRPC's would cost a timer on each side of every call. */
     stream->queue = grpc_completion_queue_create_for_pluck(NULL);
     stream->call = grpc_channel_create_call(stream->connection->grpc, NULL, GRPC_PROPAGATE_DEFAULTS,
                                             stream->queue, grpc_slice_from_static_string(path),
-                                            NULL, grpc_time(deadline), NULL);
+                                            NULL, grpc_time(0), NULL);
     return stream;
 }
 
@@ -318,8 +319,7 @@ bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out)
 
 static gpupool_error *status_of(const struct rpc_stream *stream)
 {
-    if (stream->has_timed_out ||
-        (stream->deadline && stream->code == GRPC_STATUS_DEADLINE_EXCEEDED))
+    if (stream->has_timed_out)
         return error_new(STATUS_DEADLINE_EXCEEDED, "the server did not answer within %s",
                          format_duration(stream->patience).text);
     if (stream->code == GRPC_STATUS_OK)
@@ -353,8 +353,7 @@ gpupool_error *rpc_stream_close(struct rpc_stream *stream,
         error = take_reply(stream, reply_type, out);
 
     struct rpc_channel *channel = stream->channel;
-    if (error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR) ||
-        error_is(error, STATUS_TLS_FAILED))
+    if (error_is_transport(error) || error_is(error, STATUS_PROTOCOL_ERROR))
         drop_connection(channel, stream->connection);
     rpc_stream_cancel(stream);
     return error_wrap(error, "%s", channel->peer->address->text);

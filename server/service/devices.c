@@ -100,8 +100,12 @@ void handle_get_memory_stats(struct rpc_call *call, const void *message)
     }
     PbGetMemoryStatsResponse reply = pb_get_memory_stats_response();
     reply.stats = &stats.message;
-    reply.extended = &stats.extended;
-    reply.cal = &stats.cal;
+    if (request->brief) {
+        stats.message.n_heaps = stats.message.n_tenants = 0;
+    } else {
+        reply.extended = &stats.extended;
+        reply.cal = &stats.cal;
+    }
     rpc_call_reply(call, error, &reply);
 }
 
