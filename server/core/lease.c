@@ -5,15 +5,21 @@
 /* A lease with no more allocations than this is reclaimed as it ends. */
 enum { RECLAIMED_AT_ONCE = 256 };
 
+static gpupool_error *no_such_lease(const char *context, uint64_t id)
+{
+    return error_new(STATUS_LEASE_LOST,
+                     "%sthere is no lease %" PRIu64 ": it expired, was released or never was",
+                     context, id);
+}
+
 /* Sets the lease's parent and share. */
 static gpupool_error *find_home(struct books *books, const struct lease_terms *terms,
                                 struct lease *lease)
 {
     if (!terms->parent_id)
         return share_require(books, terms->tenant, &lease->share);
-    gpupool_error *error = lease_require(books, terms->viewer, terms->parent_id, &lease->parent);
-    if (error)
-        return error_wrap(error, "the parent");
+    if (!(lease->parent = lease_find(books, terms->viewer, terms->parent_id)))
+        return no_such_lease("the parent: ", terms->parent_id);
     if (lease->parent->parent)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "lease %" PRIu64 " is a child, and cannot be a parent too",
@@ -99,9 +105,7 @@ gpupool_error *lease_require(struct books *books, const struct tenant *viewer, u
     TRY(books_require_working(books));
     struct lease *lease = lease_find(books, viewer, id);
     if (!lease)
-        return error_new(STATUS_LEASE_LOST,
-                         "there is no lease %" PRIu64 ": it expired, was released or never was",
-                         id);
+        return no_such_lease("", id);
     *out = lease;
     return NULL;
 }
