@@ -92,8 +92,8 @@ need_prometheus() {
     (cd "$DEPS/prometheus" && apt-get download -qq prometheus && dpkg-deb -x ./*.deb . && rm ./*.deb)
 }
 
-# PyPI's PyTorch brings 5 GB of CUDA with it, and conda-forge's build for the CPU has a twentieth of
-# that. Its Python is a later one than Debian's, which also tests the package's stable ABI.
+# PyPI's PyTorch brings gigabytes of CUDA with it; conda-forge's for the CPU is a download of 200 MB.
+# Its Python is a later one than Debian's, which also tests the package's stable ABI.
 need_torch() {
     local wanted=(python=3.13 'pytorch-cpu>=2.8' 'libblas=*=*openblas')
     local stamp

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from support.paths import GIB, MIB
-from support.python import check_example, doc_examples, use_package
+from support.processes import fake_driver
+from support.python import check_example, check_python, doc_examples, use_package
 
 use_package()
 
@@ -82,6 +83,36 @@ def test_gpus_are_matched_by_uuid(devices, fractions):
         find_device(client, "cpu")
     with pytest.raises(gpupool.NotMappableError, match=r"T4.*not a GPU that PyTorch sees"):
         gpupool.torch.mem_pool(devices[1].lease())
+
+
+def test_a_pool_is_given_working_functions_that_last_as_long_as_it(fake):
+    program = """
+        import contextlib, ctypes, resource, types, torch, gpupool.torch
+        from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
+
+        class MemPool:
+            def __init__(self, functions):
+                self.alloc = CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)(functions[0])
+                self.free = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)(functions[1])
+
+        device = gpupool.connect().device()
+        gpu = types.SimpleNamespace(uuid=device.properties().uuid[4:])
+        torch._C._cuda_customAllocator = lambda *functions: functions
+        torch.cuda.MemPool, torch.cuda.device = MemPool, contextlib.nullcontext
+        torch.cuda.device_count, torch.cuda.get_device_properties = lambda: 1, lambda _: gpu
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024))
+
+        pool = gpupool.torch.mem_pool(device.lease())
+        segments = [pool.alloc(2 << 20, 0, None) for _ in range(100)]
+        print(device.stats().active_bytes >> 20)
+        free = pool.free
+        del pool
+        print(device.stats().live_leases)
+        for segment in segments:
+            free(segment, 2 << 20, 0, None)
+        print(device.stats().live_leases)
+    """
+    assert check_python(program, fake("h100"), **fake_driver("h100")).split() == ["200", "1", "0"]
 
 
 def test_each_visible_gpu_is_limited_to_its_reservations(devices, fractions, monkeypatch):
