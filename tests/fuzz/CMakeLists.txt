@@ -1,0 +1,37 @@
+# With libFuzzer these are fuzzers, which run.py runs. Without it they are tests, which replay their
+# corpus and a fixed number of seeded mutations.
+option(GPUPOOL_LIBFUZZER "Link the fuzz targets with libFuzzer; needs clang" OFF)
+
+# The programs' own objects, so that nothing is compiled twice. As an archive, they give way to a
+# stand-in that defines the same functions.
+add_library(fuzzed STATIC fuzz.c
+  "$<FILTER:$<TARGET_OBJECTS:gpupoold>,EXCLUDE,/main\\.c\\.o$>"
+  "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|table)\\.c\\.o$>")
+add_dependencies(fuzzed gpupoold cli)
+target_link_libraries(fuzzed PUBLIC device rpc PkgConfig::grpc PkgConfig::inih)
+
+add_library(rig OBJECT rig.c rig_calls.c rig_maps.c)
+target_link_libraries(rig PUBLIC fuzzed)
+add_library(replay OBJECT replay.c)
+target_link_libraries(replay PUBLIC settings)
+add_custom_target(fuzzers)
+
+function(add_fuzzer name mutations)
+  add_executable(fuzz_${name} fuzz_${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE fuzzed ${ARGN})
+  add_dependencies(fuzzers fuzz_${name})
+  if(GPUPOOL_LIBFUZZER)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_link_libraries(fuzz_${name} PRIVATE replay)
+    add_test(NAME fuzz_${name}
+      COMMAND fuzz_${name} ${mutations} ${CMAKE_CURRENT_SOURCE_DIR}/corpus/${name})
+  endif()
+endfunction()
+
+add_fuzzer(config 2000)
+add_fuzzer(map_socket 100 rig)
+add_fuzzer(requests 50 rig)
+add_fuzzer(text 5000)
+add_fuzzer(wire 20000)
+target_sources(fuzz_requests PRIVATE compose.c inspect.c)

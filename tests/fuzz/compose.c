@@ -1,0 +1,203 @@
+/* Makes requests from an input. It goes by the descriptors, so a new RPC or field is fuzzed too. */
+#include <stdlib.h>
+
+#include "tests/fuzz/requests.h"
+
+/* A choice is one byte. The higher it is, the odder is what it stands for. */
+enum { SELDOM = 192, RARELY = 240, HARDLY_EVER = 252 };
+enum { MAX_DATA_BYTES = 3 << 20 };
+
+struct bytes {
+    uint8_t *data;
+    size_t size;
+};
+
+static uint8_t *extend(struct bytes *bytes, size_t size)
+{
+    REQUIRE(bytes->data = realloc(bytes->data, bytes->size + size + 1));
+    bytes->size += size;
+    return bytes->data + bytes->size - size;
+}
+
+static void put_varint(struct bytes *out, uint64_t value)
+{
+    for (; value >= 0x80; value >>= 7)
+        *extend(out, 1) = (uint8_t)(value | 0x80);
+    *extend(out, 1) = (uint8_t)value;
+}
+
+/* Gives the place for a field's bytes. */
+static uint8_t *put_run(struct bytes *out, const ProtobufCFieldDescriptor *field, size_t size)
+{
+    put_varint(out, field->id << 3 | PROTOBUF_C_WIRE_TYPE_LENGTH_PREFIXED);
+    put_varint(out, size);
+    return extend(out, size);
+}
+
+static bool is(const ProtobufCFieldDescriptor *field, const char *name)
+{
+    return strcmp(field->name, name) == 0;
+}
+
+/* The nth newest that is the caller's, or the lease's if one is given; now and then anyone's. */
+static const struct thing *pick(struct draft *draft, const struct known *known,
+                                const struct thing *lease, uint8_t choice)
+{
+    const struct thing *fitting[MAX_KNOWN];
+    size_t count = 0;
+    for (size_t i = known->count; i-- > 0;) {
+        const struct thing *thing = &known->items[i];
+        if (choice >= SELDOM || (lease ? thing->lease_id == lease->id : thing->owner == draft->who))
+            fitting[count++] = thing;
+    }
+    return count ? fitting[choice < SELDOM / 2 ? 0 : choice % count] : NULL;
+}
+
+static uint64_t pick_lease(struct draft *draft, const ProtobufCFieldDescriptor *field,
+                           uint8_t choice)
+{
+    if (!(draft->lease = pick(draft, &memory.leases, NULL, choice)))
+        return 0;
+    draft->names_foreign_lease |= is(field, "lease_id") && draft->lease->owner != draft->who;
+    return draft->lease->id;
+}
+
+static uint64_t pick_range_size(struct draft *draft, uint8_t choice)
+{
+    uint64_t whole = draft->allocation ? draft->allocation->size_bytes : 0;
+    uint64_t sizes[] = {whole, whole / 2, 1, 100, 0, whole + 1};
+    if (!draft->range_bytes || choice >= SELDOM)
+        draft->range_bytes = sizes[choice % COUNT_OF(sizes)];
+    draft->total_range_bytes += draft->range_bytes;
+    return draft->range_bytes;
+}
+
+static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescriptor *type,
+                            const ProtobufCFieldDescriptor *field)
+{
+    static const uint64_t edges[] = {0,      UINT32_MAX, MAX_SIZE_BYTES, MAX_SIZE_BYTES + 1,
+                                     MAX_ID, INT64_MAX,  UINT64_MAX,     UINT64_MAX - 255};
+    static const uint64_t sizes[] = {1000,    1,       256,     4097,    200 * KIB,       MIB + 1,
+                                     2 * MIB, 3 * MIB, 4 * MIB, 8 * MIB, RIG_DEVICE_BYTES};
+    uint8_t choice = take_byte(draft->input);
+    if (choice >= HARDLY_EVER) {
+        draft->is_damaged = true;
+        return choice == UINT8_MAX ? take_u64(draft->input) : TAKE_ONE_OF(draft->input, edges);
+    }
+    if (strstr(field->name, "lease_id") || strstr(field->name, "parent_id"))
+        return pick_lease(draft, field, choice);
+    if (strstr(field->name, "allocation_id")) {
+        draft->allocation = pick(draft, &memory.allocations, draft->lease, choice);
+        return draft->allocation ? draft->allocation->id : 0;
+    }
+    if (type == PB_TYPE(range) && is(field, "size_bytes"))
+        return pick_range_size(draft, choice);
+    if (strstr(field->name, "_bytes") || is(field, "offset"))
+        return sizes[choice % COUNT_OF(sizes)];
+    if (is(field, "alignment"))
+        return UINT64_C(1) << choice % 24;
+    if (field->type == PROTOBUF_C_TYPE_BOOL)
+        return !(choice & 1);
+    return field->type == PROTOBUF_C_TYPE_ENUM || is(field, "page_size") ? (choice + 3U) % 6
+                                                                         : choice + 1U;
+}
+
+static const char *usual_text(const ProtobufCFieldDescriptor *field, uint8_t choice)
+{
+    static const char *const symbols[] = {"gpupool.v1.LeaseService.AcquireLease",
+                                          "gpupool.v1.Lease.LabelsEntry.key", "gpupool.v1.Heap",
+                                          "gpupool/v1/lease.proto"};
+    static const char *const words[] = {"a", "b", "liveness", "größe\n"};
+    if (is(field, "device"))
+        return choice < SELDOM ? "0" : choice & 1 ? "1" : device_uuid(rig.service.devices[1]);
+    if (is(field, "tenant"))
+        return name_of((enum who)(choice % (STRANGER + 1)));
+    if (is(field, "page_token"))
+        return memory.page_token;
+    if (strncmp(field->name, "file_", strlen("file_")) == 0)
+        return symbols[choice % COUNT_OF(symbols)];
+    return choice < SELDOM / 2 ? words[0] : words[choice % COUNT_OF(words)];
+}
+
+static void put_text(struct draft *draft, const ProtobufCFieldDescriptor *field, struct bytes *out)
+{
+    uint8_t choice = take_byte(draft->input);
+    draft->has_request_id |= is(field, "request_id");
+    if (choice >= HARDLY_EVER) {
+        /* Long, and of a character that a limit can cut in two. */
+        size_t size = (size_t)take_byte(draft->input) * 21;
+        uint8_t *text = put_run(out, field, size);
+        for (size_t i = 0; i < size; i++)
+            text[i] = (uint8_t) "€"[i % 3];
+        return;
+    }
+    const char *usual = usual_text(field, choice);
+    struct input text = choice >= RARELY ? take_bytes(draft->input, choice - RARELY + 1U)
+                                         : (struct input){(const uint8_t *)usual, strlen(usual)};
+    memcpy(put_run(out, field, text.left), text.bytes, text.left);
+}
+
+static void put_data(struct draft *draft, const ProtobufCFieldDescriptor *field, struct bytes *out)
+{
+    uint8_t choice = take_byte(draft->input);
+    size_t size = is(field, "data") && choice < RARELY
+                      ? min_u64(draft->total_range_bytes, MAX_DATA_BYTES)
+                      : choice;
+    memset(put_run(out, field, size), 0xA5, size);
+}
+
+static size_t pick_count(struct draft *draft, const ProtobufCFieldDescriptor *field)
+{
+    /* With these, most requests would fail or do nothing. */
+    static const char seldom[] = " alignment heap offset nanos tenant request_id page_token wrap "
+                                 "reserve_bytes external limit_bytes parent_lease_id element_size "
+                                 "possible_parent_ids free_allocation_ids writer_lease_id ";
+    char word[80];
+    (void)snprintf(word, sizeof word, " %s ", field->name);
+    uint8_t choice = take_byte(draft->input);
+    if (strstr(seldom, word) || field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF)
+        return choice >= SELDOM;
+    if (field->label == PROTOBUF_C_LABEL_REPEATED && choice >= SELDOM)
+        return choice == UINT8_MAX ? MAX_LABELS + 1 : choice % 5;
+    return choice < RARELY;
+}
+
+static void put_message(struct draft *draft, const ProtobufCMessageDescriptor *type,
+                        struct bytes *out)
+{
+    for (const ProtobufCFieldDescriptor *field = type->fields;
+         field < type->fields + type->n_fields; field++) {
+        for (size_t count = pick_count(draft, field); count > 0; count--) {
+            if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
+                struct bytes inner = {0};
+                extend(&inner, 0);
+                put_message(draft, field->descriptor, &inner);
+                memcpy(put_run(out, field, inner.size), inner.data, inner.size);
+                free(inner.data);
+            } else if (field->type == PROTOBUF_C_TYPE_STRING) {
+                put_text(draft, field, out);
+            } else if (field->type == PROTOBUF_C_TYPE_BYTES) {
+                put_data(draft, field, out);
+            } else {
+                put_varint(out, field->id << 3 | PROTOBUF_C_WIRE_TYPE_VARINT);
+                put_varint(out, pick_number(draft, type, field));
+            }
+        }
+    }
+}
+
+struct rpc_buffer compose(struct draft *draft, const ProtobufCMessageDescriptor *type)
+{
+    struct bytes packed = {0};
+    extend(&packed, 0);
+    draft->range_bytes = draft->total_range_bytes = 0;
+    put_message(draft, type, &packed);
+    if (take_byte(draft->input) >= HARDLY_EVER) {
+        struct input tail = take_bytes(draft->input, take_byte(draft->input) % 16);
+        memcpy(extend(&packed, tail.left), tail.bytes, tail.left);
+        draft->is_damaged = true;
+    }
+    struct rpc_buffer message = rpc_buffer_copy(packed.data, packed.size);
+    free(packed.data);
+    return message;
+}

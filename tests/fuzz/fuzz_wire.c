@@ -1,0 +1,125 @@
+/* The hand-written wire code must read what protobuf-c reads, however the bytes are split.
+ *
+ * An input is one byte that picks the type, eight sizes of slices, and the message. */
+#include <stdlib.h>
+
+#include "common/messages.h"
+#include "common/rpc/buffer.h"
+#include "common/rpc/core.h"
+#include "tests/fuzz/fuzz.h"
+
+enum { SLICES = 9 };
+
+/* Each slice is a block of its own, so that ASan sees a read past its end. */
+static struct parts split(struct input cuts, struct input bytes, struct iovec slices[SLICES])
+{
+    struct parts all = {.part = slices, .left_bytes = bytes.left};
+    for (size_t i = 0; i < SLICES; i++) {
+        struct input slice = take_bytes(&bytes, i + 1 < SLICES ? take_byte(&cuts) : bytes.left);
+        slices[i] = (struct iovec){malloc(max_u64(slice.left, 1)), slice.left};
+        REQUIRE(slices[i].iov_base);
+        memcpy(slices[i].iov_base, slice.bytes, slice.left);
+    }
+    return all;
+}
+
+static void require_same(const ProtobufCMessage *ours, const ProtobufCMessage *theirs)
+{
+    size_t size = protobuf_c_message_get_packed_size(theirs);
+    REQUIRE(protobuf_c_message_get_packed_size(ours) == size);
+    uint8_t *packed = malloc(2 * size + 1);
+    REQUIRE(packed);
+    protobuf_c_message_pack(ours, packed);
+    protobuf_c_message_pack(theirs, packed + size);
+    REQUIRE(memcmp(packed, packed + size, size) == 0);
+    free(packed);
+}
+
+static void check_plain(struct parts parts, struct input flat,
+                        const ProtobufCMessageDescriptor *type)
+{
+    ProtobufCMessage *ours = NULL;
+    ProtobufCMessage *theirs = protobuf_c_message_unpack(type, NULL, flat.left, flat.bytes);
+    gpupool_error *error = wire_unpack(parts, type, &ours);
+    REQUIRE(theirs ? !error : error_is(error, STATUS_INVALID_ARGUMENT) && !ours);
+    if (theirs)
+        require_same(ours, theirs);
+    error_free(error);
+    wire_free(ours);
+    wire_free(theirs);
+}
+
+/* What the sender's half makes of the two pieces must be the whole again. */
+static void check_rejoined(const ProtobufCMessage *header, uint32_t field, struct parts payload,
+                           const ProtobufCMessage *whole)
+{
+    size_t size = payload.left_bytes;
+    void *bytes = rpc_payload_new(size + 1);
+    REQUIRE(bytes);
+    parts_read(&payload, bytes, size);
+    struct rpc_buffer buffer = rpc_buffer_bulk(header, field, bytes, size);
+    ProtobufCMessage *rejoined = NULL;
+    REQUIRE_OK(rpc_buffer_unpack(&buffer, whole->descriptor, &rejoined));
+    require_same(rejoined, whole);
+    wire_free(rejoined);
+    rpc_buffer_clear(&buffer);
+}
+
+static void check_bulk(struct parts parts, struct input flat,
+                       const ProtobufCMessageDescriptor *type, uint32_t field)
+{
+    ProtobufCMessage *ours = NULL;
+    struct parts payload;
+    ProtobufCMessage *theirs = protobuf_c_message_unpack(type, NULL, flat.left, flat.bytes);
+    gpupool_error *error = wire_unpack_bulk(parts, type, field, &ours, &payload);
+    REQUIRE(theirs ? !error : error_is(error, STATUS_INVALID_ARGUMENT) && !ours);
+    if (theirs)
+        check_rejoined(ours, field, payload, theirs);
+    error_free(error);
+    wire_free(ours);
+    wire_free(theirs);
+}
+
+static bool contains(struct input bytes, const char *text)
+{
+    return memmem(bytes.bytes, bytes.left, text, strlen(text)) != NULL;
+}
+
+static void check_details(struct input flat, uint8_t choice)
+{
+    char *text = text_of(flat);
+    gpupool_error *error = error_new((enum status)(choice % (STATUS_COUNT - 1) + 1), "%s", text);
+    grpc_metadata trailer = core_pack_details(error);
+    grpc_metadata_array trailers = {.count = 1, .metadata = &trailer};
+    REQUIRE(core_unpack_reason(&trailers) == error->status);
+    grpc_slice_unref(trailer.value);
+
+    /* Whatever a proxy or another kind of server sends, no reason is made up. */
+    trailer.value = grpc_slice_from_static_buffer(flat.bytes, flat.left);
+    enum status reason = core_unpack_reason(&trailers);
+    REQUIRE(reason < STATUS_COUNT);
+    REQUIRE(reason == STATUS_OK || (contains(flat, "gpupool") && contains(flat, "ErrorInfo")));
+    REQUIRE(reason <= STATUS_UNKNOWN || contains(flat, status_name(reason)));
+    trailer.key = grpc_slice_from_static_string("other-bin");
+    REQUIRE(core_unpack_reason(&trailers) == STATUS_OK);
+    error_free(error);
+    free(text);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+#define TYPES(service, Rpc, rpc) PB_TYPE(rpc##_request), PB_TYPE(rpc##_response),
+    static const ProtobufCMessageDescriptor *const types[] = {RPC_LIST(TYPES)};
+    struct input input = {data, size};
+    struct iovec slices[SLICES];
+    uint8_t choice = take_byte(&input);
+    struct input cuts = take_bytes(&input, SLICES - 1);
+    struct parts parts = split(cuts, input, slices);
+    check_plain(parts, input, types[choice % COUNT_OF(types)]);
+    check_bulk(parts, input, PB_TYPE(write_request), WRITE_DATA_FIELD);
+    check_bulk(parts, input, PB_TYPE(read_response), READ_DATA_FIELD);
+    check_details(input, choice);
+    for (size_t i = 0; i < SLICES; i++)
+        free(slices[i].iov_base);
+    return 0;
+}

@@ -1,0 +1,44 @@
+/* What the parts of the fuzzer of requests share. */
+#pragma once
+
+#include "tests/fuzz/rig.h"
+
+enum { MAX_KNOWN = 64 };
+
+/* What replies have told, for later requests to use. Much of it may have ended since. */
+struct known {
+    size_t count;
+    struct thing {
+        uint64_t id, lease_id, size_bytes;
+        enum who owner;
+    } items[MAX_KNOWN];
+};
+
+extern struct memory {
+    struct known leases, allocations;
+    char page_token[64];
+    uint8_t ticket[TICKET_BYTES];
+    bool is_ticket_to_wrap;
+    uint64_t read_bytes;
+} memory;
+
+/* ---- compose.c ---- */
+
+/* One call's requests, and what is known of them. */
+struct draft {
+    struct input *input;
+    enum who who;
+    const struct thing *lease, *allocation; /* The last that were named. */
+    uint64_t range_bytes, total_range_bytes;
+    bool names_foreign_lease, has_request_id, is_damaged;
+};
+
+/* Any message of the type, and most likely one that makes sense. */
+struct rpc_buffer compose(struct draft *draft, const ProtobufCMessageDescriptor *type);
+
+/* ---- inspect.c ---- */
+
+/* Checks a reply, and remembers what it gives. */
+void inspect_reply(const struct script *script, struct rpc_buffer *reply);
+/* For a method that has none of its own too. */
+const ProtobufCMessageDescriptor *request_type_of(const struct rpc_method *method);

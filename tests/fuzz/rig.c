@@ -1,0 +1,166 @@
+#include "tests/fuzz/rig.h"
+
+#include <dirent.h>
+#include <openssl/sha.h>
+#include <semaphore.h>
+#include <stdlib.h>
+
+#include "common/random.h"
+#include "server/device/clock.h"
+
+struct rig rig;
+
+uint64_t lease_clock_now(void)
+{
+    return rig.now;
+}
+
+uint64_t random_u64(void)
+{
+    return ++rig.id_count * UINT64_C(0x9E3779B97F4A7C15);
+}
+
+const char *name_of(enum who who)
+{
+    static const char *const names[] = {"alice", "bob", "admin", "observer", "stranger"};
+    return names[who];
+}
+
+struct tenant *tenant_of(enum who who)
+{
+    struct tenant *tenant = access_tenants(rig.service.access);
+    while (tenant && strcmp(tenant->name, name_of(who)) != 0)
+        tenant = tenant->next;
+    return tenant;
+}
+
+static void add_tenant(enum who who, const char *key, const char *value)
+{
+    uint8_t hash[SHA256_DIGEST_LENGTH];
+    char digits[2 * sizeof hash + 1];
+    SHA256((const uint8_t *)name_of(who), strlen(name_of(who)), hash);
+    for (size_t i = 0; i < sizeof hash; i++)
+        (void)snprintf(digits + 2 * i, 3, "%02x", hash[i]);
+    REQUIRE_OK(roster_add_tenant(rig.roster, name_of(who), 1));
+    REQUIRE_OK(
+        roster_set_key(rig.roster, &(struct ini_entry){.key = "token_sha256", .value = digits}));
+    REQUIRE_OK(roster_set_key(rig.roster, &(struct ini_entry){.key = key, .value = value}));
+}
+
+static size_t count_descriptors(void)
+{
+    size_t count = 0;
+    DIR *folder = opendir("/proc/self/fd");
+    REQUIRE(folder);
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}
+
+void rig_open(void)
+{
+    struct access *access = NULL;
+    rig.descriptor_count = count_descriptors();
+    rig.now = HOUR;
+    rig.id_count = 0;
+    REQUIRE(rig.roster = calloc(1, sizeof *rig.roster));
+    add_tenant(ALICE, "role", "user");
+    add_tenant(BOB, "quota", "6MiB");
+    add_tenant(ADMIN, "role", "admin");
+    add_tenant(OBSERVER, "role", "observer");
+    REQUIRE_OK(access_new(false, &access));
+    access_set_roster(access, rig.roster);
+    service_init(&rig.service, access);
+    rig.server = service_rpc_config(&rig.service);
+    REQUIRE_OK(access_guard(access, &rig.server));
+
+    for (uint32_t i = 0; i < RIG_DEVICES; i++) {
+        struct backend *backend = NULL;
+        struct device_config config = {.index = i, .count = RIG_DEVICES, .idle_trim = MINUTE};
+        REQUIRE_OK(host_backend_open(RIG_DEVICE_BYTES, name_of((enum who)i), &backend));
+        REQUIRE_OK(device_open(backend, &config, &rig.service.devices[i]));
+        rig.service.device_count++;
+    }
+}
+
+void rig_pass_time(uint64_t duration)
+{
+    rig.now += duration;
+    service_tick(&rig.service);
+    rig_poll_calls();
+}
+
+/* The books balance only between the jobs of the device's thread, so a look at them is a job. */
+struct audit {
+    struct job job;
+    struct device *device;
+    sem_t is_done;
+};
+
+static gpupool_error *recount(struct job *job)
+{
+    const char *fault = books_check(&CONTAINER_OF(job, struct audit, job)->device->books);
+    REQUIRE_OF(fault, !fault);
+    return NULL;
+}
+
+static gpupool_error *clear_and_recount(struct job *job)
+{
+    struct device *device = CONTAINER_OF(job, struct audit, job)->device;
+    struct counters left;
+    struct sample sample;
+    recount(job);
+    books_clear(&device->books);
+    device_settle(device);
+    TRY(device_trim(device, UINT64_MAX));
+    TRY(device->backend->ops->sample(device->backend, &sample));
+    books_read_counters(&device->books, &left);
+    REQUIRE(!left.active_bytes && !left.requested_bytes && !left.reserved_bytes);
+    REQUIRE(!left.orphaned_bytes && !left.wrapped_bytes && !left.promised_bytes);
+    REQUIRE(!left.live_leases && left.num_allocs == left.num_frees);
+    REQUIRE(sample.free_bytes == RIG_DEVICE_BYTES);
+    return recount(job);
+}
+
+static void on_audited(struct job *job, gpupool_error *error)
+{
+    REQUIRE_OK(error);
+    sem_post(&CONTAINER_OF(job, struct audit, job)->is_done);
+}
+
+static void audit_devices(gpupool_error *(*run)(struct job *job))
+{
+    for (size_t i = 0; i < RIG_DEVICES; i++) {
+        struct audit audit = {.job = {.run = run, .done = on_audited},
+                              .device = rig.service.devices[i]};
+        sem_init(&audit.is_done, 0, 0);
+        device_submit(audit.device, &audit.job);
+        while (sem_wait(&audit.is_done) != 0) {
+        }
+        sem_destroy(&audit.is_done);
+    }
+}
+
+void rig_check_books(void)
+{
+    audit_devices(recount);
+}
+
+void rig_close(void)
+{
+    service_begin_stop(&rig.service);
+    rig_poll_calls();
+    REQUIRE(rig_open_call_count() == 0);
+    rig_close_maps();
+    audit_devices(clear_and_recount);
+    service_destroy(&rig.service);
+    for (const struct tenant *left = access_tenants(rig.service.access); left; left = left->next) {
+        REQUIRE(!left->streams && !left->leases && !left->allocations && !left->holds);
+        REQUIRE(!left->slabs && !left->mappings && !left->names && !left->metadata_bytes);
+        REQUIRE(!left->tickets && !left->requests.count && !left->requests.answer_bytes);
+    }
+    access_free(rig.service.access);
+    roster_free(rig.roster);
+    REQUIRE(count_descriptors() == rig.descriptor_count);
+}
