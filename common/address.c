@@ -26,6 +26,9 @@ static gpupool_error *set_unix(struct address *address, const char *path)
 {
     if (!*path)
         return not_an_address("unix:", "the path is missing");
+    /* After "unix:", more slashes would be read back as those of a URI. */
+    while (path[0] == '/' && path[1] == '/')
+        path++;
     if (strlen(path) >= sizeof address->path)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "the socket path \"%s\" has %zu bytes, and the system allows %zu", path,
@@ -70,6 +73,9 @@ static gpupool_error *parse_tcp(const char *text, char *host, struct address *ou
     }
     if (!*host)
         return not_an_address(text, "the host is missing");
+    /* With its port, either would be read back as a socket's path. */
+    if (*host == '.' || strcasecmp(host, "unix") == 0)
+        return not_an_address(text, "the host is not a name or an IP address");
     for (const char *at = host; *at; at++)
         if (!isalnum((unsigned char)*at) && !strchr(".-_:", *at))
             return not_an_address(text, "the host is not a name or an IP address");
@@ -82,6 +88,8 @@ static gpupool_error *parse_tcp(const char *text, char *host, struct address *ou
 gpupool_error *address_parse(const char *text, struct address *out)
 {
     char copy[2 * ADDRESS_BYTES];
+    if (strlen(text) >= sizeof copy)
+        return not_an_address(text, "it is too long");
     text_copy(copy, sizeof copy, text);
     char *at = text_trim(copy);
     if (strncasecmp(at, "unix:///", 8) == 0)

@@ -157,6 +157,9 @@ struct formatted format_duration(uint64_t ns)
                                          parts[i], "hms"[i]);
     } else if (ns >= SECOND || ns == 0) {
         (void)snprintf(out.text, sizeof out.text, "%.3gs", (double)ns / SECOND);
+    } else if (ns < 100) {
+        /* %g would use an exponent. */
+        (void)snprintf(out.text, sizeof out.text, "%.6fms", (double)ns / MILLISECOND);
     } else {
         (void)snprintf(out.text, sizeof out.text, "%.3gms",
                        (double)min_u64(ns, 999 * MILLISECOND) / MILLISECOND);

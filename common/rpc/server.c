@@ -38,6 +38,7 @@ static void await_calls(struct rpc_server *server)
         LIST_INSERT_HEAD(&server->calls, call, in_server);
         server->call_count++;
         server->waiting_accepts++;
+        TAG_GIVEN(&call->accepted);
         grpc_server_request_call(server->grpc, &call->grpc, &call->details, &call->metadata,
                                  server->queue, server->queue, &call->accepted);
     }
@@ -53,6 +54,7 @@ static void poll_queue(void *argument)
         if (event.type == GRPC_QUEUE_SHUTDOWN)
             return;
         struct tag *tag = event.tag;
+        TAG_TAKEN(tag);
         tag->done(tag, event.success);
     }
 }
@@ -200,6 +202,7 @@ bool rpc_server_stop(struct rpc_server *server, uint64_t grace)
     uv_mutex_unlock(&server->lock);
 
     server->shutdown_tag.done = on_shut_down;
+    TAG_GIVEN(&server->shutdown_tag);
     grpc_server_shutdown_and_notify(server->grpc, server->queue, &server->shutdown_tag);
     wait_for_quiet(server, false, grace);
     /* Needed with no call open too: an idle connection holds the shutdown up for seconds. */

@@ -34,6 +34,7 @@ static void start_batch(struct rpc_call *call, const grpc_op *ops, size_t count,
     call->references += 2;
     if (tag != &call->closed && !(tag == &call->sent && call->method->kind == RPC_WATCH))
         call->waiting_since = max_u64(call->server->config.clock(), 1);
+    TAG_GIVEN(tag);
     if (grpc_call_start_batch(call->grpc, ops, count, tag, NULL) != GRPC_CALL_OK)
         abort(); /* Only a handler that breaks the rules of server.h gets here. */
     call_unref(call);

@@ -15,6 +15,16 @@ struct tag {
     void (*done)(struct tag *tag, bool succeeded);
 };
 
+/* A tag passes between threads inside gRPC, where TSan cannot see it. */
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define TAG_GIVEN(tag) __tsan_release(tag)
+#define TAG_TAKEN(tag) __tsan_acquire(tag)
+#else
+#define TAG_GIVEN(tag) (void)(tag)
+#define TAG_TAKEN(tag) (void)(tag)
+#endif
+
 struct rpc_server {
     struct rpc_server_config config;
     grpc_server *grpc;

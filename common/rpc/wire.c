@@ -9,6 +9,8 @@
 #define MALLOC_OVERHEAD_BYTES 16
 
 enum { WIRE_VARINT = 0, WIRE_64_BITS = 1, WIRE_BYTES = 2, WIRE_32_BITS = 5 };
+/* The longest that protobuf-c reads: of a key or a length, and of any other varint. */
+enum { SHORT_VARINT_BYTES = 5, LONG_VARINT_BYTES = 10 };
 
 struct budget {
     uint64_t left_bytes;
@@ -73,10 +75,10 @@ gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor 
     return error;
 }
 
-static bool read_varint(struct parts *bytes, uint64_t *out)
+static bool read_varint(struct parts *bytes, unsigned most_bytes, uint64_t *out)
 {
     *out = 0;
-    for (unsigned shift = 0; shift < 64 && bytes->left_bytes; shift += 7) {
+    for (unsigned shift = 0; shift < 7 * most_bytes && bytes->left_bytes; shift += 7) {
         uint8_t byte = *(const uint8_t *)parts_next(bytes, 1).iov_base;
         *out |= (uint64_t)(byte & 0x7F) << shift;
         if (!(byte & 0x80))
@@ -89,11 +91,11 @@ static bool read_varint(struct parts *bytes, uint64_t *out)
 static bool read_field(struct parts *bytes, uint64_t *out_key, struct parts *out_value)
 {
     uint64_t size = 0, ignored;
-    if (!read_varint(bytes, out_key))
+    if (!read_varint(bytes, SHORT_VARINT_BYTES, out_key))
         return false;
     switch (*out_key & 7) {
     case WIRE_VARINT:
-        return read_varint(bytes, &ignored);
+        return read_varint(bytes, LONG_VARINT_BYTES, &ignored);
     case WIRE_64_BITS:
         size = 8;
         break;
@@ -101,7 +103,7 @@ static bool read_field(struct parts *bytes, uint64_t *out_key, struct parts *out
         size = 4;
         break;
     case WIRE_BYTES:
-        if (!read_varint(bytes, &size))
+        if (!read_varint(bytes, SHORT_VARINT_BYTES, &size))
             return false;
         break;
     default:

@@ -4,6 +4,7 @@
 
 #include "google/protobuf/descriptor.pb-c.h"
 #include "grpc/reflection/v1/reflection.pb-c.h"
+#include "server/service/check.h"
 #include "server/service/service.h"
 
 typedef Google__Protobuf__FileDescriptorProto File;
@@ -160,11 +161,49 @@ static struct rpc_buffer answer_with_services(Response reply)
     return rpc_buffer_pack(&reply);
 }
 
-static struct rpc_buffer answer(Request *request)
+static const char *subject_of(const Request *request)
 {
+    switch (request->message_request_case) {
+    case ASKS_FOR(FILE_BY_FILENAME):
+        return request->file_by_filename;
+    case ASKS_FOR(FILE_CONTAINING_SYMBOL):
+        return request->file_containing_symbol;
+    case ASKS_FOR(FILE_CONTAINING_EXTENSION):
+        return request->file_containing_extension->containing_type;
+    case ASKS_FOR(ALL_EXTENSION_NUMBERS_OF_TYPE):
+        return request->all_extension_numbers_of_type;
+    case ASKS_FOR(LIST_SERVICES):
+        return request->list_services;
+    default:
+        return "";
+    }
+}
+
+/* The reply echoes the request, so that must be short and fit for a strict client to read. */
+static gpupool_error *check_request(const Request *request)
+{
+    if (protobuf_c_message_get_packed_size(&request->base) > MAX_REQUEST_BYTES)
+        return error_new(STATUS_INVALID_ARGUMENT, "a reflection request is at most %d bytes",
+                         MAX_REQUEST_BYTES);
+    TRY(check_text("the host", request->host, MAX_REQUEST_BYTES));
+    return check_text("what the request asks for", subject_of(request), MAX_REQUEST_BYTES);
+}
+
+static struct rpc_buffer answer(const Request *request)
+{
+    /* Unknown fields are not echoed: protobuf-c takes some that no client would. */
+    Request echo = *request;
+    Grpc__Reflection__V1__ExtensionRequest extension;
+    echo.base.n_unknown_fields = 0;
+    if (echo.message_request_case == ASKS_FOR(FILE_CONTAINING_EXTENSION)) {
+        extension = *request->file_containing_extension;
+        extension.base.n_unknown_fields = 0;
+        echo.file_containing_extension = &extension;
+    }
+
     Response reply = GRPC__REFLECTION__V1__SERVER_REFLECTION_RESPONSE__INIT;
     reply.valid_host = request->host;
-    reply.original_request = request;
+    reply.original_request = &echo;
     if (request->message_request_case == ASKS_FOR(LIST_SERVICES))
         return answer_with_services(reply);
     struct rpc_buffer found = answer_with_files(request, reply);
@@ -197,10 +236,8 @@ static void on_request(void *call, struct rpc_buffer message)
         error = rpc_buffer_unpack(
             &message, &grpc__reflection__v1__server_reflection_request__descriptor, &request);
     rpc_buffer_clear(&message);
-    /* The reply echoes it. */
-    if (request && protobuf_c_message_get_packed_size(&request->base) > MAX_REQUEST_BYTES)
-        error = error_new(STATUS_INVALID_ARGUMENT, "a reflection request is at most %d bytes",
-                          MAX_REQUEST_BYTES);
+    if (request)
+        error = check_request(request);
     if (request && !error)
         rpc_call_send(call, answer(request), on_answered, call);
     else

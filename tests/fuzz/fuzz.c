@@ -35,7 +35,7 @@ uint64_t take_u64(struct input *input)
     return value;
 }
 
-char *text_of(struct input input)
+char *input_text(struct input input)
 {
     char *text = strndup((const char *)input.bytes, input.left);
     REQUIRE(text);

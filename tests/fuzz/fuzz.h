@@ -31,7 +31,7 @@ struct input take_bytes(struct input *input, size_t most);
 #define TAKE_ONE_OF(input, array) (array)[take_byte(input) % COUNT_OF(array)]
 
 /* The bytes up to the first NUL, as a string from malloc. */
-char *text_of(struct input input);
+char *input_text(struct input input);
 /* From malloc: the prefix, and the text with every line ended by CRLF. */
 char *with_crlf(const char *prefix, const char *text);
 

@@ -81,7 +81,7 @@ static char *load(const char *text, struct options *out)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static struct options first, second;
-    char *text = text_of((struct input){data, size});
+    char *text = input_text((struct input){data, size});
     bool has_mark = strncmp(text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0;
     char *from_windows = with_crlf(has_mark ? "" : BYTE_ORDER_MARK, text);
     char *verdict = load(text, &first);

@@ -85,8 +85,8 @@ static void check_address(const char *text)
     /* However far off it is, the rest of a text is not ignored. */
     char *longer;
     REQUIRE(asprintf(&longer, "%s%1000s", text, "!") > 0);
-    REQUIRE_OF(text, !is_accepted(address_parse(longer, &second), longer) ||
-                         strchr(second.path, '!'));
+    REQUIRE_OF(text,
+               !is_accepted(address_parse(longer, &second), longer) || strchr(second.path, '!'));
     free(longer);
 }
 
@@ -173,7 +173,7 @@ static void check_trace(struct input input, const char *text)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct input input = {data, size};
-    char *text = text_of(input);
+    char *text = input_text(input);
     check_numbers(text);
     check_address(text);
     check_escaping(text);

@@ -49,19 +49,25 @@ static void check_plain(struct parts parts, struct input flat,
     wire_free(theirs);
 }
 
-/* What the sender's half makes of the two pieces must be the whole again. */
-static void check_rejoined(const ProtobufCMessage *header, uint32_t field, struct parts payload,
-                           const ProtobufCMessage *whole)
+static ProtobufCBinaryData *data_of(ProtobufCMessage *message, uint32_t field)
+{
+    size_t offset = protobuf_c_message_descriptor_get_field(message->descriptor, field)->offset;
+    return (ProtobufCBinaryData *)(void *)((char *)message + offset);
+}
+
+/* Sends the payload on as a copy would, and puts what arrives into the header. */
+static void rejoin(ProtobufCMessage *header, uint32_t field, struct parts payload)
 {
     size_t size = payload.left_bytes;
     void *bytes = rpc_payload_new(size + 1);
-    REQUIRE(bytes);
+    REQUIRE(bytes && data_of(header, field)->len == 0);
     parts_read(&payload, bytes, size);
-    struct rpc_buffer buffer = rpc_buffer_bulk(header, field, bytes, size);
-    ProtobufCMessage *rejoined = NULL;
-    REQUIRE_OK(rpc_buffer_unpack(&buffer, whole->descriptor, &rejoined));
-    require_same(rejoined, whole);
-    wire_free(rejoined);
+    struct rpc_buffer buffer = rpc_buffer_bulk(NULL, field, bytes, size);
+    ProtobufCMessage *arrived = NULL;
+    REQUIRE_OK(rpc_buffer_unpack(&buffer, header->descriptor, &arrived));
+    *data_of(header, field) = *data_of(arrived, field);
+    *data_of(arrived, field) = (ProtobufCBinaryData){0};
+    wire_free(arrived);
     rpc_buffer_clear(&buffer);
 }
 
@@ -73,8 +79,10 @@ static void check_bulk(struct parts parts, struct input flat,
     ProtobufCMessage *theirs = protobuf_c_message_unpack(type, NULL, flat.left, flat.bytes);
     gpupool_error *error = wire_unpack_bulk(parts, type, field, &ours, &payload);
     REQUIRE(theirs ? !error : error_is(error, STATUS_INVALID_ARGUMENT) && !ours);
-    if (theirs)
-        check_rejoined(ours, field, payload, theirs);
+    if (theirs) {
+        rejoin(ours, field, payload);
+        require_same(ours, theirs);
+    }
     error_free(error);
     wire_free(ours);
     wire_free(theirs);
@@ -87,7 +95,7 @@ static bool contains(struct input bytes, const char *text)
 
 static void check_details(struct input flat, uint8_t choice)
 {
-    char *text = text_of(flat);
+    char *text = input_text(flat);
     gpupool_error *error = error_new((enum status)(choice % (STATUS_COUNT - 1) + 1), "%s", text);
     grpc_metadata trailer = core_pack_details(error);
     grpc_metadata_array trailers = {.count = 1, .metadata = &trailer};

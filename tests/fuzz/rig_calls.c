@@ -7,7 +7,7 @@
 
 enum { MAX_OPEN_CALLS = 8 };
 
-enum step { STEP_NONE, STEP_RECEIVE, STEP_SEND, STEP_FINISH };
+enum wish_kind { WISH_NONE, WISH_RECEIVE, WISH_SEND, WISH_FINISH };
 
 struct rpc_call {
     struct script script;
@@ -20,7 +20,7 @@ struct rpc_call {
 
     /* What the handler has asked for, under the lock. */
     struct wish {
-        enum step step;
+        enum wish_kind kind;
         struct rpc_buffer message;
         gpupool_error *error;
         void (*on_message)(void *state, struct rpc_buffer message);
@@ -39,7 +39,7 @@ static size_t open_count;
 static void post(struct rpc_call *call, struct wish wish)
 {
     pthread_mutex_lock(&lock);
-    REQUIRE_OF(call->script.method->path, call->wish.step == STEP_NONE);
+    REQUIRE_OF(call->script.method->path, call->wish.kind == WISH_NONE);
     call->wish = wish;
     pthread_cond_signal(&has_wish);
     pthread_mutex_unlock(&lock);
@@ -48,18 +48,18 @@ static void post(struct rpc_call *call, struct wish wish)
 void rpc_call_receive(struct rpc_call *call,
                       void (*on_message)(void *state, struct rpc_buffer message), void *state)
 {
-    post(call, (struct wish){STEP_RECEIVE, .on_message = on_message, .state = state});
+    post(call, (struct wish){WISH_RECEIVE, .on_message = on_message, .state = state});
 }
 
 void rpc_call_send(struct rpc_call *call, struct rpc_buffer message,
                    void (*on_sent)(void *state, bool is_sent), void *state)
 {
-    post(call, (struct wish){STEP_SEND, message, .on_sent = on_sent, .state = state});
+    post(call, (struct wish){WISH_SEND, message, .on_sent = on_sent, .state = state});
 }
 
 void rpc_call_finish(struct rpc_call *call, gpupool_error *error, struct rpc_buffer last)
 {
-    post(call, (struct wish){STEP_FINISH, last, .error = error});
+    post(call, (struct wish){WISH_FINISH, last, .error = error});
 }
 
 void *rpc_call_context(const struct rpc_call *call)
@@ -112,7 +112,7 @@ static struct wish take_wish(struct rpc_call *call)
     bool may_stay_open = method->kind == RPC_WATCH || method->handle == handle_open_name;
     struct timespec deadline = {.tv_sec = time(NULL) + 60};
     pthread_mutex_lock(&lock);
-    while (call->wish.step == STEP_NONE && !may_stay_open)
+    while (call->wish.kind == WISH_NONE && !may_stay_open)
         REQUIRE_OF(method->path, pthread_cond_timedwait(&has_wish, &lock, &deadline) == 0);
     struct wish wish = call->wish;
     call->wish = (struct wish){0};
@@ -152,15 +152,15 @@ static enum status end(struct rpc_call *call, gpupool_error *error)
 /* False if the call is left open. */
 static bool drive(struct rpc_call *call, enum status *out)
 {
-    for (struct wish wish; (wish = take_wish(call)).step != STEP_NONE;) {
-        if (wish.step != STEP_FINISH && ++call->step_count == call->script.patience)
+    for (struct wish wish; (wish = take_wish(call)).kind != WISH_NONE;) {
+        if (wish.kind != WISH_FINISH && ++call->step_count == call->script.patience)
             call->is_cancelled = true;
         if (wish.message.bytes && !wish.error && !call->is_cancelled)
             call->script.on_reply(&call->script, &wish.message);
         rpc_buffer_clear(&wish.message);
-        if (wish.step == STEP_RECEIVE) {
+        if (wish.kind == WISH_RECEIVE) {
             wish.on_message(wish.state, next_message(call));
-        } else if (wish.step == STEP_SEND) {
+        } else if (wish.kind == WISH_SEND) {
             wish.on_sent(wish.state, !call->is_cancelled);
         } else {
             *out = end(call, wish.error);
