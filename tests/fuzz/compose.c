@@ -53,10 +53,15 @@ static const struct thing *pick(struct draft *draft, const struct known *known,
     return count ? fitting[choice < SELDOM / 2 ? 0 : choice % count] : NULL;
 }
 
-static uint64_t pick_lease(struct draft *draft, const ProtobufCFieldDescriptor *field,
-                           uint8_t choice)
+static uint64_t pick_lease(struct draft *draft, const ProtobufCMessageDescriptor *type,
+                           const ProtobufCFieldDescriptor *field, uint8_t choice)
 {
-    if (!(draft->lease = pick(draft, &memory.leases, NULL, choice)))
+    /* A range needs one that has memory. */
+    const struct thing *owned =
+        type == PB_TYPE(range) ? pick(draft, &memory.allocations, NULL, choice) : NULL;
+    draft->lease = owned ? known_find(&memory.leases, owned->lease_id)
+                         : pick(draft, &memory.leases, NULL, choice);
+    if (!draft->lease)
         return 0;
     draft->names_foreign_lease |= is(field, "lease_id") && draft->lease->owner != draft->who;
     return draft->lease->id;
@@ -85,9 +90,11 @@ static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescripto
         return choice == UINT8_MAX ? take_u64(draft->input) : TAKE_ONE_OF(draft->input, edges);
     }
     if (strstr(field->name, "lease_id") || strstr(field->name, "parent_id"))
-        return pick_lease(draft, field, choice);
+        return pick_lease(draft, type, field, choice);
     if (strstr(field->name, "allocation_id")) {
         draft->allocation = pick(draft, &memory.allocations, draft->lease, choice);
+        if (!draft->allocation)
+            draft->allocation = pick(draft, &memory.allocations, NULL, choice);
         return draft->allocation ? draft->allocation->id : 0;
     }
     if (type == PB_TYPE(range) && is(field, "size_bytes"))
@@ -97,7 +104,7 @@ static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescripto
     if (is(field, "alignment"))
         return UINT64_C(1) << choice % 24;
     if (field->type == PROTOBUF_C_TYPE_BOOL)
-        return !(choice & 1);
+        return choice & 1;
     return field->type == PROTOBUF_C_TYPE_ENUM || is(field, "page_size") ? (choice + 3U) % 6
                                                                          : choice + 1U;
 }

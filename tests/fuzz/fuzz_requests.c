@@ -1,11 +1,13 @@
 /* Sequences of requests by several tenants, with time passing and callers hanging up between them.
- */
+ *
+ * A step is its kind, a length and that many choices. So a change to one step leaves the others as
+ * they were, and a step without choices is an ordinary request. */
 #include <fcntl.h>
 #include <unistd.h>
 
 #include "tests/fuzz/requests.h"
 
-enum { MAX_STEPS = 96, PROBE_BYTES = 4096 };
+enum { MAX_STEPS = 64, MAX_CHOICES = 64, PROBE_BYTES = 4096 };
 
 struct memory memory;
 
@@ -105,9 +107,8 @@ static void happen(struct input *input)
         service_begin_drain(&rig.service);
 }
 
-static void step(struct input *input)
+static void step(uint8_t choice, struct input *input)
 {
-    uint8_t choice = take_byte(input);
     if (choice < 24) {
         call(input, rig_method(path_acquire_lease));
     } else if (choice < 56) {
@@ -129,8 +130,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct input input = {data, size};
     memory = (struct memory){0};
     rig_open();
-    for (size_t i = 0; i < MAX_STEPS && input.left; i++)
-        step(&input);
+    for (size_t i = 0; i < MAX_STEPS && input.left; i++) {
+        uint8_t kind = take_byte(&input);
+        struct input choices = take_bytes(&input, take_byte(&input) % MAX_CHOICES);
+        step(kind, &choices);
+    }
     rig_close();
     return 0;
 }

@@ -32,7 +32,7 @@ const ProtobufCMessageDescriptor *request_type_of(const struct rpc_method *metho
     return types_of(method).request;
 }
 
-static const struct thing *find(const struct known *known, uint64_t id)
+const struct thing *known_find(const struct known *known, uint64_t id)
 {
     for (size_t i = 0; i < known->count; i++)
         if (known->items[i].id == id)
@@ -42,7 +42,7 @@ static const struct thing *find(const struct known *known, uint64_t id)
 
 static void remember(struct known *known, struct thing thing)
 {
-    if (known->count < MAX_KNOWN && !find(known, thing.id))
+    if (known->count < MAX_KNOWN && !known_find(known, thing.id))
         known->items[known->count++] = thing;
 }
 
@@ -61,8 +61,8 @@ static void inspect_value(enum who who, const ProtobufCFieldDescriptor *field, c
     } else if (field->type == PROTOBUF_C_TYPE_UINT64 && who != ADMIN &&
                strcmp(field->name, "lost_lease_ids") != 0 && !strstr(field->name, "_bytes")) {
         uint64_t number = ((const uint64_t *)values)[index];
-        const struct thing *thing = find(&memory.leases, number);
-        thing = thing ? thing : find(&memory.allocations, number);
+        const struct thing *thing = known_find(&memory.leases, number);
+        thing = thing ? thing : known_find(&memory.allocations, number);
         REQUIRE_OF(field->name, !thing || thing->owner == who);
     }
 }
@@ -97,7 +97,7 @@ static void note_allocations(const PbAllocateResponse *reply)
     for (size_t i = 0; i < reply->n_allocations; i++) {
         const PbAllocation *made = reply->allocations[i];
         REQUIRE(made->n_lease_ids == 1 && made->active_bytes >= made->size_bytes);
-        const struct thing *lease = find(&memory.leases, made->lease_ids[0]);
+        const struct thing *lease = known_find(&memory.leases, made->lease_ids[0]);
         if (lease)
             remember(&memory.allocations,
                      (struct thing){made->id, lease->id, made->size_bytes, lease->owner});

@@ -38,6 +38,7 @@ struct rpc_buffer compose(struct draft *draft, const ProtobufCMessageDescriptor 
 
 /* ---- inspect.c ---- */
 
+const struct thing *known_find(const struct known *known, uint64_t id);
 /* Checks a reply, and remembers what it gives. */
 void inspect_reply(const struct script *script, struct rpc_buffer *reply);
 /* For a method that has none of its own too. */
