@@ -1,0 +1,90 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpupool
+  labels: {app.kubernetes.io/name: gpupool}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: gpupool}
+  # A restart loses the node's leases, so you choose when each pod is replaced.
+  updateStrategy: {type: OnDelete}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: gpupool}
+    spec:
+      # Nodes opt in, since the daemon takes GPU memory without the scheduler's knowledge.
+      nodeSelector: {gpupool/enabled: "true"}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      runtimeClassName: nvidia
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # At least 10 s more than --drain-timeout.
+      terminationGracePeriodSeconds: 630
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 7411
+        runAsGroup: 7411
+        fsGroup: 7411
+        seccompProfile: {type: RuntimeDefault}
+      initContainers:
+        # The kubelet makes a hostPath folder as root, and fsGroup does not apply to it.
+        - name: own-socket-folder
+          image: gpupool
+          command: [chown, "7411:7411", /run/gpupool]
+          securityContext:
+            runAsNonRoot: false
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: [CHOWN]}
+          volumeMounts:
+            - {name: socket, mountPath: /run/gpupool}
+      containers:
+        - name: gpupoold
+          image: gpupool
+          args:
+            - --config=/etc/gpupool/gpupoold.ini
+            - --listen=unix:/run/gpupool/gpupool.sock
+            - --listen=0.0.0.0:7411
+            - --metrics=0.0.0.0:7412
+            # With auto, a pod that got no driver would quietly serve host memory.
+            - --backend=cuda
+            - --drain-timeout=10m
+            - --log-format=json
+          env:
+            # Asking for nvidia.com/gpu instead would keep every other pod off those GPUs.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+          ports:
+            - {name: grpc, containerPort: 7411}
+            - {name: metrics, containerPort: 7412}
+          # HTTP, since the kubelet's gRPC probe does not speak TLS.
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 150
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          # No limit: the right one depends on the number of GPUs, and a kill loses every lease.
+          resources:
+            requests: {cpu: 250m, memory: 1Gi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/gpupool, readOnly: true}
+            - {name: socket, mountPath: /run/gpupool}
+      volumes:
+        - name: config
+          secret: {secretName: gpupool, defaultMode: 0440}
+        - name: socket
+          hostPath: {path: /run/gpupool, type: DirectoryOrCreate}

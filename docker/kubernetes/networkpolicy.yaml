@@ -1,0 +1,22 @@
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: gpupool
+  labels: {app.kubernetes.io/name: gpupool}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: gpupool}
+  # There is no egress rule, since the daemon opens no connection.
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels: {gpupool/client: "true"}
+      ports:
+        - port: grpc
+    # The metrics ask for no identity, and show tenants' names and usage.
+    - from:
+        - namespaceSelector:
+            matchLabels: {gpupool/scraper: "true"}
+      ports:
+        - port: metrics

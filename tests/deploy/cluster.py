@@ -1,0 +1,164 @@
+"""A real API server on loopback, and a stand-in for the kubelet that runs its pods with podman."""
+
+import base64
+import contextlib
+import json
+import os
+import secrets
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import installs
+from containers import DRIVER
+
+from support.processes import check, run, wait_until
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+class Kubectl:
+    def __init__(self, *flags):
+        program = installs.from_conda_forge("kubernetes-client", "kubectl")
+        self.words = [program, "--kubeconfig=/dev/null", *flags]
+
+    def __call__(self, *words, **settings):
+        return check(*self.words, *words, **settings)
+
+    def attempt(self, *words, **settings):
+        return run(*self.words, *words, **settings)
+
+    def get(self, kind, name):
+        return json.loads(self("get", kind, name, "--namespace=gpupool", "--output=json"))
+
+
+@contextlib.contextmanager
+def running(log, *command):
+    with (
+        log.open("w") as stream,
+        subprocess.Popen(command, stdout=stream, stderr=stream) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def api_server(folder):
+    """Gives a kubectl that is its admin. There are no controllers and no nodes."""
+    program = installs.from_conda_forge("kubernetes-server", "kube-apiserver")
+    store, peers, server_url = (f"127.0.0.1:{port}" for port in free_ports(3))
+    token, key = secrets.token_hex(), folder / "accounts.key"
+    (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+    check("openssl", "genrsa", "-out", key, "2048")
+    etcd = [
+        installs.from_debian("etcd-server", "etcd"),
+        f"--data-dir={folder}/etcd",
+        f"--listen-client-urls=http://{store}",
+        f"--advertise-client-urls=http://{store}",
+        f"--listen-peer-urls=http://{peers}",
+        f"--initial-advertise-peer-urls=http://{peers}",
+        f"--initial-cluster=default=http://{peers}",
+    ]
+    server = [
+        program,
+        f"--etcd-servers=http://{store}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        f"--secure-port={server_url.split(':')[1]}",
+        f"--cert-dir={folder}",
+        f"--token-auth-file={folder}/tokens.csv",
+        "--authorization-mode=RBAC",
+        f"--service-account-issuer=https://{server_url}",
+        f"--service-account-key-file={key}",
+        f"--service-account-signing-key-file={key}",
+        "--service-cluster-ip-range=10.96.0.0/24",
+    ]
+    kubectl = Kubectl(
+        f"--server=https://{server_url}",
+        f"--certificate-authority={folder}/apiserver.crt",
+        f"--token={token}",
+        f"--cache-dir={folder}/cache",
+    )
+    with running(folder / "etcd.log", *etcd), running(folder / "log", *server) as process:
+
+        def is_ready():
+            assert process.poll() is None, (folder / "log").read_text()
+            return kubectl.attempt("get", "--raw=/readyz").returncode == 0
+
+        wait_until(is_ready, "the API server", timeout=300)
+        yield kubectl
+
+
+class Node:
+    """It has one simulated GPU, and its root is a folder."""
+
+    def __init__(self, kubectl, podman, folder):
+        self.kubectl, self.podman, self.folder = kubectl, podman, folder
+
+    def run_pod(self, spec):
+        """Runs the init containers, and returns the one container, started."""
+        group = spec["securityContext"]["fsGroup"]
+        volumes = {volume["name"]: self.make_volume(volume, group) for volume in spec["volumes"]}
+        for container in spec.get("initContainers", []):
+            self.start(spec, container, volumes).output()
+        (container,) = spec["containers"]
+        return self.start(spec, container, volumes)
+
+    def make_volume(self, volume, group):
+        if host_path := volume.get("hostPath"):
+            path = self.folder / host_path["path"].lstrip("/")
+            if host_path["type"] == "DirectoryOrCreate" and not path.exists():
+                path.mkdir(parents=True)
+                path.chmod(0o755)
+            assert path.is_dir()
+            return path
+        path = Path(tempfile.mkdtemp(dir=self.folder))
+        path.chmod(0o755)
+        for name, data in self.kubectl.get("secret", volume["secret"]["secretName"])[
+            "data"
+        ].items():
+            (path / name).write_bytes(base64.b64decode(data))
+            (path / name).chmod(volume["secret"]["defaultMode"])
+            os.chown(path / name, 0, group)
+        return path
+
+    def start(self, spec, container, volumes):
+        words = security_flags(spec["securityContext"] | container["securityContext"])
+        for mount in container["volumeMounts"]:
+            mode = "ro" if mount.get("readOnly") else "rw"
+            words.append(f"--volume={volumes[mount['name']]}:{mount['mountPath']}:{mode}")
+        settings = {each["name"]: each["value"] for each in container.get("env", [])}
+        words += [f"--env={name}={value}" for name, value in settings.items()]
+        if spec.get("runtimeClassName") == "nvidia" and "NVIDIA_VISIBLE_DEVICES" in settings:
+            words += DRIVER
+        if "command" in container:
+            words.append(f"--entrypoint={json.dumps(container['command'])}")
+        return self.podman.start(
+            *words, container["image"].split(":")[0], *container.get("args", [])
+        )
+
+
+def security_flags(context):
+    user = context.pop("runAsUser")
+    assert not (context.pop("runAsNonRoot") and user == 0)
+    # Podman applies its own profile unless it is told not to.
+    assert context.pop("seccompProfile") == {"type": "RuntimeDefault"}
+    groups = [context.pop("fsGroup"), *context.pop("supplementalGroups", [])]
+    words = [f"--user={user}:{context.pop('runAsGroup')}", *(f"--group-add={g}" for g in groups)]
+    words.append(f"--read-only={context.pop('readOnlyRootFilesystem')}")
+    if not context.pop("allowPrivilegeEscalation"):
+        words.append("--security-opt=no-new-privileges")
+    for change, names in context.pop("capabilities").items():
+        words += [f"--cap-{change}={name}" for name in names]
+    assert not context, "these settings are not carried out"
+    return words

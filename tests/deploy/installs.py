@@ -1,0 +1,48 @@
+"""Fetches the programs that these tests need. Packages that have services are only unpacked."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.paths import ROOT
+from support.processes import check
+
+DEPS = ROOT / ".deps"
+
+
+def need_packages(*names):
+    script = 'cd "$0"; source tools/setup.sh; need_packages "$@"'
+    check("bash", "-euc", script, ROOT, *names, timeout=1800)
+
+
+def from_debian(package, program):
+    path = DEPS / package / "usr/bin" / program
+    if not path.exists():
+        check("apt-get", "update", "-qq")
+        DEPS.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=DEPS) as folder:
+            check("env", "-C", folder, "apt-get", "download", "-qq", package, timeout=1800)
+            check("dpkg-deb", "-x", *Path(folder).glob("*.deb"), f"{folder}/tree")
+            Path(folder, "tree").rename(DEPS / package)
+    return path
+
+
+def from_conda_forge(package, program):
+    path = DEPS / package / "bin" / program
+    if not path.exists():
+        if not shutil.which("micromamba"):
+            pytest.skip(f"{program} comes from conda-forge, and micromamba is not installed")
+        create = ("micromamba", "create", "-q", "-y", "-p", DEPS / package)
+        check(*create, "-c", "conda-forge", package, timeout=1800)
+    return path
+
+
+def podman():
+    # What Debian's podman depends on.
+    need_packages(
+        *("runc", "conmon", "golang-github-containers-common"),
+        *("libdevmapper1.02.1", "libgpgme11", "libseccomp2", "libsubid4"),
+    )
+    return from_debian("podman", "podman")
