@@ -15,10 +15,15 @@ struct span {
 RB_HEAD(span_starts, span);
 RB_HEAD(span_sizes, span);
 
+/* Four for each power of two. */
+enum { SIZE_CLASSES = 256 };
+
 /* All zero is the empty set. */
 struct ranges {
     struct span_starts by_start;
-    struct span_sizes by_size;
+    /* A tree for each class keeps the fit exact and the trees shallow. */
+    struct span_sizes by_size[SIZE_CLASSES];
+    uint64_t filled[SIZE_CLASSES / 64]; /* A bit for each class that has members. */
     uint64_t total_bytes;
 };
 
@@ -53,7 +58,7 @@ struct span *ranges_last_before(const struct ranges *set, uint64_t address);
 struct span *ranges_first(struct ranges *set);
 struct span *ranges_next(struct span *member);
 struct span *ranges_largest(struct ranges *set);
-struct span *ranges_next_smaller(struct span *member);
+struct span *ranges_next_smaller(struct ranges *set, struct span *member);
 
 /* Whether the members are sorted, merged, and agree with the total. */
 bool ranges_are_sound(struct ranges *set);

@@ -22,7 +22,7 @@ static void count_in_books(struct books *books, struct share *share,
     }
     struct heap *heap = heap_of(books, allocation);
     struct reservation *source = allocation->reservation;
-    uint64_t bytes = sign * allocation->block->size;
+    uint64_t bytes = sign * allocation->block.size;
     (is_added ? usage_add : usage_subtract)(&heap->usage, usage_of(allocation));
     heap->outer_active_bytes += is_outer(allocation) ? bytes : 0;
     if (source)
@@ -33,6 +33,7 @@ static void count_in_books(struct books *books, struct share *share,
 
 void allocation_admit(struct books *books, struct share *share, struct allocation *allocation)
 {
+    free(allocation->span);
     do
         allocation->id = books_random_id(books);
     while (RB_INSERT(allocations_by_id, &share->allocations, allocation));
@@ -52,17 +53,36 @@ void allocation_discharge(struct books *books, struct share *share, struct alloc
     share->tenant->allocations -= 1;
 }
 
-void allocation_unplace(struct books *books, struct allocation *allocation)
+/* Takes the span, which a slab does not need. */
+static void give_back(struct books *books, struct slab *slab, struct pool *pool, struct reservation *source, struct span *span)
 {
-    if (allocation->slab)
-        slab_drop(books, allocation->slab);
-    else
-        pool_give(pool_of(books, allocation), allocation->block, books->now);
-    if (allocation->reservation)
-        reservation_review(books, allocation->reservation);
-    allocation->block = NULL;
-    allocation->slab = NULL;
-    allocation->reservation = NULL;
+    if (slab) {
+        slab_drop(books, slab);
+        free(span);
+    } else {
+        pool_give(pool, span, books->now);
+    }
+    if (source)
+        reservation_review(books, source);
+}
+
+void allocation_unplace(struct books *books, struct allocation *item)
+{
+    give_back(books, item->slab, pool_of(books, item), item->reservation, item->span);
+    item->span = NULL;
+    item->slab = NULL;
+    item->reservation = NULL;
+}
+
+/* Its memory is clean. This must not fail, so the struct becomes the span. */
+static void allocation_end(struct books *books, struct allocation *allocation)
+{
+    _Static_assert(sizeof(struct allocation) >= sizeof(struct span), "it has to fit");
+    struct slab *slab = allocation->slab;
+    struct pool *pool = pool_of(books, allocation);
+    struct reservation *source = allocation->reservation;
+    struct span span = {.start = allocation->block.start, .size = allocation->block.size};
+    give_back(books, slab, pool, source, memcpy(allocation, &span, sizeof span));
 }
 
 void allocation_retire(struct books *books, struct share *share, struct allocation *allocation)
@@ -82,8 +102,7 @@ void allocation_retire(struct books *books, struct share *share, struct allocati
         STAILQ_INSERT_TAIL(&books->retired, allocation, in_retired);
         books->retired_count++;
     } else {
-        allocation_unplace(books, allocation);
-        free(allocation);
+        allocation_end(books, allocation);
     }
 }
 
@@ -93,12 +112,11 @@ void allocation_settle(struct books *books, bool is_clean)
     STAILQ_REMOVE_HEAD(&books->retired, in_retired);
     books->retired_count--;
     if (is_clean || allocation->slab) {
-        allocation_unplace(books, allocation);
+        allocation_end(books, allocation);
     } else {
-        pool_of(books, allocation)->spoiled_bytes += allocation->block->size;
-        free(allocation->block);
+        pool_of(books, allocation)->spoiled_bytes += allocation->block.size;
+        free(allocation);
     }
-    free(allocation);
 }
 
 static struct allocation *find_plain(struct lease *lease, uint64_t id)
@@ -157,14 +175,14 @@ struct allocation *allocation_after(struct books *books, const struct tenant *vi
 
 struct allocation *allocation_from(struct heap *heap, uint64_t offset)
 {
-    struct allocation key = {.block = &(struct span){.start = offset}};
+    struct allocation key = {.block.start = offset};
     return RB_NFIND(allocations_by_offset, &heap->allocations, &key);
 }
 
 uint64_t allocation_address(struct books *books, const struct allocation *allocation)
 {
     return allocation->slab ? allocation->slab->address
-                            : pool_of(books, allocation)->base + allocation->block->start;
+                            : pool_of(books, allocation)->base + allocation->block.start;
 }
 
 gpupool_error *allocation_resolve(struct books *books, const struct range *range,

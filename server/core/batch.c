@@ -93,8 +93,11 @@ static struct reservation *source_of(const struct books *books, const struct bat
 static void note_placed(struct batch *batch, struct reservation *source)
 {
     struct allocation *item = batch->items[batch->placed++];
+    const struct span *span = item->slab ? item->slab->offsets : item->span;
+    item->block.start = span->start;
+    item->block.size = span->size;
     item->reservation = source;
-    batch->drawing_bytes += source ? item->block->size : 0;
+    batch->drawing_bytes += source ? item->block.size : 0;
     batch->spills = false;
 }
 
@@ -107,11 +110,11 @@ static gpupool_error *place_next(struct books *books, struct batch *batch,
     batch->planned_start = NOWHERE;
     /* Meanwhile a sibling may have changed the item's source, and so its pool. */
     if (planned_start != NOWHERE && pool == batch->planned_pool)
-        TRY(pool_take_at(pool, planned_start, item_bytes(books, item), &item->block));
-    if (!item->block)
+        TRY(pool_take_at(pool, planned_start, item_bytes(books, item), &item->span));
+    if (!item->span)
         TRY(pool_take(pool, item_bytes(books, item), item->spec.alignment, any_arena,
-                      &item->block));
-    if (item->block)
+                      &item->span));
+    if (item->span)
         note_placed(batch, source);
     return NULL;
 }
@@ -205,7 +208,7 @@ static gpupool_error *plan_pooled(struct books *books, struct batch *batch,
     if (out->count == 0)
         TRY(place_next(books, batch, source, true));
     /* The device heap's cache may be all that stands in managed memory's way. */
-    if (out->count == 0 && !item->block && kind == HEAP_MANAGED && !batch->keeps_to_cache &&
+    if (out->count == 0 && !item->span && kind == HEAP_MANAGED && !batch->keeps_to_cache &&
         room < books->config.heap_bytes[kind] - pool->reserved_bytes)
         TRY(plan_release(&books->heaps[HEAP_DEVICE].pool, bytes + pool->granule_bytes, out));
     return NULL;
@@ -250,7 +253,7 @@ gpupool_error *batch_plan(struct books *books, struct batch *batch, struct plan 
     else if (!batch->keeps_to_cache)
         TRY(plan_for_slab(books, item, source, room, out));
 
-    if (out->count || item->block)
+    if (out->count || item->span)
         return NULL;
     batch->spills = source != NULL;
     return source ? NULL : lacks_memory(batch, kind);
@@ -261,7 +264,6 @@ void batch_take_slab(struct books *books, struct batch *batch, struct slab *slab
     struct allocation *item = batch->items[batch->placed];
     slab_count(books, slab);
     item->slab = slab;
-    item->block = slab->offsets;
     item->was_miss = true;
     note_placed(batch, slab->reservation);
 }

@@ -218,8 +218,8 @@ void allocation_admit(struct books *books, struct share *share, struct allocatio
 void allocation_discharge(struct books *books, struct share *share, struct allocation *allocation);
 /* Takes it out of the trees and sends its memory on the way back. */
 void allocation_retire(struct books *books, struct share *share, struct allocation *allocation);
-/* Gives back the memory, which is clean, and leaves the struct. */
-void allocation_unplace(struct books *books, struct allocation *allocation);
+/* Gives back what a batch has placed for it, and leaves the struct. */
+void allocation_unplace(struct books *books, struct allocation *item);
 /* Ends the oldest retired allocation, after the attempt to clear it. */
 void allocation_settle(struct books *books, bool is_clean);
 /* The lease lets go of it, if it holds it. */
@@ -247,7 +247,7 @@ static inline struct share *allocation_share(const struct allocation *allocation
 static inline uint64_t allocation_offset(const struct allocation *allocation)
 {
     bool is_in_own_pool = allocation->reservation && !allocation->slab;
-    return allocation->block->start +
+    return allocation->block.start +
            (is_in_own_pool ? allocation->reservation->offsets->start : 0);
 }
 

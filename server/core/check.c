@@ -40,7 +40,7 @@ static void count_slab(struct recount *recount, const struct slab *slab)
 
 static void count_block(struct recount *recount, const struct allocation *allocation)
 {
-    const struct span *block = allocation->block;
+    const struct span *block = &(struct span){.start = allocation->block.start, .size = allocation->block.size};
     struct heap_count *heap = &recount->heaps[allocation->spec.heap];
     expect(recount,
            usage_of(allocation).active_bytes ==
@@ -91,7 +91,7 @@ static void check_sharing(struct recount *recount, const struct allocation *allo
     expect(recount, !sharing->name || sharing->is_sealed, "a name's allocation is not sealed");
     recount->mappings += mappings;
     recount->heaps[allocation->spec.heap].orphaned_bytes +=
-        sharing->is_orphaned ? allocation->block->size : 0;
+        sharing->is_orphaned ? allocation->block.size : 0;
 }
 
 /* Returns what it adds to its tenant's used bytes. */
@@ -164,7 +164,7 @@ static void check_lease(struct recount *recount, struct lease *lease)
     for (struct allocation *at = allocation_after_in(lease, 0); at;
          at = allocation_after_in(lease, at->id)) {
         usage_add(&usage[at->spec.heap], usage_of(at));
-        drawing += at->reservation && !at->sharing ? at->block->size : 0;
+        drawing += at->reservation && !at->sharing ? at->block.size : 0;
     }
     for (size_t i = 0; i < HEAP_COUNT; i++) {
         struct holding *holding = &lease->holdings[i];

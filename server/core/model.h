@@ -52,6 +52,7 @@ struct holding {
  * any block that drew on it does. */
 struct reservation {
     struct lease *lease; /* NULL once that has ended. */
+    const struct share *share;
     uint64_t size_bytes;
     struct pool pool;
     uint64_t slab_bytes;    /* These and the pool's extents are what is drawn. */
@@ -135,7 +136,9 @@ struct allocation_spec {
 struct allocation {
     uint64_t id;
     struct allocation_spec spec;
-    struct span *block; /* In its pool's addresses, or its slab's offsets. */
+    struct {
+        uint64_t start, size;
+    } block; /* In its pool's addresses, or its slab's offsets. */
     struct slab *slab;
     struct reservation *reservation; /* What it draws on. */
     struct lease *lease;             /* It has this, or else a sharing. */
@@ -144,7 +147,12 @@ struct allocation {
     uint16_t pins, write_pins; /* Pieces of transfers that are touching it now. */
     bool was_miss;
     RB_ENTRY(allocation) by_id, by_offset, in_lease;
-    STAILQ_ENTRY(allocation) in_retired;
+    union {
+        /* The pool's record of the block, until the commit. Keeping it would add a third to what a
+         * live allocation costs, so at the end this struct's own memory takes its place. */
+        struct span *span;
+        STAILQ_ENTRY(allocation) in_retired;
+    };
     char text[];
 };
 

@@ -3,13 +3,28 @@
 #include "common/units.h"
 #include "server/core/trees.h"
 
+/* The unused parts of the extents that outlive a tenant's reservations. Were they free of charge, a
+ * tiny named block from each of many reservations could take the whole device. */
+static uint64_t stranded_bytes(struct books *books, const struct share *share)
+{
+    uint64_t bytes = 0;
+    struct reservation *ended;
+    RB_FOREACH (ended, reservations, &books->reservations)
+        if (ended->share == share && !ended->lease && ended->active_bytes)
+            bytes += reservation_drawn_bytes(ended) - ended->active_bytes;
+    return bytes;
+}
+
 gpupool_error *reservation_check(struct books *books, const struct lease_terms *terms)
 {
     struct holder subject = {0, terms->reserve_bytes, terms->labels, terms->tenant};
     struct share *share = NULL;
     TRY(books_require_working(books));
     TRY(share_require(books, terms->tenant, &share));
-    TRY(share_check_quota(books, share, subject, terms->reserve_bytes));
+    uint64_t stranded = terms->tenant->quota_bytes == NO_QUOTA ? 0 : stranded_bytes(books, share);
+    gpupool_error *error = share_check_quota(books, share, subject, terms->reserve_bytes + stranded);
+    if (error)
+        return stranded ? error_wrap(error, "with the %s that blocks of ended reservations keep from all use", format_size(stranded).text) : error;
     if (terms->reserve_bytes <= books_whole_bytes(books, HEAP_DEVICE))
         return NULL;
 
@@ -49,6 +64,7 @@ gpupool_error *reservation_open(struct books *books, struct lease *lease,
     }
 
     reservation->lease = lease;
+    reservation->share = lease->share;
     reservation->size_bytes = terms->reserve_bytes;
     reservation->is_external = terms->is_external;
     reservation->pool.heap = HEAP_DEVICE;

@@ -87,9 +87,9 @@ void sharing_review(struct books *books, struct allocation *allocation)
     if (sharing->hold_count || sharing->name)
         return;
     uint64_t *orphaned_bytes = &heap_of(books, allocation)->orphaned_bytes;
-    *orphaned_bytes -= sharing->is_orphaned ? allocation->block->size : 0;
+    *orphaned_bytes -= sharing->is_orphaned ? allocation->block.size : 0;
     if ((sharing->is_orphaned = sharing->mapping_count > 0)) {
-        *orphaned_bytes += allocation->block->size;
+        *orphaned_bytes += allocation->block.size;
     } else {
         allocation_discharge(books, sharing->share, allocation);
         allocation_retire(books, sharing->share, allocation);

@@ -108,7 +108,7 @@ static inline struct usage usage_of(const struct allocation *allocation)
 {
     if (allocation->spec.is_wrapped)
         return (struct usage){.count = 1};
-    return (struct usage){allocation->block->size, allocation->spec.size_bytes, 1};
+    return (struct usage){allocation->block.size, allocation->spec.size_bytes, 1};
 }
 
 static inline void usage_add(struct usage *total, struct usage part)
@@ -135,7 +135,7 @@ static inline bool is_outer(const struct allocation *allocation)
     return allocation->slab || allocation->reservation;
 }
 
-/* For one that has no slab. */
+/* It means nothing for one on a slab. */
 static inline struct pool *pool_of(struct books *books, const struct allocation *allocation)
 {
     return allocation->reservation ? &allocation->reservation->pool

@@ -141,6 +141,7 @@ static void serve(void *argument)
     books_clear(&device->books);
     device_settle(device);
     error_free(device_trim(device, UINT64_MAX));
+    device_settle(device);
     check_books(device);
     device_unlock(device);
 }

@@ -198,7 +198,7 @@ gpupool_error *device_trim(struct device *device, uint64_t idle_since)
     /* Only this thread frees a reservation. */
     for (struct reservation *own = reservation_from(books, 0); own;
          own = reservation_from(books, span_end(own->offsets)))
-        TRY(device_trim_pool(device, &own->pool, idle_since));
+        TRY(device_trim_pool(device, &own->pool, own->lease ? idle_since : UINT64_MAX));
     return NULL;
 }
 

@@ -104,7 +104,7 @@ static bool is_first(struct acquire_call *state, const char *request_id)
     wanted.external = terms->is_external;
     wanted.limit_bytes = terms->limit_bytes;
     wanted.parent_lease_id = terms->parent_id;
-    return once_begin(state->call, request_id, &wanted, &state->once);
+    return once_begin(state->call, request_id, &wanted, NULL, &state->once);
 }
 
 /* While the server drains it grants leases, so that names can be opened, but reserves nothing. */
@@ -139,7 +139,7 @@ static void on_granted(struct job *job, gpupool_error *error)
     device_lock(state->device);
     labels_drop(state->terms.labels);
     device_unlock(state->device);
-    once_finish(state->call, state->once, error, &state->reply);
+    once_finish(state->call, state->once, error, &state->reply, (struct iovec){0});
     free(state);
 }
 

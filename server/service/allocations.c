@@ -34,22 +34,40 @@ static gpupool_error *decode_allocate(const PbAllocateRequest *request, struct a
     return NULL;
 }
 
+static void add_allocated(struct reply *reply, const struct device *device, uint64_t id, uint64_t lease_id, const struct allocation_spec *spec)
+{
+    PbAllocation item = encode_allocation(device, id, &lease_id, spec);
+    PbAllocateResponse part = pb_allocate_response();
+    part.n_allocations = 1;
+    part.allocations = (PbAllocation *[]){&item};
+    reply_add(reply, &part);
+}
+
+/* Only the ids are remembered: a repeat brings all the rest. */
+static void recall_allocated(struct rpc_call *call, const void *arguments, const void *ids, struct reply *reply)
+{
+    const PbAllocateRequest *request = arguments;
+    const struct device *device = service_device_of(rpc_call_context(call), request->lease_id);
+    for (size_t i = 0; i < request->n_specs; i++) {
+        struct allocation_spec spec = {0};
+        gpupool_error *error = decode_spec(request->specs[i], &spec);
+        reply->has_failed |= error != NULL;
+        if (!error)
+            add_allocated(reply, device, ((const uint64_t *)ids)[i], request->lease_id, &spec);
+        error_free(error);
+    }
+}
+
 static void on_allocated(struct job *job, gpupool_error *error)
 {
     struct allocate_call *state = CONTAINER_OF(job, struct allocate_call, job.job);
     struct reply reply = {0};
-    for (size_t i = 0; i < state->count && !error; i++) {
-        PbAllocation item = encode_allocation(state->job.device, state->job.ids[i],
-                                              &state->lease_id, &state->specs[i]);
-        PbAllocateResponse part = pb_allocate_response();
-        part.n_allocations = 1;
-        part.allocations = (PbAllocation *[]){&item};
-        reply_add(&reply, &part);
-    }
+    for (size_t i = 0; i < state->count && !error; i++)
+        add_allocated(&reply, state->job.device, state->job.ids[i], state->lease_id, &state->specs[i]);
     /* Nobody will ever learn these ids. */
     if (!error && (reply.has_failed || (!state->once && rpc_call_is_cancelled(state->call))))
         device_free(state->job.device, ANYONE, state->lease_id, state->job.ids, state->count);
-    once_finish(state->call, state->once, error, &reply);
+    once_finish(state->call, state->once, error, &reply, (struct iovec){state->job.ids, state->count * sizeof *state->job.ids});
     batch_destroy(&state->job.batch);
     free(state);
 }
@@ -77,7 +95,7 @@ void handle_allocate(struct rpc_call *call, const void *message)
         error = decode_allocate(request, &state);
     if (error)
         rpc_call_reply(call, error, NULL);
-    if (error || !once_begin(call, request->request_id, request, &state->once)) {
+    if (error || !once_begin(call, request->request_id, request, recall_allocated, &state->once)) {
         free(state);
         return;
     }

@@ -108,7 +108,7 @@ PbMapping *view_mapping(struct mapping_view *view, const struct mapping *mapping
     PbMapping *message = &view->message;
     *message = pb_mapping();
     message->allocation_id = mapping->allocation->id;
-    message->active_bytes = mapping->allocation->block->size;
+    message->active_bytes = mapping->allocation->block.size;
     message->lease_id = mapping->lease_id;
     VIEW_LABELS(&view->labels, mapping->labels, message);
     return message;

@@ -18,7 +18,7 @@ static void add_block(struct reply *reply, const struct allocation *allocation)
 {
     PbBlock item = pb_block();
     item.offset = allocation_offset(allocation);
-    item.size_bytes = allocation->block->size;
+    item.size_bytes = allocation->block.size;
     item.allocation_id = allocation->id;
     const struct hold *hold = allocation->sharing ? LIST_FIRST(&allocation->sharing->holds) : NULL;
     item.lease_id = allocation->lease ? allocation->lease->id : hold ? hold->lease->id : 0;
@@ -45,7 +45,7 @@ static uint64_t add_layout(struct reply *reply, struct books *books, const struc
         bool has_slab = has_block && allocation->slab;
         if (has_slab || extent.start == offset) {
             add_extent(reply,
-                       has_slab ? (struct interval){offset, span_end(allocation->block)} : extent);
+                       has_slab ? (struct interval){offset, offset + allocation->block.size} : extent);
             count++;
         }
         if (has_block && allocation_is_live(allocation) &&

@@ -73,7 +73,7 @@ static gpupool_error *revoke_lease(struct books *books, struct rpc_call *call, u
         if (!is_made_by(mapping, id))
             continue;
         rest.mapping_count++;
-        rest.mapped_bytes += is_last_made_by(mapping, id) ? mapping->allocation->block->size : 0;
+        rest.mapped_bytes += is_last_made_by(mapping, id) ? mapping->allocation->block.size : 0;
         struct mapping_view view;
         PbRevokeLeaseResponse part = pb_revoke_lease_response();
         part.n_mappings = reply->size < MAX_LISTED_MAPPING_BYTES;

@@ -8,6 +8,8 @@
 
 struct waiter {
     struct rpc_call *call;
+    const void *arguments;
+    once_recall *recall;
     struct waiter *next;
 };
 
@@ -25,28 +27,34 @@ static gpupool_error *take_fingerprint(const ProtobufCMessage *arguments,
     return NULL;
 }
 
-static void repeat_answer(struct rpc_call *call, const struct request *request)
+static void repeat_answer(const struct waiter *repeat, const struct request *request)
 {
-    rpc_call_finish(call, request->error ? error_copy(request->error) : NULL,
+    if (repeat->recall && !request->error) {
+        struct reply reply = {0};
+        repeat->recall(repeat->call, repeat->arguments, request->reply, &reply);
+        reply_send(repeat->call, NULL, &reply);
+        return;
+    }
+    rpc_call_finish(repeat->call, request->error ? error_copy(request->error) : NULL,
                     rpc_buffer_copy(request->reply, request->reply_bytes));
 }
 
-static gpupool_error *join(struct rpc_call *call, struct request *request)
+static gpupool_error *join(struct waiter repeat, struct request *request)
 {
     if (request->finished) {
-        repeat_answer(call, request);
+        repeat_answer(&repeat, request);
         return NULL;
     }
+    repeat.next = request->waiters;
     struct waiter *waiter = malloc(sizeof *waiter);
     if (!waiter)
         return error_no_memory();
-    *waiter = (struct waiter){call, request->waiters};
+    *waiter = repeat;
     request->waiters = waiter;
     return NULL;
 }
 
-bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments,
-                struct request **out)
+bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments, once_recall *recall, struct request **out)
 {
     struct service *service = rpc_call_context(call);
     uint8_t fingerprint[FINGERPRINT_BYTES];
@@ -63,7 +71,7 @@ bool once_begin(struct rpc_call *call, const char *request_id, const void *argum
         error = requests_claim(&caller_of(call).tenant->requests, request_id, fingerprint,
                                lease_clock_now(), out, &is_new);
         if (!error && !is_new)
-            error = join(call, *out);
+            error = join((struct waiter){call, arguments, recall, NULL}, *out);
         uv_mutex_unlock(&service->requests_lock);
     }
     if (error)
@@ -71,8 +79,7 @@ bool once_begin(struct rpc_call *call, const char *request_id, const void *argum
     return is_new;
 }
 
-void once_finish(struct rpc_call *call, struct request *request, gpupool_error *error,
-                 struct reply *reply)
+void once_finish(struct rpc_call *call, struct request *request, gpupool_error *error, struct reply *reply, struct iovec memo)
 {
     if (!request) {
         reply_send(call, error, reply);
@@ -85,6 +92,11 @@ void once_finish(struct rpc_call *call, struct request *request, gpupool_error *
     if (error) {
         free(reply->bytes);
         *reply = (struct reply){0};
+    } else if (memo.iov_base) {
+        /* A memo is shorter than its reply, and shrinking that cannot lose it. */
+        memcpy(reply->bytes, memo.iov_base, reply->size = memo.iov_len);
+        uint8_t *shrunk = realloc(reply->bytes, reply->size);
+        reply->bytes = shrunk ? shrunk : reply->bytes;
     }
 
     struct service *service = rpc_call_context(call);
@@ -93,7 +105,7 @@ void once_finish(struct rpc_call *call, struct request *request, gpupool_error *
                     lease_clock_now());
     for (struct waiter *waiter; (waiter = request->waiters); free(waiter)) {
         request->waiters = waiter->next;
-        repeat_answer(waiter->call, request);
+        repeat_answer(waiter, request);
     }
     uv_mutex_unlock(&service->requests_lock);
     rpc_call_finish(call, answer_error, answer);

@@ -38,7 +38,7 @@ static gpupool_error *run_export(struct job *job)
     TRY(device_export(device, allocation->slab, &redemption->descriptor));
 
     redemption->allocation_id = allocation->id;
-    redemption->size_bytes = allocation->block->size;
+    redemption->size_bytes = allocation->block.size;
     redemption->is_sealed = allocation->sharing->is_sealed;
     redemption->is_memfd =
         allocation->spec.heap != HEAP_DEVICE || device->backend->properties.kind == DEVICE_KIND_CPU;

@@ -239,6 +239,17 @@ def test_statistics_say_what_the_caller_may_still_take(shared, config):
         red.allocate(lease, 1)
 
 
+def test_blocks_that_outlive_reservations_cannot_take_the_device(shared):
+    red = as_tenant(shared, "red")
+    with over_quota("ended reservations"):
+        for name in map(str, range(100)):
+            block = red.allocate(lease := red.lease(reserve_bytes=2 * MIB), 1)
+            red.OpenName(lease_id=lease, name=name, mode=3)
+            red.SealName(lease_id=lease, name=name, allocation_ids=[block.id])
+            red.ReleaseLease(lease_id=lease)
+    assert red.stats().available_bytes == GIB - QUOTA
+
+
 def test_an_admin_takes_a_lease_in_a_tenants_name(shared):
     ops, red = as_tenant(shared, "ops"), as_tenant(shared, "red")
     with over_quota():

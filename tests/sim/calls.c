@@ -49,7 +49,7 @@ void calls_watch(void)
             continue;
         size_t tenant = call->order.caller.tenant;
         call->passing_refusals |= limit_refusal(model.tenants[tenant].real.leases, 1, MAX_LEASES);
-        if (model_is_over_quota(tenant, call->order.reserve_bytes))
+        if (model_is_over_quota(tenant, call->order.reserve_bytes + model_most_stranded(tenant)))
             call->passing_refusals |= IS(QUOTA_EXCEEDED);
     }
 }

@@ -370,8 +370,7 @@ static void close_driver(struct backend *self)
             EXPECT_EQUAL(driver.held_bytes[heap], 0);
     }
     EXPECT_EQUAL(driver.slab_count, 0);
-    /* The addresses of a reservation that lacked the host memory to close may stay to the end. */
-    if (!driver.has_spoiled && !driver.is_lost && !faults[FAULT_MALLOC].count)
+    if (!driver.has_spoiled && !driver.is_lost)
         EXPECT_WITHIN(driver.region_count, 0, pools);
     for (size_t i = 0; i < SLOTS; i++) {
         if (extents[i].size)

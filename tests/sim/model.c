@@ -82,6 +82,15 @@ uint64_t model_used_bytes(size_t tenant)
     return bytes;
 }
 
+uint64_t model_most_stranded(size_t tenant)
+{
+    uint64_t bytes = 0;
+    EACH_BLOCK (block)
+        if (block->is_live && block->tenant == tenant)
+            bytes += block->outlived_bytes;
+    return bytes;
+}
+
 uint64_t model_wrapped_bytes(size_t tenant)
 {
     uint64_t bytes = 0;
@@ -202,8 +211,10 @@ void model_end_lease(struct model_lease *lease)
         model_let_go(lease, block);
         if (block->source == lease && (block->holders || block->name || block->mappings))
             tally(ON_block_outlived_reservation);
-        if (block->source == lease)
+        if (block->source == lease) {
             block->source = NULL;
+            block->outlived_bytes = lease->reserve_bytes;
+        }
     }
     if (count > 256)
         tally(ON_large_lease_ended);

@@ -56,6 +56,7 @@ struct block {
     bool is_live;     /* Otherwise it is kept only while a transfer is inside it. */
     uint32_t holders; /* A bit for each slot of a lease. */
     struct model_name *name;
+    uint64_t outlived_bytes; /* The size of the ended reservation that it drew on. */
     struct model_lease *source; /* The live lease whose reservation it draws on. */
     uint64_t mappings, pins, write_pins;
     struct runs contents;
@@ -149,6 +150,8 @@ uint64_t model_held_bytes(uint32_t leases);
 uint64_t model_drawing_bytes(const struct model_lease *lease);
 uint64_t model_used_bytes(size_t tenant);
 uint64_t model_wrapped_bytes(size_t tenant);
+/* What ended reservations can still have drawn: all of each, at worst. */
+uint64_t model_most_stranded(size_t tenant);
 bool model_is_over_quota(size_t tenant, uint64_t more_bytes);
 bool model_is_over_limit(struct model_lease *lease, uint64_t more_bytes);
 bool model_name_is_held(const struct model_name *name);

@@ -204,7 +204,7 @@ TEST(the_checker_finds_a_wrong_count)
                            &books.heaps[0].pool.reserved_bytes,
                            &books.heaps[0].pool.out_bytes,
                            &block->lease->holdings[0].usage.requested_bytes,
-                           &block->block->start,
+                           &block->block.start,
                            &books.retired_count};
     for (size_t i = 0; i < COUNT_OF(figures); i++) {
         *figures[i] += 256;
