@@ -15,6 +15,9 @@ from support.paths import GIB, MIB
 from support.processes import wait_until
 from support.wire import out_of_memory, refused
 
+# Not every build of Python has these.
+F_ADD_SEALS, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1033, 2, 4, 8
+
 
 @pytest.fixture
 def block(host):
@@ -26,10 +29,10 @@ def descriptors_of(daemon):
 
 
 @contextlib.contextmanager
-def memfd(size, seals=fcntl.F_SEAL_SHRINK):
+def memfd(size, seals=F_SEAL_SHRINK):
     with open(os.memfd_create("own", os.MFD_ALLOW_SEALING), "r+b") as file:
         file.truncate(size)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(file, F_ADD_SEALS, seals)
         yield file.fileno()
 
 
@@ -105,9 +108,9 @@ def test_what_a_gpu_cannot_export_is_refused(fake):
 def test_a_memfd_that_could_fault_the_daemon_is_refused(host, tmp_path):
     lease = host.api.lease()
     for size, seals, words in [
-        (MIB, fcntl.F_SEAL_GROW, "could shrink"),
-        (MIB - 1, fcntl.F_SEAL_SHRINK, "has 1048575 bytes"),
-        (MIB, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_WRITE, "for reading and writing"),
+        (MIB, F_SEAL_GROW, "could shrink"),
+        (MIB - 1, F_SEAL_SHRINK, "has 1048575 bytes"),
+        (MIB, F_SEAL_SHRINK | F_SEAL_WRITE, "for reading and writing"),
     ]:
         with memfd(size, seals) as own, pytest.raises(Refused, match=words):
             wrap(host, lease, [own], MIB)

@@ -50,6 +50,7 @@ from gpupool._records import (
     ServerInfo,
     TenantInfo,
 )
+from gpupool._transfer import Transfer
 
 __all__ = [
     "AllocationInfo",
@@ -90,6 +91,7 @@ __all__ = [
     "ServerInfo",
     "Status",
     "TenantInfo",
+    "Transfer",
     "UnauthenticatedError",
     "UnavailableError",
     "connect",

@@ -39,6 +39,10 @@ FALLIBLE: dict[str, list[Any]] = {
     "read": [ptr, ptr, ptr, size],
     "fill": [ptr, ptr, u8, size],
     "copy": [ptr, ptr, ptr, size],
+    "write_async": [ptr, ptr, size, ptr],
+    "read_async": [ptr, ptr, size, ptr],
+    "transfer_descriptor": [ptr, ptr],
+    "transfer_finish": [ptr],
     "get_pointer_info": [ptr, ptr, ptr],
     "hold": [ptr, u64, ptr, ptr],
     "wrap": [ptr, i32, size, ptr, ptr],
@@ -66,6 +70,8 @@ PROTOTYPES: dict[str, list[Any]] = {
     "error_free": [None, ptr],
     "lease_id": [u64, ptr],
     "lease_device": [size, ptr],
+    "transfer_wait": [i32, ptr, u64],
+    "transfer_cancel": [None, ptr],
     "contents_free": [None, ptr],
 }
 
@@ -85,6 +91,7 @@ def struct(c_name: str, /, **members: Any) -> type[ctypes.Structure]:
 
 # fmt: off
 Label = struct("gpupool_label", key=text, value=text)
+Piece = struct("gpupool_piece", target=ptr, source=ptr, size=size)
 Options = struct(
     "gpupool_options", struct_size=size, timeout_ms=u64, token=text, token_file=text, tls_ca=text,
     tls_cert=text, tls_key=text, tls_server_name=text, insecure=u64)

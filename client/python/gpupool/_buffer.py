@@ -24,7 +24,7 @@ def _pieces(size: int) -> Iterator[tuple[int, int]]:
     return ((at, min(PIECE_BYTES, size - at)) for at in range(0, size, PIECE_BYTES))
 
 
-def _address_of(view: memoryview) -> int:
+def address_of(view: memoryview) -> int:
     if not view.c_contiguous:
         raise InvalidArgumentError("the bytes must be contiguous, in C order")
     return _native.address_of(view)
@@ -90,7 +90,7 @@ class Buffer(Resource, _native.Exporter):
     def write(self, data: "ReadableBuffer", offset: int = 0) -> None:
         """Copies bytes, or any contiguous array, into it."""
         with self._pin() as pin, memoryview(data) as view:
-            target, source = pin.address + self._check(offset, view.nbytes), _address_of(view)
+            target, source = pin.address + self._check(offset, view.nbytes), address_of(view)
             for at, size in _pieces(view.nbytes):
                 self._call("write", target + at, source + at, size)
 
@@ -105,7 +105,7 @@ class Buffer(Resource, _native.Exporter):
         with self._pin() as pin, memoryview(target) as view:
             if view.readonly:
                 raise TypeError("cannot read into read-only memory")
-            source, address = pin.address + self._check(offset, view.nbytes), _address_of(view)
+            source, address = pin.address + self._check(offset, view.nbytes), address_of(view)
             for at, size in _pieces(view.nbytes):
                 self._call("read", address + at, source + at, size)
 

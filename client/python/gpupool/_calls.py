@@ -93,7 +93,9 @@ class Resource:
         return pin
 
 
-def call(name: str, subject: Resource | Handle | bytes | None, *arguments: object) -> None:
+def call(
+    name: str, subject: Resource | Handle | ctypes.c_void_p | bytes | None, *arguments: object
+) -> None:
     """Calls gpupool_NAME, whose first argument no other thread can destroy meanwhile."""
     if isinstance(subject, Resource):
         with subject._pin() as pin:

@@ -19,6 +19,7 @@ from gpupool._calls import Resource, call, collect, create
 from gpupool._device import Device
 from gpupool._lease import Lease
 from gpupool._records import FitInfo, HealthInfo, ServerInfo
+from gpupool._transfer import Piece, Transfer
 
 
 def connect(
@@ -101,6 +102,14 @@ class Client(Resource):
 
     def health(self) -> list[HealthInfo]:
         return collect(HealthInfo, "list_health", self)
+
+    def write_async(self, pieces: Iterable[Piece]) -> Transfer:
+        """Starts to copy each (buffer, data) or (buffer, data, offset), as `Buffer.write` would."""
+        return Transfer(self, pieces, writes=True)
+
+    def read_async(self, pieces: Iterable[Piece]) -> Transfer:
+        """Starts to fill each (buffer, target) or (buffer, target, offset), like `read_into`."""
+        return Transfer(self, pieces, writes=False)
 
     def fits(
         self,

@@ -210,6 +210,8 @@ class ServerInfo:
     instance_id: U64
     devices: Annotated[tuple[DeviceInfo, ...], array_of(DeviceInfo)]
     local: Flag64
+    tenant: Text
+    role: Annotated[str, enumeration(ctypes.c_uint64, ("observer", "user", "admin"))]
 
 
 @dataclass(frozen=True)

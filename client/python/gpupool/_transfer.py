@@ -1,0 +1,144 @@
+"""Asynchronous, scattered copies."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import select
+import threading
+import weakref
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+from gpupool import _abi, _layout
+from gpupool._buffer import Buffer, address_of
+from gpupool._calls import Resource, call
+from gpupool._errors import Error, InvalidArgumentError
+from gpupool._native import Handle
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+Piece: TypeAlias = "tuple[Buffer, ReadableBuffer] | tuple[Buffer, ReadableBuffer, int]"
+
+
+class _Running:
+    """The library's transfer, and all that it may touch until it has ended."""
+
+    def __init__(self) -> None:
+        self.address = ctypes.c_void_p()
+        self.kept = contextlib.ExitStack()
+        self.descriptor: int | None = None
+        self.error: Error | None = None
+
+    def finish(self) -> None:
+        address, self.address = self.address, ctypes.c_void_p()
+        if error := _abi.function("transfer_finish")(address):
+            self.error = _layout.read_error(error)
+            _abi.function("error_free")(error)
+        self.kept.close()
+
+    def discard(self) -> None:
+        self.finish()
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
+
+class Transfer:
+    """A copy under way, from `Client.write_async` or `Client.read_async`. It can be awaited.
+
+    It keeps its buffers and arrays alive until it has ended. As garbage it is waited for.
+    """
+
+    def __init__(self, client: Resource, pieces: Iterable[Piece], writes: bool) -> None:
+        self._lock = threading.Lock()
+        self._running = running = _Running()
+        weakref.finalize(self, running.discard)
+        try:
+            listed = self._list(client, pieces, writes)
+            pin = running.kept.enter_context(client._pin())
+            name = "write_async" if writes else "read_async"
+            array = (_abi.Piece * len(listed))(*listed)
+            call(name, pin, array, len(listed), ctypes.byref(running.address))
+        except BaseException:
+            running.finish()
+            raise
+
+    def _list(self, client: Resource, pieces: Iterable[Piece], writes: bool) -> list[Any]:
+        kept, listed = self._running.kept, []
+        pins: dict[int, tuple[Buffer, Handle]] = {}
+        for buffer, data, *offset in pieces:
+            if buffer.lease.device.client is not client:
+                raise InvalidArgumentError("a buffer belongs to another client")
+            if id(buffer) not in pins:
+                pins[id(buffer)] = buffer, kept.enter_context(buffer._pin())
+            view = kept.enter_context(memoryview(data))
+            if view.readonly and not writes:
+                raise TypeError("cannot read into read-only memory")
+            start = buffer._check(offset[0] if offset else 0, view.nbytes)
+            device, host = pins[id(buffer)][1].address + start, address_of(view)
+            listed.append((device, host, view.nbytes) if writes else (host, device, view.nbytes))
+        return listed
+
+    def done(self) -> bool:
+        with self._lock:
+            running = self._running
+            if running.address and _abi.function("transfer_wait")(running.address, 0):
+                running.finish()
+            return not running.address
+
+    def fileno(self) -> int:
+        """For select or an event loop: it is readable once the transfer has ended."""
+        with self._lock:
+            running = self._running
+            if running.descriptor is None and running.address:
+                out = ctypes.c_int()
+                call("transfer_descriptor", running.address, ctypes.byref(out))
+                running.descriptor = os.dup(out.value)
+            elif running.descriptor is None:
+                running.descriptor = os.eventfd(1)
+            return running.descriptor
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether it has ended, or does within that many seconds."""
+        if not self.done():
+            poll = select.poll()
+            poll.register(self, select.POLLIN)
+            poll.poll(None if timeout is None else 1000 * max(timeout, 0))
+        return self.done()
+
+    def cancel(self) -> None:
+        """Asks it to end soon, with the status CANCELLED unless it is done first."""
+        with self._lock:
+            _abi.function("transfer_cancel")(self._running.address)
+
+    def result(self) -> None:
+        """Waits for its end, and raises its error if it had one."""
+        self.wait()
+        if self._running.error:
+            raise self._running.error
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._end().__await__()
+
+    async def _end(self) -> None:
+        if not self.done():
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+            # A loop has one reader for each descriptor, and several tasks may be waiting.
+            descriptor = os.dup(self.fileno())
+            loop.add_reader(descriptor, ended.set)
+            try:
+                await ended.wait()
+            finally:
+                loop.remove_reader(descriptor)
+                os.close(descriptor)
+        self.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            return self.result()
+        self.cancel()
+        self.wait()
