@@ -1,5 +1,6 @@
 /* gpupoold: starts the parts in order, runs the timers and signals, and stops them in reverse. */
 #include <errno.h>
+#include <malloc.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -16,6 +17,7 @@
 #include "server/service/http.h"
 
 enum { EXIT_USAGE = 2, TICK_MS = 100, TICKS_PER_LOOK = 2, TICKS_PER_SWEEP = 10 };
+enum { MALLOC_FROM_HEAP_BYTES = 2 * PIECE_BYTES, MALLOC_KEPT_BYTES = 16 * MIB };
 #define STALL_LIMIT (30 * SECOND)
 #define STOP_GRACE SECOND
 #define STOP_LIMIT_SECONDS 8
@@ -49,8 +51,10 @@ static gpupool_error *open_backends(const struct daemon *daemon, struct backend 
     } else {
         log_info("using the host backend, as asked");
     }
-    TRY(host_backend_open(options->host_memory_bytes, daemon->listeners.items[0].address.text,
-                          out));
+    char identity[sizeof options->node_name + ADDRESS_BYTES];
+    (void)snprintf(identity, sizeof identity, "%s\n%s", options->node_name,
+                   daemon->listeners.items[0].address.text);
+    TRY(host_backend_open(options->host_memory_bytes, identity, out));
     *out_count = 1;
     return NULL;
 }
@@ -277,6 +281,10 @@ static void prepare_process(void)
     (void)signal(SIGPIPE, SIG_IGN);
     /* The daemon runs no kernels, so the driver need not load its compilers. */
     setenv("CUDA_FORCE_PRELOAD_LIBRARIES", "0", 0);
+    /* Copies allocate and free megabytes at a time, which malloc would keep handing to the kernel.
+     */
+    mallopt(M_MMAP_THRESHOLD, MALLOC_FROM_HEAP_BYTES);
+    mallopt(M_TRIM_THRESHOLD, MALLOC_KEPT_BYTES);
     /* Each client has up to three connections. */
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
@@ -320,6 +328,8 @@ static int serve(struct daemon *daemon)
     if (error)
         return complain(error, "");
     service_init(&daemon->service, daemon->access);
+    text_copy(daemon->service.node_name, sizeof daemon->service.node_name,
+              daemon->options.node_name);
     error = start(daemon);
     if (!error)
         error = run_until_stopped(daemon);

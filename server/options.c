@@ -3,11 +3,13 @@
 #include <grp.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include "common/flags.h"
 #include "common/text.h"
 #include "common/units.h"
 #include "server/backend/backend.h"
+#include "server/service/check.h"
 
 #define MIN_HOST_MEMORY_BYTES (2 * MIB)
 /* The pool takes 32 times as many addresses, and a process has 128 TiB. */
@@ -99,6 +101,13 @@ static gpupool_error *set_metrics(struct options *options, const char *value)
     return NULL;
 }
 
+static gpupool_error *set_node_name(struct options *options, const char *value)
+{
+    TRY(check_text("it", value, sizeof options->node_name - 1));
+    text_copy(options->node_name, sizeof options->node_name, value);
+    return *value ? NULL : error_new(STATUS_INVALID_ARGUMENT, "it is empty");
+}
+
 static gpupool_error *set_idle_trim(struct options *options, const char *value)
 {
     return parse_duration(value, &options->idle_trim);
@@ -141,7 +150,7 @@ static const struct setting {
     {"check-config", NULL, NULL, FIELD(wants_check), IS_SWITCH | IS_ONLY_A_FLAG,
      "check the flags, the config file and the TLS files, and exit"},
     {"listen", "ADDR", set_listen, FIELD(listen), IS_REPEATABLE,
-     "unix:PATH or HOST:PORT; repeatable. Default: gpupool/gpupool.sock\n"
+     "unix:PATH, HOST:PORT or default; repeatable. Default: gpupool/gpupool.sock\n"
      "under /run for root, else under $XDG_RUNTIME_DIR or in /tmp"},
     {"socket-group", "GROUP", set_socket_group, FIELD(socket_group), 0,
      "who else may open the unix sockets"},
@@ -164,6 +173,8 @@ static const struct setting {
      "each GPU's budget of write-combined host memory. Default: 1GiB"},
     {"managed-memory", "SIZE", set_managed, FIELD(heap_bytes[HEAP_MANAGED]), 0,
      "each GPU's budget of managed memory. Default: 1GiB"},
+    {"node-name", "NAME", set_node_name, FIELD(node_name), 0,
+     "what clients are told that this machine is called. Default: its host name"},
     {"metrics", "HOST:PORT", set_metrics, FIELD(metrics), 0,
      "serve Prometheus /metrics, /healthz and /readyz over HTTP"},
     {"idle-trim", "DURATION", set_idle_trim, FIELD(idle_trim), 0,
@@ -230,6 +241,7 @@ gpupool_error *options_parse(int argc, char **argv, struct options *out)
         .headroom_bytes = GIB,
         .idle_trim = MINUTE,
     };
+    (void)gethostname(out->node_name, sizeof out->node_name - 1);
 
     for (;;) {
         int found;
@@ -259,7 +271,10 @@ gpupool_error *options_set_key(struct options *options, const struct ini_entry *
         return error_new(STATUS_INVALID_ARGUMENT, "%s is given twice", entry->key);
     options->from_file |= bit_of(setting);
 
-    /* A key that a flag overrides is checked all the same. */
+    /* A key that a flag overrides is checked all the same, unless it depends on the machine. */
+    if (options->from_flags & bit_of(setting) && strcasecmp(entry->value, "default") == 0 &&
+        setting->set == set_listen)
+        return NULL;
     struct options overridden = {0};
     struct options *target = options->from_flags & bit_of(setting) ? &overridden : options;
     return error_wrap(apply(target, setting, entry->value, folder), "%s", entry->key);

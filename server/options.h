@@ -25,6 +25,7 @@ struct options {
     uint64_t headroom_bytes;
     struct address metrics; /* Its text is empty when there are none. */
     uint64_t idle_trim, drain_timeout;
+    char node_name[256];
     enum log_format log_format;
     /* Each is empty when it is not given. */
     char config[PATH_MAX], tls_cert[PATH_MAX], tls_key[PATH_MAX], tls_client_ca[PATH_MAX];

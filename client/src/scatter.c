@@ -86,7 +86,7 @@ static gpupool_error *gather_message(struct cursor *cursor, struct rpc_buffer *o
     PbRange ranges[RANGES_IN_A_WRITE], *list[RANGES_IN_A_WRITE];
     PbWriteRequest header = pb_write_request();
     size_t room = min_u64(cursor->left_bytes, PIECE_BYTES), size = 0;
-    char *payload = rpc_payload_new(room);
+    char *payload = malloc(room);
     if (!payload)
         return error_no_memory();
     for (header.ranges = list; size < room && header.n_ranges < RANGES_IN_A_WRITE;

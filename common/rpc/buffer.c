@@ -25,11 +25,6 @@ struct rpc_buffer rpc_buffer_copy(const void *packed, size_t size)
     return from_slices(&slice, 1);
 }
 
-void *rpc_payload_new(size_t size)
-{
-    return malloc(size);
-}
-
 struct rpc_buffer rpc_buffer_bulk(const void *header, uint32_t field, void *payload, size_t size)
 {
     uint8_t prefix[WIRE_MAX_PREFIX_BYTES];

@@ -12,9 +12,6 @@ struct rpc_buffer {
 struct rpc_buffer rpc_buffer_pack(const void *message);
 struct rpc_buffer rpc_buffer_copy(const void *packed, size_t size);
 
-/* Memory for a payload, or NULL. */
-void *rpc_payload_new(size_t size);
-
 /* A message of the small fields in `header`, which may be NULL, and a bytes field. It takes the
  * payload, which is from malloc: gRPC can hold on to a buffer for as long as a peer is stopped, so
  * it is never lent memory that anyone else needs back. */

@@ -111,8 +111,7 @@ static bool try_to_free(struct rpc_stream *stream, uint64_t deadline)
     grpc_slice_unref(stream->text);
     grpc_slice_unref(stream->authorization.value);
     grpc_call_unref(stream->call);
-    grpc_completion_queue_shutdown(stream->queue);
-    grpc_completion_queue_destroy(stream->queue);
+    connection_give_queue(stream->connection, stream->queue);
     connection_unref(stream->connection);
     free(stream);
     return true;
@@ -202,7 +201,7 @@ static struct rpc_stream *stream_new(struct rpc_channel *channel, const char *pa
 
     /* A queue of its own, since gRPC lets only a few threads pluck one. The deadline is kept by
      * whoever waits, who then cancels; gRPC's would cost a timer on each side of every call. */
-    stream->queue = grpc_completion_queue_create_for_pluck(NULL);
+    stream->queue = connection_take_queue(stream->connection);
     stream->call = grpc_channel_create_call(stream->connection->grpc, NULL, GRPC_PROPAGATE_DEFAULTS,
                                             stream->queue, grpc_slice_from_static_string(path),
                                             NULL, grpc_time(0), NULL);
@@ -396,7 +395,8 @@ gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *c
     bool is_reused = stream->is_reused;
     await(stream, BATCH_STATUS);
     if (call->may_have_arrived)
-        *call->may_have_arrived = !never_connected(stream->connection);
+        *call->may_have_arrived =
+            stream->code == GRPC_STATUS_OK || !never_connected(stream->connection);
     /* A connection serves for as long as its certificate is accepted, since the server may not
      * know the new one yet. */
     bool needs_new_certificate = stream->code == GRPC_STATUS_UNAUTHENTICATED &&

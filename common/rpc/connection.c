@@ -93,9 +93,25 @@ struct connection *connection_new(const struct rpc_peer *peer)
     return connection;
 }
 
+grpc_completion_queue *connection_take_queue(struct connection *connection)
+{
+    grpc_completion_queue *spare = atomic_exchange(&connection->spare_queue, NULL);
+    return spare ? spare : grpc_completion_queue_create_for_pluck(NULL);
+}
+
+void connection_give_queue(struct connection *connection, grpc_completion_queue *queue)
+{
+    grpc_completion_queue *surplus = atomic_exchange(&connection->spare_queue, queue);
+    if (surplus) {
+        grpc_completion_queue_shutdown(surplus);
+        grpc_completion_queue_destroy(surplus);
+    }
+}
+
 void connection_unref(struct connection *connection)
 {
     if (connection && --connection->references == 0) {
+        connection_give_queue(connection, NULL);
         grpc_channel_destroy(connection->grpc);
         free(connection);
     }

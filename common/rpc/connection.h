@@ -8,6 +8,7 @@
 
 struct connection {
     grpc_channel *grpc;
+    grpc_completion_queue *_Atomic spare_queue;
     _Atomic unsigned references;
     _Atomic bool is_shared; /* More than one call has used it. */
     uint64_t pem_version;   /* 0 unless it shows a client certificate. */
@@ -16,6 +17,10 @@ struct connection {
 /* NULL without memory. */
 struct connection *connection_new(const struct rpc_peer *peer);
 void connection_unref(struct connection *connection);
+
+/* A queue for one call to pluck. The last that was given back, with nothing pending, is kept. */
+grpc_completion_queue *connection_take_queue(struct connection *connection);
+void connection_give_queue(struct connection *connection, grpc_completion_queue *queue);
 
 /* Whether the client certificate that it showed may since have been replaced. */
 bool connection_is_outdated(const struct connection *connection, const struct rpc_peer *peer);

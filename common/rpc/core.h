@@ -21,10 +21,12 @@
 #define WINDOW_BYTES (2 * MIB)
 
 /* The keepalive timeout is above the 5 s at which a client that makes no calls polls. Compression
- * is off because a message's limit is only checked once it has been inflated. */
+ * is off because a message's limit is only checked once it has been inflated. The minimal stack
+ * drops the filters that are then unused. In some releases that limit goes with them, so the server
+ * checks it too. */
 #define SHARED_ARGS \
     INTEGER_ARG(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, MAX_MESSAGE_BYTES), \
-        INTEGER_ARG(GRPC_ARG_HTTP2_BDP_PROBE, 0), \
+        INTEGER_ARG(GRPC_ARG_MINIMAL_STACK, 1), INTEGER_ARG(GRPC_ARG_HTTP2_BDP_PROBE, 0), \
         INTEGER_ARG(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, WINDOW_BYTES), \
         INTEGER_ARG(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, PIECE_BYTES), \
         INTEGER_ARG(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE), \

@@ -12,8 +12,6 @@ enum { WAITING_ACCEPTS = 32 };
 #define BUFFER_QUOTA_BYTES (MAX_STREAMS * (WINDOW_BYTES + 2 * PIECE_BYTES))
 #define CANCEL_WAIT (2 * SECOND)
 
-static void await_calls(struct rpc_server *server);
-
 static void on_accepted(struct tag *tag, bool succeeded)
 {
     struct rpc_call *call = CONTAINER_OF(tag, struct rpc_call, accepted);
@@ -23,12 +21,13 @@ static void on_accepted(struct tag *tag, bool succeeded)
         return;
     }
     call->arrived_at = monotonic_ns();
-    await_calls(call->server);
+    /* As a rule a call's end does this, when nobody is waiting for it. */
+    if (call->server->waiting_accepts < WAITING_ACCEPTS / 2)
+        server_await_calls(call->server);
     call_begin(call);
 }
 
-/* Tops up the requests for new calls. */
-static void await_calls(struct rpc_server *server)
+void server_await_calls(struct rpc_server *server)
 {
     uv_mutex_lock(&server->lock);
     struct rpc_call *call;
@@ -100,6 +99,7 @@ gpupool_error *rpc_server_new(const struct rpc_server_config *config, struct rpc
         INTEGER_ARG(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5000),
         /* Above our own limit, which refuses a stream where gRPC's would leave it waiting. */
         INTEGER_ARG(GRPC_ARG_MAX_CONCURRENT_STREAMS, 2 * MAX_STREAMS),
+        INTEGER_ARG(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1),
         INTEGER_ARG(GRPC_ARG_ALLOW_REUSEPORT, 0),
         INTEGER_ARG(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10000),
         {.type = GRPC_ARG_POINTER,
@@ -141,7 +141,7 @@ gpupool_error *rpc_server_start(struct rpc_server *server)
     if (server->thread_count == 0)
         return error_new(STATUS_OUT_OF_HOST_MEMORY, "cannot start a thread");
     grpc_server_start(server->grpc);
-    await_calls(server);
+    server_await_calls(server);
     return NULL;
 }
 

@@ -21,6 +21,7 @@ void call_unref(struct rpc_call *call)
     if (call->grpc)
         grpc_call_unref(call->grpc);
     free(call);
+    server_await_calls(server);
 
     uv_mutex_lock(&server->lock);
     if (--server->call_count == 0)
@@ -48,6 +49,19 @@ static void on_closed(struct tag *tag, bool succeeded)
     call_unref(call);
 }
 
+static grpc_op close_op(struct rpc_call *call)
+{
+    return (grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
+                     .data.recv_close_on_server = {&call->was_cancelled}};
+}
+
+/* It is how a cancel is noticed. A call that is answered at once is spared this batch. */
+static void await_close(struct rpc_call *call)
+{
+    if (!atomic_exchange(&call->awaits_close, true))
+        start_batch(call, (grpc_op[]){close_op(call)}, 1, &call->closed);
+}
+
 bool rpc_call_is_cancelled(const struct rpc_call *call)
 {
     return call->is_cancelled;
@@ -58,13 +72,31 @@ void *rpc_call_context(const struct rpc_call *call)
     return call->server->config.context;
 }
 
+/* Takes the error. With NULL it does nothing. */
+static void cut_off(struct rpc_call *call, gpupool_error *error)
+{
+    const struct rpc_guard *guard = &call->server->config.guard;
+    if (error && !atomic_exchange(&call->is_cut_off, true)) {
+        guard->note_error(guard->context, call, error);
+        /* First, so that the peer gets this status and not the handler's. */
+        grpc_call_cancel_with_status(call->grpc, core_code_of(error->status), error->message, NULL);
+        call->is_cancelled = true;
+    }
+    error_free(error);
+}
+
 static void on_received(struct tag *tag, bool succeeded)
 {
     struct rpc_call *call = CONTAINER_OF(tag, struct rpc_call, received);
     struct rpc_buffer message = call->incoming;
     call->incoming = (struct rpc_buffer){0};
     call->waiting_since = 0;
-    if (!succeeded)
+    size_t size = message.bytes ? grpc_byte_buffer_length(message.bytes) : 0;
+    if (size > MAX_MESSAGE_BYTES)
+        cut_off(call, error_new(STATUS_LIMIT_EXCEEDED,
+                                "a message has %zu bytes, and the limit is %" PRIu64, size,
+                                MAX_MESSAGE_BYTES));
+    if (!succeeded || size > MAX_MESSAGE_BYTES)
         rpc_buffer_clear(&message);
     call->on_message(call->state, message);
     call_unref(call);
@@ -131,8 +163,10 @@ void rpc_call_finish(struct rpc_call *call, gpupool_error *error, struct rpc_buf
         config->guard.note_error(config->guard.context, call, error);
     if (error)
         rpc_buffer_clear(&last);
-    grpc_op ops[3];
+    grpc_op ops[4];
     size_t count = add_send_ops(call, last, ops);
+    if (!atomic_exchange(&call->awaits_close, true))
+        ops[count++] = close_op(call);
     grpc_slice text = grpc_slice_from_copied_string(error ? error->message : "");
     call->trailer = error ? core_pack_details(error) : (grpc_metadata){.value = grpc_empty_slice()};
     ops[count++] = (grpc_op){
@@ -160,20 +194,14 @@ static void on_request(void *state, struct rpc_buffer message)
         rpc_call_reply(call, error, NULL);
     else
         call->method->handle(call, call->request);
+    /* The receive's reference lasts until this returns. */
+    await_close(call);
 }
 
 void call_review(struct rpc_call *call)
 {
     const struct rpc_guard *guard = &call->server->config.guard;
-    gpupool_error *error = guard->review(guard->context, call);
-    if (error && !atomic_exchange(&call->is_cut_off, true)) {
-        guard->note_error(guard->context, call, error);
-        /* Before the handler can see it, so that the peer gets this status and not the handler's.
-         */
-        grpc_call_cancel_with_status(call->grpc, core_code_of(error->status), error->message, NULL);
-        call->is_cancelled = true;
-    }
-    error_free(error);
+    cut_off(call, guard->review(guard->context, call));
 }
 
 static gpupool_error *admit(struct rpc_call *call)
@@ -196,12 +224,10 @@ static gpupool_error *admit(struct rpc_call *call)
 
 void call_begin(struct rpc_call *call)
 {
-    grpc_op op = {.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
-                  .data.recv_close_on_server = {&call->was_cancelled}};
-    start_batch(call, &op, 1, &call->closed);
-
     /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot count references. */
     gpupool_error *error = admit(call);
+    if (!error && call->method->kind != RPC_UNARY)
+        await_close(call);
     if (error)
         rpc_call_reply(call, error, NULL);
     else if (call->method->request_type)

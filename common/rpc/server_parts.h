@@ -58,7 +58,7 @@ struct rpc_call {
     void *request;
     bool has_sent_metadata;
     struct rpc_pass pass;
-    _Atomic bool is_admitted, is_cut_off;
+    _Atomic bool is_admitted, is_cut_off, awaits_close;
 
     int was_cancelled; /* gRPC's output. */
     _Atomic bool is_cancelled;
@@ -69,6 +69,11 @@ struct rpc_call {
     void (*on_sent)(void *state, bool is_sent);
     void *state;
 };
+
+/* ---- server.c ---- */
+
+/* Tops up the requests for new calls. */
+void server_await_calls(struct rpc_server *server);
 
 /* ---- server_call.c ---- */
 

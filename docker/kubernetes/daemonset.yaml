@@ -52,7 +52,9 @@ spec:
             - --backend=cuda
             - --drain-timeout=10m
             - --log-format=json
+            - --node-name=$(NODE_NAME)
           env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             # Asking for nvidia.com/gpu instead would keep every other pod off those GPUs.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
           ports:

@@ -95,7 +95,7 @@ struct backend {
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
 };
 
-/* `identity` is what the UUID derives from, beside the host's name. */
+/* `identity` is what the UUID derives from. */
 gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, struct backend **out);
 
 /* Half of RAM, or of the cgroup's limit. */

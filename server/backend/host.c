@@ -200,11 +200,8 @@ gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, stru
         .creates_zeroed = true,
     };
 
-    char name[256] = "", seed[1024];
     uint8_t digest[SHA256_DIGEST_LENGTH];
-    (void)gethostname(name, sizeof name - 1);
-    (void)snprintf(seed, sizeof seed, "%s\n%s", name, identity);
-    SHA256((const uint8_t *)seed, strlen(seed), digest);
+    SHA256((const uint8_t *)identity, strlen(identity), digest);
     format_uuid(host->backend.properties.uuid, sizeof host->backend.properties.uuid, "CPU-",
                 digest);
     *out = &host->backend;

@@ -1,7 +1,6 @@
 #include "server/service/service.h"
 
 #include <strings.h>
-#include <unistd.h>
 
 #include "common/random.h"
 #include "common/text.h"
@@ -87,7 +86,6 @@ bool service_holds_anything(struct service *service)
 void service_init(struct service *service, struct access *access)
 {
     *service = (struct service){.access = access, .instance_id = random_u64() % (MAX_ID - 1) + 1};
-    (void)gethostname(service->node_name, sizeof service->node_name - 1);
     uv_mutex_init(&service->requests_lock);
     uv_mutex_init(&service->watchers_lock);
     uv_mutex_init(&service->openers_lock);

@@ -1,8 +1,8 @@
 /* MemoryService: Write, Read, Fill and Copy.
  *
  * A transfer is in one place at a time: waiting for its peer, or in the queue or the hands of a
- * worker of the device that its next piece is on. So it needs no lock, and holds no thread and no
- * pool memory while it waits. */
+ * worker of the device that its next piece is on. A read is in both at once, and goes on when both
+ * are done. So none needs a lock, and each holds no thread and no pool memory while it waits. */
 #include <stdlib.h>
 
 #include "server/service/check.h"
@@ -28,6 +28,11 @@ struct transfer {
     char *buffer; /* Read and Copy: the piece being gathered. */
     size_t buffered_bytes;
     uint8_t fill_value;
+
+    /* Read: the next piece is gathered, into `message`, while the last is sent. */
+    _Atomic bool are_both_running;
+    gpupool_error *error;
+    bool has_lost_reader;
 };
 
 static void finish(struct transfer *transfer, gpupool_error *error, struct rpc_buffer last)
@@ -39,9 +44,17 @@ static void finish(struct transfer *transfer, gpupool_error *error, struct rpc_b
     free(transfer);
 }
 
+/* Whoever is last carries on. */
+static bool is_last_to_end(struct transfer *transfer)
+{
+    return !atomic_exchange(&transfer->are_both_running, false);
+}
+
 static void fail(struct transfer *transfer, gpupool_error *error)
 {
-    finish(transfer, error, (struct rpc_buffer){0});
+    transfer->error = error;
+    if (is_last_to_end(transfer))
+        finish(transfer, error, (struct rpc_buffer){0});
 }
 
 /* NULL if there is no memory, and then the call has been answered. */
@@ -209,12 +222,33 @@ void handle_write(struct rpc_call *call, const void *message)
 
 static void read_piece(struct task *task);
 
+static void on_piece_sent(void *state, bool is_sent);
+
+static void continue_read(struct transfer *transfer)
+{
+    if (!is_last_to_end(transfer))
+        return;
+    if (transfer->error || transfer->has_lost_reader) {
+        fail(transfer, transfer->error ? transfer->error
+                                       : error_new(STATUS_CANCELLED, "the reader has gone"));
+        return;
+    }
+    struct rpc_buffer message = transfer->message;
+    transfer->message = (struct rpc_buffer){0};
+    if (transfer->left_bytes == 0) {
+        finish(transfer, NULL, message);
+        return;
+    }
+    transfer->are_both_running = true;
+    rpc_call_send(transfer->call, message, on_piece_sent, transfer);
+    schedule_next(transfer, read_piece);
+}
+
 static void on_piece_sent(void *state, bool is_sent)
 {
-    if (is_sent)
-        schedule_next(state, read_piece);
-    else
-        fail(state, error_new(STATUS_CANCELLED, "the reader has gone"));
+    struct transfer *transfer = state;
+    transfer->has_lost_reader = !is_sent;
+    continue_read(transfer);
 }
 
 static void read_piece(struct task *task)
@@ -239,14 +273,11 @@ static void read_piece(struct task *task)
         return;
     }
 
-    struct rpc_buffer message =
+    transfer->message =
         rpc_buffer_bulk(NULL, READ_DATA_FIELD, transfer->buffer, transfer->buffered_bytes);
     transfer->buffer = NULL;
     transfer->buffered_bytes = 0;
-    if (transfer->left_bytes)
-        rpc_call_send(transfer->call, message, on_piece_sent, transfer);
-    else
-        finish(transfer, NULL, message);
+    continue_read(transfer);
 }
 
 void handle_read(struct rpc_call *call, const void *message)

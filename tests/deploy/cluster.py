@@ -137,7 +137,7 @@ class Node:
         for mount in container["volumeMounts"]:
             mode = "ro" if mount.get("readOnly") else "rw"
             words.append(f"--volume={volumes[mount['name']]}:{mount['mountPath']}:{mode}")
-        settings = {each["name"]: each["value"] for each in container.get("env", [])}
+        settings = {each["name"]: each.get("value", "node-1") for each in container.get("env", [])}
         words += [f"--env={name}={value}" for name, value in settings.items()]
         if spec.get("runtimeClassName") == "nvidia" and "NVIDIA_VISIBLE_DEVICES" in settings:
             words += DRIVER

@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -14,18 +13,6 @@ from support.paths import BUILD, ROOT
 from support.processes import check
 
 APT_INSTALL = "apt-get update -qq && apt-get install -y -qq --no-install-recommends"
-
-
-@pytest.fixture(scope="session")
-def base(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("base")
-    check("debootstrap", "--variant=minbase", "bookworm", folder, timeout=1800)
-    folder.chmod(0o755)
-    # So that the root reaches the registries as this machine does.
-    shutil.copy(ssl.get_default_verify_paths().cafile, folder / "etc/outer-ca.crt")
-    shutil.copy("/etc/hosts", folder / "etc/hosts")
-    yield folder
-    shutil.rmtree(folder)
 
 
 class Root:

@@ -153,7 +153,7 @@ def test_a_pod_takes_over_from_one_that_was_killed(kubectl, node, template):
 
 @pytest.mark.parametrize(
     ("missing", "message"),
-    [("initContainers", "/run/gpupool is not this user's own"), ("runtimeClassName", "libcuda")],
+    [("initContainers", "Permission denied"), ("runtimeClassName", "libcuda")],
 )
 def test_without_its_folder_or_the_driver_it_stops_and_says_so(node, template, missing, message):
     del template["spec"][missing]

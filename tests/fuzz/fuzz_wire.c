@@ -59,7 +59,7 @@ static ProtobufCBinaryData *data_of(ProtobufCMessage *message, uint32_t field)
 static void rejoin(ProtobufCMessage *header, uint32_t field, struct parts payload)
 {
     size_t size = payload.left_bytes;
-    void *bytes = rpc_payload_new(size + 1);
+    void *bytes = malloc(size + 1);
     REQUIRE(bytes && data_of(header, field)->len == 0);
     parts_read(&payload, bytes, size);
     struct rpc_buffer buffer = rpc_buffer_bulk(NULL, field, bytes, size);

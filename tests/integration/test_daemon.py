@@ -109,3 +109,12 @@ def test_a_stopped_client_does_not_hold_up_the_shutdown(host):
             host.stop()
         finally:
             client.kill()
+
+
+def test_the_node_name_is_told_to_clients_and_tells_host_devices_apart(host):
+    before = host.api.ListDevices()
+    host.stop()
+    host.command += ["--node-name", " gpu-7 "]
+    after = host.start().api.ListDevices()
+    assert (before.node_name, after.node_name) == (os.uname().nodename, "gpu-7")
+    assert before.devices[0].properties.uuid != after.devices[0].properties.uuid
