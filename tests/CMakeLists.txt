@@ -4,6 +4,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_subdirectory(bench)
 add_subdirectory(fake_cuda)
 add_subdirectory(fuzz)
+add_subdirectory(soak)
 
 file(GLOB unit_tests CONFIGURE_DEPENDS unit/test_*.c)
 foreach(source IN LISTS unit_tests)

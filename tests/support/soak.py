@@ -1,0 +1,100 @@
+"""What the scripts of tests/soak share."""
+
+import argparse
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from support.paths import BUILD
+from support.processes import Daemon, environment, wait_until
+
+IS_SANITIZED = "-fsanitize" in (BUILD / "CMakeCache.txt").read_text()
+LIVE = ("live_leases", "active_bytes", "wrapped_allocs", "wrapped_bytes", "promised_bytes")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--seed", type=int, default=1)
+    return result
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="gp-", dir="/tmp") as name:
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def serving(*flags: object, **settings: object) -> Iterator[Daemon]:
+    """A daemon that must end cleanly."""
+    with scratch() as folder:
+        daemon = Daemon(folder, flags, settings).start()
+        try:
+            yield daemon
+            assert daemon.process.poll() is None, daemon.log[-4000:]
+            daemon.stop()
+        except Exception:
+            print(f"the daemon's log ends:\n{daemon.log[-4000:]}")
+            raise
+        finally:
+            daemon.kill()
+
+
+def start_client(
+    scenario: str, output: Path, prefix: Sequence[str] = (), **settings: object
+) -> subprocess.Popen[bytes]:
+    with output.open("w") as file:
+        return subprocess.Popen(
+            [*prefix, BUILD / "tests/soak_clients", scenario],
+            env=environment(**settings),
+            stdin=subprocess.PIPE,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+        )
+
+
+def status_bytes(pid: int, field: str) -> int:
+    found = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.M)
+    assert found
+    return int(found[1]) * 1024
+
+
+def descriptor_count(pid: int) -> int:
+    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
+
+def check_sums(stats: Any) -> None:
+    """What holds in every snapshot of a device."""
+    for heap in stats.heaps:
+        assert heap.requested_bytes <= heap.active_bytes <= heap.peak_active_bytes, stats
+        assert heap.active_bytes + heap.cached_bytes == heap.reserved_bytes, stats
+        assert heap.num_frees <= heap.num_allocs == heap.pool_hits + heap.pool_misses, stats
+        assert heap.largest_block_bytes <= heap.available_bytes <= heap.total_bytes, stats
+
+
+def check_empty(api: Any, device: str = "0", timeout: float = 60) -> None:
+    """Waits until nothing is live on a device, and checks that every counter says so."""
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: is_empty(api.stats(device)), timeout=timeout)
+    stats = api.stats(device)
+    check_sums(stats)
+    assert is_empty(stats), stats
+    for heap in stats.heaps:
+        assert heap.requested_bytes == heap.orphaned_bytes == 0, stats
+        assert heap.num_allocs == heap.num_frees, stats
+    assert api.allocations(device=device) == api.leases(device=device) == []
+
+
+def is_empty(stats: Any) -> bool:
+    return not any(getattr(stats, name) for name in LIVE) and not any(
+        heap.active_bytes for heap in stats.heaps
+    )
+
+
+def listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items())) or "none"
