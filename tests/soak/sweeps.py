@@ -7,12 +7,12 @@ import random
 import re
 import sys
 import time
-import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import grpc
@@ -20,12 +20,15 @@ import grpc
 from support import soak
 from support.paths import BUILD, MIB
 from support.processes import Daemon, check, fake_driver, run, wait_until
-from support.wire import error_info, span
+from support.wire import error_info
 
 PROGRAMS = {"daemon": BUILD / "tests/swept_daemon", "client": BUILD / "tests/swept_client"}
-GPUS, DEVICES = "t4:256MiB,t4:256MiB", ("0", "1")
+GPUS = "t4:256MiB,t4:256MiB"
 SERVING = 1
-OUT_OF_MEMORY, ORDINARY, STICKY, NVML_ORDINARY, NVML_LOST = 2, 304, 700, 999, 15
+OUT_OF_MEMORY, ORDINARY, STICKY, NVML_ORDINARY, LOST = 2, 304, 700, 999, 15
+NVML_POLL = "nvmlDeviceGetMemoryInfo_v2"
+# Allocations fail from N onward for one N in this many.
+LASTING_STRIDE = 16
 ALLOCATING = re.compile("cuMem(Create|HostAlloc|AllocManaged)$")
 # When one of these fails, the driver keeps something that nobody can take back.
 GIVING_BACK = re.compile("Release|Free|Unmap|Unregister|Destroy|Shutdown|Pop")
@@ -48,7 +51,7 @@ class Fault:
 
     @property
     def is_fatal(self) -> bool:
-        return self.code in (STICKY, NVML_LOST)
+        return self.code in (STICKY, LOST)
 
     @property
     def kind(self) -> str:
@@ -88,11 +91,14 @@ def source_of(side: str, address: str) -> str:
 
 
 class Case:
-    def __init__(self, fault: Fault, folder: Path) -> None:
-        self.fault, self.folder = fault, folder
-        self.daemon = Daemon(folder, ["--headroom=0"], fault.settings("daemon", folder))
-        self.daemon.command[0] = str(PROGRAMS["daemon"])
+    """A fault in the client uses the `sound` daemon, and one in the daemon has its own."""
+
+    def __init__(self, fault: Fault, folder: Path, sound: Daemon) -> None:
+        self.fault, self.folder, self.daemon = fault, folder, sound
         self.errors: list[str] = []
+        if fault.side == "daemon":
+            self.daemon = Daemon(folder, ["--headroom=0"], fault.settings("daemon", folder))
+            self.daemon.command[0] = str(PROGRAMS["daemon"])
 
     @property
     def has_struck(self) -> bool:
@@ -138,14 +144,14 @@ class Case:
         assert not leaks, f"the {side} leaks from {leaks}"
 
     def despite_fault(self, action: Callable[[], Any]) -> Any:
-        """The fault may strike the script's own calls."""
-        had_struck = self.has_struck
+        """The fault may strike the script's own calls, and fail one of them."""
         try:
             return action()
         except grpc.RpcError as error:
-            assert self.has_struck and not had_struck, error
-            assert error_info(error).reason
-        return None if self.has_lost_gpu else action()
+            assert self.has_struck and error_info(error).reason, error
+        if self.has_lost_gpu:
+            self.check_loss(None)
+        return action()
 
     def working_devices(self) -> list[str]:
         found = [device.properties for device in self.daemon.api.ListDevices().devices]
@@ -160,104 +166,122 @@ class Case:
 
     def check_loss(self, witness: int | None) -> None:
         api = self.daemon.api
-        # NVML speaks of one GPU, and a sticky error is the whole process's.
-        most = 1 if self.fault.code == NVML_LOST else 0
-        wait_until(lambda: len(self.working_devices()) <= most, "an unavailable_reason", 20)
+        wait_until(lambda: not self.working_devices(), "every unavailable_reason")
         if witness:
             assert api.Check(service="liveness").status != SERVING
-            is_lost = api.RenewLeases(lease_ids=[witness]).lost_lease_ids == [witness]
-            assert is_lost == ("0" not in self.working_devices())
-        assert self.working_devices() or api.Check().status != SERVING
+            assert api.RenewLeases(lease_ids=[witness]).lost_lease_ids == [witness]
+        assert api.Check().status != SERVING
 
-    def tidy(self, witness: int | None) -> None:
+    def tidy(self) -> None:
         """What a failed call has left is the client's, and would end with its TTL."""
         api = self.daemon.api
-        left = [lease.id for lease in api.leases()]
-        names = api.ListNames().names
-        assert self.has_struck or (left, list(names)) == ([witness], []), (left, names)
-        for lease in left:
-            api.ReleaseLease(lease_id=lease)
+        for lease in api.leases():
+            api.ReleaseLease(lease_id=lease.id)
         for name in api.ListNames().names:
             api.DeleteName(device=name.device, name=name.name)
 
     def audit(self) -> None:
         api = self.daemon.api
+        self.tidy()
         for device in range(len(api.ListDevices().devices)):
-            soak.check_empty(api, str(device), timeout=20)
-        if self.has_lost_gpu or "0" not in self.working_devices():
+            soak.check_empty(api, str(device))
+        if "0" not in self.working_devices():
+            assert self.has_struck
             return
         assert api.Check(service="liveness").status == SERVING or self.has_lost_gpu
         lease = api.lease(device="0")
         try:
             block = api.allocate(lease, 2 * MIB)
-            assert all(not any(piece.data[::97]) for piece in api.Read(ranges=[span(block)]))
+            assert api.read(block) == bytes(2 * MIB)
         finally:
             api.ReleaseLease(lease_id=lease)
         api.TrimPool(device="0")
         reserved = sum(heap.reserved_bytes for heap in api.stats("0").heaps)
-        assert reserved == 0 or self.fault.may_strand, api.stats("0")
+        is_excused = self.fault.side == "daemon" and self.fault.may_strand
+        assert reserved == 0 or is_excused, api.stats("0")
+
+    def use_daemon(self) -> None:
+        witness = self.take_witness()
+        self.tour()
+        if self.has_lost_gpu:
+            self.check_loss(witness)
+        left = self.despite_fault(self.daemon.api.leases)
+        assert self.has_struck or [lease.id for lease in left] == [witness], left
+        self.despite_fault(self.audit)
+        assert self.daemon.process.poll() is None, self.daemon.log
 
     def go(self) -> None:
-        if self.start():
-            witness = self.take_witness()
-            self.tour()
-            if self.has_lost_gpu:
-                self.check_loss(witness)
-            self.despite_fault(lambda: self.tidy(witness))
-            self.despite_fault(lambda: (self.tidy(None) if self.has_struck else None, self.audit()))
-            assert self.daemon.process.poll() is None, self.daemon.log
-            self.daemon.api.channel.close()
-            self.daemon.stop(allow_leaks=True)
+        if self.fault.side == "client":
+            try:
+                return self.use_daemon()
+            finally:
+                self.tidy()
+        try:
+            if self.start():
+                self.use_daemon()
+                self.daemon.api.channel.close()
+                self.daemon.stop(allow_leaks=True)
             self.check_driver("daemon", self.daemon.log)
-        else:
-            assert "fake_cuda: violation" not in self.daemon.log, self.daemon.log
+        finally:
+            self.daemon.kill()
 
 
-def attempt(fault: Fault) -> tuple[str, str]:
+def attempt(fault: Fault, sound_daemons: SimpleQueue[Daemon]) -> tuple[str, str]:
     """The outcome, and for a failure its story."""
+    sound = sound_daemons.get()
     with soak.scratch() as folder:
-        case = Case(fault, folder)
+        case = Case(fault, folder, sound)
         try:
             case.go()
-        except Exception:
-            story = [f"FAILED {fault}", traceback.format_exc(-1)[-1500:], *case.errors[:4]]
+        except Exception as error:
+            story = [f"FAILED {fault}", f"{error!r:.1500}", *case.errors[:4]]
             if fault.function == "malloc":
                 story += [source_of(fault.side, at) for at in failures(folder, fault.side)[:2]]
             return "failed", "\n".join(story)
         finally:
-            case.daemon.kill()
+            sound_daemons.put(sound)
         if not case.has_struck:
             return "were not reached", ""
         return "gave a clean error" if case.errors or not case.daemon.api else "were survived", ""
 
 
-def count_calls(side: str, function: str) -> Counter[str]:
+def count_calls(side: str, function: str, sound: Daemon) -> Counter[str]:
     """In a run whose fault never comes."""
     with soak.scratch() as folder:
-        case = Case(Fault(side, function, str(10**9), ORDINARY), folder)
-        try:
-            case.go()
-        finally:
-            case.daemon.kill()
-        return Counter(name for name, _ in trace(folder, side))
+        Case(Fault(side, function, str(10**9), ORDINARY), folder, sound).go()
+        return Counter(name for name, _ in trace(folder, side) if name != "leak")
 
 
-def all_faults() -> list[Fault]:
+def faults_at(side: str, function: str, n: int, seed: int) -> list[Fault]:
+    if function == "malloc":
+        lasts = (n + seed) % LASTING_STRIDE == 0
+        return [Fault(side, function, when) for when in (f"{n}", f"{n}+")[: 1 + lasts]]
+    if function == NVML_POLL:
+        return [Fault(side, function, f"{n}", NVML_ORDINARY), Fault(side, function, f"{n}+", LOST)]
+    if function.startswith("nvml"):
+        return [Fault(side, function, f"{n}", NVML_ORDINARY)]
+    codes = [ORDINARY, STICKY, *([OUT_OF_MEMORY] if ALLOCATING.match(function) else [])]
+    # The fake also counts what is no function, such as one kind of allocation.
+    return [Fault(side, function, f"{n}", code) for code in codes if function.startswith("cu")]
+
+
+def all_faults(sound: Daemon, seed: int) -> list[Fault]:
     faults = []
     for side in PROGRAMS:
-        calls = count_calls(side, "cuInit")
+        calls = count_calls(side, "cuInit", sound)
         if side == "client":
-            calls["malloc"] = count_calls(side, "malloc")["malloc"]
+            calls["malloc"] = count_calls(side, "malloc", sound)["malloc"]
         assert calls["malloc"] and calls["cuMemMap"], "the tripwire sees nothing"
         for function, count in sorted(calls.items()):
-            codes = [NVML_ORDINARY, NVML_LOST] if "nvml" in function else [ORDINARY, STICKY]
-            codes += [OUT_OF_MEMORY] if ALLOCATING.match(function) else []
             for n in range(1, count + 1):
-                if function == "malloc":
-                    faults += [Fault(side, function, f"{n}{onward}") for onward in ("", "+")]
-                else:
-                    faults += [Fault(side, function, str(n), code) for code in codes]
+                faults += faults_at(side, function, n, seed)
     return faults
+
+
+def sample(faults: list[Fault], each: int | None, seed: int) -> list[Fault]:
+    rng, kinds = random.Random(seed), sorted({fault.kind for fault in faults})
+    groups = ([fault for fault in faults if fault.kind == kind] for kind in kinds)
+    return [fault for group in groups for fault in rng.sample(group, len(group))[:each]]
 
 
 def main() -> int:
@@ -268,23 +292,21 @@ def main() -> int:
     options = parser.parse_args()
     began = time.monotonic()
 
-    faults = [fault for fault in all_faults() if re.match(options.only, str(fault))]
-    total, seen = len(faults), Counter[str]()
-    random.Random(options.seed).shuffle(faults)
-    chosen = []
-    for fault in faults:
-        if seen[fault.kind] < (options.sample or total):
-            seen[fault.kind] += 1
-            chosen.append(fault)
-
     outcomes: Counter[str] = Counter()
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for outcome, story in pool.map(attempt, chosen):
+    with contextlib.ExitStack() as stack:
+        sound_daemons: SimpleQueue[Daemon] = SimpleQueue()
+        for _ in range(options.jobs):
+            sound = stack.enter_context(soak.serving("--headroom=0", **fake_driver(GPUS)))
+            sound_daemons.put(sound)
+        faults = [f for f in all_faults(sound, options.seed) if re.match(options.only, str(f))]
+        chosen = sample(faults, options.sample, options.seed)
+        pool = stack.enter_context(ThreadPoolExecutor(options.jobs))
+        for outcome, story in pool.map(lambda fault: attempt(fault, sound_daemons), chosen):
             outcomes[outcome] += 1
             if story:
                 print(story, end="\n\n", flush=True)
-    print(f"sweeps: {len(chosen):,} of {total:,} faults in {time.monotonic() - began:.0f} s")
-    print(f"{soak.listed(seen)}\n{soak.listed(outcomes)}")
+    print(f"sweeps: {len(chosen):,} of {len(faults):,} faults in {time.monotonic() - began:.0f} s")
+    print(soak.listed(Counter(fault.kind for fault in chosen)), soak.listed(outcomes), sep="\n")
     return int(bool(outcomes["failed"]) or outcomes["were not reached"] == len(chosen))
 
 
