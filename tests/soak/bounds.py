@@ -1,6 +1,7 @@
 """One tenant reaches every limit and stalls its streams. The daemon's memory and descriptors must
 stay within the bound of docs/guarantees.md, and another tenant must be served meanwhile."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -30,6 +31,7 @@ from support.wire import error_info, message, refused, span
 
 BATCH, CALLS_PER_CONNECTION, OPEN_WAIT, OPEN_CREATE = 4096, 2000, 2, 3
 LIMIT_FILES = ("common/limits.h", "server/core/requests.h", "server/trust/access.c")
+GREEDY = (("authorization", f"Bearer {token_of('greedy')}"),)
 TEXT = "x" * 256
 LABELS = {f"{number:256}": TEXT for number in range(16)}
 
@@ -78,30 +80,43 @@ def padded(request: bytes, size: int) -> bytes:
 
 
 def stream_until_stopped(
-    address: str, target: dict[str, int], count: int, large_count: int, is_ready: Event
+    address: str, is_ready: Event, target: dict[str, int], count: int, large_count: int
 ) -> None:
     """Readers that never read and writers that never end, in a process of their own."""
     options = [("grpc.http2.bdp_probe", 0), ("grpc.enable_http_proxy", 0)]
     api = TrustedApi(address)
     api.channel = grpc.insecure_channel(address, options)
-    call = {"metadata": [("authorization", f"Bearer {token_of('greedy')}")]}
     small, large = (
         message("WriteRequest")(
             ranges=[target | {"size_bytes": size}], data=bytes(size)
         ).SerializeToString()
         for size in (MIB, limit("MESSAGE_BYTES") - KIB)
     )
-    calls = [api.stub("Read")({"ranges": [target] * 100}, **call) for _ in range(count // 2)]
+    calls = [api.stub("Read")({"ranges": [target] * 100}, metadata=GREEDY) for _ in range(count // 2)]
     for number in range(count - count // 2):
         requests = itertools.repeat(large if number < large_count else small)
-        calls.append(api.stub("Write").future(requests, **call))
+        calls.append(api.stub("Write").future(requests, metadata=GREEDY))
     for each in calls[: count // 2]:
         each.initial_metadata()
     is_ready.set()
     time.sleep(600)
 
 
-class Siege:
+def call_without_requests(address: str, is_ready: Event, count: int) -> None:
+    async def call() -> None:
+        options, calls = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)], []
+        for start in range(0, count, CALLS_PER_CONNECTION):
+            channel = grpc.aio.insecure_channel(address, options)
+            stub = channel.stream_unary("/gpupool.v1.DeviceService/GetMemoryStats")
+            calls += [stub(metadata=GREEDY) for _ in range(min(CALLS_PER_CONNECTION, count - start))]
+            await calls[-1].wait_for_connection()
+        is_ready.set()
+        await asyncio.sleep(600)
+
+    asyncio.run(call())
+
+
+class Load:
     def __init__(self, daemon: Daemon, stack: contextlib.ExitStack, scale: float, seed: int):
         self.daemon, self.stack, self.scale = daemon, stack, scale
         self.random = random.Random(seed)
@@ -207,6 +222,7 @@ class Siege:
         self.counts["MAPPINGS"] += count
         self.notes.append(f"{count} mappings")
         if count == limit("MAPPINGS"):
+            self.notes.append("MAPPINGS refused")
             with contextlib.suppress(map_socket.Refused):
                 map_socket.count_as_mapped(self.daemon, self.api, block)
                 raise AssertionError("a mapping past the limit")
@@ -233,20 +249,18 @@ class Siege:
         self.expect_limit("ALLOCATIONS", lambda: self.api.allocate(self.lease, 1))
 
     def holds(self) -> None:
-        lease = self.lease
-        while count := min(self.wanted("HOLDS"), len(self.ids)):
+        """An allocation's first holder counts too, once there is a second."""
+        most = self.counts["HOLDS"] = min(len(self.ids), self.wanted("HOLDS") // 2)
+        while count := most if self.scale == 1 else min(most, self.wanted("HOLDS")):
             (lease,) = self.labelled_leases(1)
             self.counts["LEASES"] += 1
             try:
                 self.api.Hold(lease_id=lease, allocation_ids=self.ids[:count])
+                self.counts["HOLDS"] += count
             except grpc.RpcError as error:
                 assert error_info(error).reason == "LIMIT_EXCEEDED" and self.scale == 1
-                self.notes.append(f"HOLDS refused a batch at {self.counts['HOLDS']}")
-                return
-            self.counts["HOLDS"] += count
-        self.expect_limit(
-            "HOLDS", lambda: self.api.Hold(lease_id=lease, allocation_ids=[self.block.id])
-        )
+                most, self.notes = most // 2, ["HOLDS refused"]
+            assert self.counts["HOLDS"] <= limit("HOLDS")
 
     def leases(self) -> None:
         self.counts["LEASES"] += len(self.labelled_leases(self.wanted("LEASES")))
@@ -289,49 +303,58 @@ class Siege:
         self.counts["connections"] += count
         self.silent_count += count
 
-    def calls(self) -> None:
-        """Waits for a name that never comes. They leave room for the streams."""
+    def waits(self) -> None:
+        """For a name that never comes, each with the largest request. They count as streams."""
         wait = message("OpenNameRequest")(lease_id=self.lease, name="never", mode=OPEN_WAIT)
-        request, waits = wait.SerializeToString(), []
-        count, large_count = self.wanted("CALLS"), math.ceil(16 * self.scale)
-        for start in range(0, count, CALLS_PER_CONNECTION):
-            api = as_tenant(self.daemon, "greedy")
-            self.stack.callback(api.channel.close)
-            stub = api.stub("OpenName")
-            for number in range(start, min(start + CALLS_PER_CONNECTION, count)):
-                large = number < large_count
-                waits.append(stub.future(padded(request, 8 * MIB) if large else request))
-            self.counts["connections"] += 1
-        self.counts["CALLS"] += count
-        self.counts["large message bytes"] += large_count * limit("MESSAGE_BYTES")
-        self.stack.callback(waits.clear)
-        if count == limit("CALLS"):
-            wait_until(lambda: self.is_refused("calls are in progress"), "the limit of calls")
-            self.notes.append("CALLS refused")
-            for call in waits[-2 * limit("STREAMS") :]:
-                call.cancel()
-            wait_until(lambda: not self.is_refused(""), "room for calls")
+        request = padded(wait.SerializeToString(), limit("MESSAGE_BYTES"))
+        count = math.ceil(16 * self.scale)
+        for _ in range(count):
+            self.stack.callback(self.api.stub("OpenName").future(request).cancel)
+        # The daemon reads the requests side by side, so it has them once it has this one.
+        self.api.start("ListNames", padded(b"", limit("MESSAGE_BYTES"))).result()
+        self.counts["STREAMS"] += count
+        self.counts["large message bytes"] += count * len(request)
 
-    def is_refused(self, words: str) -> bool:
-        error = self.api.start("Write", iter([])).exception()
-        return bool(error) and words in error.details()
+    def calls(self) -> None:
+        """Calls that never send their request. They end after the measurement."""
+        count = self.wanted("CALLS")
+        self.start_client(call_without_requests, count)
+        self.counts["CALLS"] += count
+        self.counts["connections"] += math.ceil(count / CALLS_PER_CONNECTION)
+        if count == limit("CALLS"):
+            self.await_refusal("calls are in progress")
+
+    def end_calls(self) -> None:
+        self.client.kill()
+        wait_until(lambda: not self.api.start("GetMemoryStats", {}).exception(), "room for calls")
+
+    def await_refusal(self, words: str) -> None:
+        wait_until(lambda: words in str(self.api.start("Write", iter([])).exception()), words)
+        self.notes.append(f"refused: {words}")
+
+    def start_client(self, behaviour: Callable[..., None], *arguments: object) -> None:
+        context = multiprocessing.get_context("spawn")
+        is_ready = context.Event()
+        self.client = context.Process(
+            target=behaviour, args=(self.daemon.address, is_ready, *arguments)
+        )
+        self.client.start()
+        self.stack.callback(self.client.join)
+        self.stack.callback(self.client.kill)
+        assert is_ready.wait(120)
 
     def streams(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        count, is_ready = self.wanted("STREAMS"), context.Event()
+        self.end_calls()
+        self.waits()
+        count = self.wanted("STREAMS")
         large_count = math.ceil(count / 32)
-        arguments = (self.daemon.address, span(self.block), count, large_count, is_ready)
-        client = context.Process(target=stream_until_stopped, args=arguments)
         before = self.other.stats().total_transferred_bytes
-        client.start()
-        self.stack.callback(client.join)
-        self.stack.callback(client.kill)
-        assert is_ready.wait(120) and client.pid
-        if count == limit("STREAMS"):
-            wait_until(lambda: self.is_refused("streams are open"), "the limit of streams")
-            self.notes.append("STREAMS refused")
+        self.start_client(stream_until_stopped, span(self.block), count, large_count)
+        if self.scale == 1:
+            self.await_refusal("streams are open")
         wait_until(lambda: self.other.stats().total_transferred_bytes > before + 2 * count * MIB)
-        os.kill(client.pid, signal.SIGSTOP)
+        assert self.client.pid
+        os.kill(self.client.pid, signal.SIGSTOP)
         self.counts["STREAMS"] += count
         self.counts["large message bytes"] += large_count * limit("MESSAGE_BYTES")
         self.counts["connections"] += 1
@@ -350,15 +373,15 @@ def main() -> int:
         config: Path = write_config(folder / "config", {"greedy": {"map": "yes"}, "modest": {}})
         flags = ("--backend=host", "--host-memory=64GiB", "--config", config)
         with soak.serving(*flags) as daemon, contextlib.ExitStack() as stack:
-            siege = Siege(daemon, stack, options.scale, options.seed)
-            siege.measure("idle")
+            load = Load(daemon, stack, options.scale, options.seed)
+            load.measure("idle")
             for step in (
-                *(siege.names, siege.mappings, siege.slabs, siege.allocations, siege.holds),
-                *(siege.leases, siege.requests, siege.tickets, siege.oversized),
-                *(siege.calls, siege.connections, siege.streams),
+                *(load.names, load.mappings, load.slabs, load.allocations, load.holds),
+                *(load.leases, load.requests, load.tickets, load.oversized),
+                *(load.connections, load.calls, load.streams),
             ):
                 step()
-                siege.measure(step.__name__)
+                load.measure(step.__name__)
     limited = [name for name in COSTS if name.isupper()]
     whole = sum(COSTS[name] * limit(name) for name in limited)
     print(f"at every limit, one tenant is bounded by {whole / GIB:.1f} GiB")

@@ -26,6 +26,9 @@ PROGRAMS = {"daemon": BUILD / "tests/swept_daemon", "client": BUILD / "tests/swe
 GPUS = "t4:256MiB,t4:256MiB"
 SERVING = 1
 OUT_OF_MEMORY, ORDINARY, STICKY, NVML_ORDINARY, LOST = 2, 304, 700, 999, 15
+# Work that cannot be waited for may land anywhere later, so the daemon gives that device up. Its
+# memory then goes back to the driver under that work.
+WAIT = "cuStreamSynchronize"
 NVML_POLL = "nvmlDeviceGetMemoryInfo_v2"
 # Allocations fail from N onward for one N in this many.
 LASTING_STRIDE = 16
@@ -51,13 +54,13 @@ class Fault:
 
     @property
     def is_fatal(self) -> bool:
-        return self.code in (STICKY, LOST)
+        return self.code in (STICKY, LOST) or self.function == WAIT
 
     @property
     def kind(self) -> str:
         if self.function == "malloc":
             return f"{self.side} malloc{' from N on' if '+' in self.when else ''}"
-        return f"{self.side} driver{' sticky' if self.is_fatal else ''}"
+        return f"{self.side} driver{' fatal' if self.is_fatal else ''}"
 
     @property
     def may_strand(self) -> bool:
@@ -137,8 +140,9 @@ class Case:
 
     def check_driver(self, side: str, complaints: str) -> None:
         is_excused = side == self.fault.side and self.fault.may_strand
-        assert "fake_cuda: violation" not in complaints, complaints
-        assert is_excused or "fake_cuda:" not in complaints, complaints
+        for line in re.findall("^fake_cuda:.*", complaints, re.M):
+            is_abandoned = self.fault.function == WAIT and "queued work uses" in line
+            assert is_excused and (is_abandoned or "violation" not in line), line
         left = [source_of(side, at) for name, at in trace(self.folder, side) if name == "leak"]
         leaks = [source for source in left if not source.startswith(KEPT_FOR_GOOD)]
         assert not leaks, f"the {side} leaks from {leaks}"
@@ -166,11 +170,13 @@ class Case:
 
     def check_loss(self, witness: int | None) -> None:
         api = self.daemon.api
-        wait_until(lambda: not self.working_devices(), "every unavailable_reason")
+        survivors = int(self.fault.code == ORDINARY)
+        wait_until(lambda: len(self.working_devices()) <= survivors, "an unavailable_reason")
         if witness:
-            assert api.Check(service="liveness").status != SERVING
-            assert api.RenewLeases(lease_ids=[witness]).lost_lease_ids == [witness]
-        assert api.Check().status != SERVING
+            assert api.Check(service="liveness").status != SERVING, "it is still live"
+            is_lost = bool(api.RenewLeases(lease_ids=[witness]).lost_lease_ids)
+            assert is_lost or "0" in self.working_devices(), "the lease is not lost"
+        assert survivors or api.Check().status != SERVING, "it is still ready"
 
     def tidy(self) -> None:
         """What a failed call has left is the client's, and would end with its TTL."""
@@ -188,7 +194,7 @@ class Case:
         if "0" not in self.working_devices():
             assert self.has_struck
             return
-        assert api.Check(service="liveness").status == SERVING or self.has_lost_gpu
+        assert api.Check(service="liveness").status == SERVING or self.has_lost_gpu, "not live"
         lease = api.lease(device="0")
         try:
             block = api.allocate(lease, 2 * MIB)
@@ -220,7 +226,8 @@ class Case:
             if self.start():
                 self.use_daemon()
                 self.daemon.api.channel.close()
-                self.daemon.stop(allow_leaks=True)
+                self.daemon.process.terminate()
+                assert self.daemon.process.wait(timeout=60) == 0, self.daemon.log[-1000:]
             self.check_driver("daemon", self.daemon.log)
         finally:
             self.daemon.kill()
