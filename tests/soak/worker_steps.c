@@ -164,11 +164,12 @@ static bool publish(struct site *site, struct block *block, const char *name)
     block->bytes = random_bytes(block->size, seed);
     if (!wrote(site, block, gpupool_write(client, pointer, block->bytes, block->size)))
         return false;
-    /* Another worker may have deleted the draft. */
+    /* Another worker may have deleted the draft, and a third made the name anew. */
     gpupool_error *error = gpupool_name_seal(site->lease, name, &pointer, 1, &seal);
-    bool is_deleted = gpupool_error_status(error) == GPUPOOL_NOT_FOUND;
-    block->is_sealed =
-        succeeded_unless(site, is_deleted ? GPUPOOL_NOT_FOUND : GPUPOOL_WRONG_STATE, error);
+    gpupool_status status = gpupool_error_status(error);
+    bool is_overtaken =
+        status == GPUPOOL_NOT_FOUND || status == GPUPOOL_WRONG_STATE || status == GPUPOOL_SEALED;
+    block->is_sealed = succeeded_unless(site, is_overtaken ? status : GPUPOOL_OK, error);
     return block->is_sealed;
 }
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import re
 import subprocess
 import tempfile
@@ -12,6 +13,9 @@ from typing import Any
 
 from support.paths import BUILD
 from support.processes import Daemon, environment, wait_until
+
+# Or grpcio prints a line whenever a daemon stops.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 IS_SANITIZED = "-fsanitize" in (BUILD / "CMakeCache.txt").read_text()
 LIVE = ("live_leases", "active_bytes", "wrapped_allocs", "wrapped_bytes", "promised_bytes")
