@@ -163,7 +163,13 @@ def test_a_daemon_that_lacks_an_rpc_is_named_with_its_version(host, folder):
 
 
 @pytest.mark.parametrize(
-    "call", ["cuMemCreate", "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemImportFromShareableHandle"]
+    "call",
+    [
+        "cuMemCreate",
+        "cuMemcpyHtoDAsync_v2",
+        "cuMemcpyDtoHAsync_v2",
+        "cuMemImportFromShareableHandle",
+    ],
 )
 def test_a_daemon_that_dies_inside_a_call_gives_an_error(fake, folder, call):
     (gate := folder / "gate").touch()

@@ -3,7 +3,6 @@
 import re
 
 from soak import bounds
-
 from support.paths import GIB, KIB, MIB, ROOT
 
 PAGE = (ROOT / "docs/guarantees.md").read_text()

@@ -92,7 +92,9 @@ def stream_until_stopped(
         ).SerializeToString()
         for size in (MIB, limit("MESSAGE_BYTES") - KIB)
     )
-    calls = [api.stub("Read")({"ranges": [target] * 100}, metadata=GREEDY) for _ in range(count // 2)]
+    calls = [
+        api.stub("Read")({"ranges": [target] * 100}, metadata=GREEDY) for _ in range(count // 2)
+    ]
     for number in range(count - count // 2):
         requests = itertools.repeat(large if number < large_count else small)
         calls.append(api.stub("Write").future(requests, metadata=GREEDY))
@@ -108,7 +110,9 @@ def call_without_requests(address: str, is_ready: Event, count: int) -> None:
         for start in range(0, count, CALLS_PER_CONNECTION):
             channel = grpc.aio.insecure_channel(address, options)
             stub = channel.stream_unary("/gpupool.v1.DeviceService/GetMemoryStats")
-            calls += [stub(metadata=GREEDY) for _ in range(min(CALLS_PER_CONNECTION, count - start))]
+            calls += [
+                stub(metadata=GREEDY) for _ in range(min(CALLS_PER_CONNECTION, count - start))
+            ]
             await calls[-1].wait_for_connection()
         is_ready.set()
         await asyncio.sleep(600)
@@ -173,9 +177,7 @@ class Load:
         assert descriptors <= most, counts
 
     def labelled_leases(self, count: int, **fields: object) -> list[int]:
-        requests = (
-            {"ttl": {"seconds": 86400}, "labels": LABELS, **fields} for _ in range(count)
-        )
+        requests = ({"ttl": {"seconds": 86400}, "labels": LABELS, **fields} for _ in range(count))
         return [reply.lease.id for reply in pipelined(self.api, "AcquireLease", requests)]
 
     def send_all(self, method: str, requests: Iterable[dict[str, Any]]) -> None:

@@ -71,7 +71,9 @@ def make_link(number: int, stack: contextlib.ExitStack) -> Link:
         subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
     )
     link = Link(name=f"link{number}", subnet=f"10.0.{number}", keeper=keeper)
-    wait_until(lambda: os.readlink(f"/proc/{keeper.pid}/ns/net") != os.readlink("/proc/self/ns/net"))
+    wait_until(
+        lambda: os.readlink(f"/proc/{keeper.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+    )
     check(*f"ip link add name {link.name} type veth peer name far netns {keeper.pid}".split())
     for prefix, name, host in (([], link.name, 1), (link.prefix, "far", 2)):
         check(*prefix, "ip", "address", "add", f"{link.subnet}.{host}/24", "dev", name)
@@ -121,7 +123,9 @@ class Run:
     def add_client(self) -> None:
         self.started += 1
         link = self.links[self.started // 2 % LINKS] if self.links and self.started % 2 else None
-        addresses = [f"{link.subnet}.1:{s.port}" if link else s.daemon.address for s in self.servers]
+        addresses = [
+            f"{link.subnet}.1:{s.port}" if link else s.daemon.address for s in self.servers
+        ]
         output = self.folder / f"client-{self.started}"
         process = soak.start_client(
             "worker",
@@ -256,7 +260,11 @@ class Run:
             ("brief client pauses", 20, lambda: self.pause_client(is_long=False)),
             ("long client pauses", 10, lambda: self.pause_client(is_long=True)),
             ("daemon pauses", 1, lambda: self.disturb_daemon("pause")),
-            ("daemon restarts", 1, lambda: self.disturb_daemon(self.random.choice(["kill", "stop"]))),
+            (
+                "daemon restarts",
+                1,
+                lambda: self.disturb_daemon(self.random.choice(["kill", "stop"])),
+            ),
         ]
         if self.links:
             deck.append(("brief partitions", 3, lambda: self.partition(is_long=False)))
@@ -276,7 +284,10 @@ class Run:
             self.faults["stalls of the harness"] += 1
         self.looked_at = now
         for client in self.clients:
-            assert client.process.poll() is None, (client.process, client.output.read_text()[-4000:])
+            assert client.process.poll() is None, (
+                client.process,
+                client.output.read_text()[-4000:],
+            )
         for server in self.servers:
             assert server.daemon.process.poll() is None, "a daemon has died"
             if self.is_free(server):

@@ -53,6 +53,7 @@ static void settle(struct site *site)
                           gpupool_lease_acquire(client, site->device, &first, &site->lease)))
         return;
     site->is_doubtful = false;
+    site->maps_names = random_below(2);
     second.parent_lease_id = first.reserve_bytes ? gpupool_lease_id(site->lease) : 0;
     if (!succeeded(site, gpupool_lease_acquire(client, site->device, &second, &site->guest)))
         leave(site);

@@ -19,6 +19,7 @@ struct site {
     size_t device;
     gpupool_lease *lease, *guest; /* The guest holds what the other has allocated. */
     uint64_t leased_at;
+    bool maps_names;  /* A lease holds an allocation either mapped or not. */
     bool is_lost;     /* The leases are to be replaced. */
     bool is_doubtful; /* A call had no answer, so the server may hold more than the worker knows. */
     struct block blocks[BLOCKS];

@@ -155,7 +155,8 @@ static bool step_batch(struct site *site, struct block *unused)
 static bool publish(struct site *site, struct block *block, const char *name)
 {
     uint64_t seed = new_seed();
-    gpupool_alloc_options options = {sizeof options, .mappable = 1};
+    gpupool_alloc_options options = {sizeof options, .mappable = 1,
+                                     .mapped = may_map() && site->maps_names};
     gpupool_seal_options seal = {sizeof seal, &seed, sizeof seed, .linger_ms = 1000};
     if (!allocate_zeroed(site, block, &options))
         return false;
@@ -189,7 +190,7 @@ static bool adopt(struct site *site, struct block *block, const gpupool_contents
 static bool step_name(struct site *site, struct block *block)
 {
     gpupool_open_options options = {sizeof options, GPUPOOL_OPEN_CREATE,
-                                    .mapped = may_map() && random_below(2), .wait_ms = 500};
+                                    .mapped = may_map() && site->maps_names, .wait_ms = 500};
     gpupool_contents *contents = NULL;
     char name[16];
     (void)snprintf(name, sizeof name, "shared-%" PRIu64, random_below(NAMES));
@@ -322,8 +323,9 @@ static bool step_recount(struct site *site, struct block *unused)
     for (size_t i = 0; i < BLOCKS; i++)
         known += site->blocks[i].size;
     if (site->is_doubtful ||
-        !succeeded(site, gpupool_list_allocations(client, site->device,
-                                                  gpupool_lease_id(site->lease), add_size, &listed)))
+        !succeeded(site,
+                   gpupool_list_allocations(client, site->device, gpupool_lease_id(site->lease),
+                                            add_size, &listed)))
         return false;
     CHECK(listed == known);
     return true;
@@ -342,10 +344,9 @@ void take_step(struct site *site)
         {"name", step_name},
     };
     static const struct step on_a_block[] = {
-        {"read", verify},          {"write", step_write}, {"write", step_write},
-        {"fill", step_fill},       {"copy", step_copy},   {"scatter", step_scatter},
-        {"hold", step_hold},       {"free", step_free},   {"free", step_free},
-        {"recount", step_recount},
+        {"read", verify},    {"write", step_write},     {"write", step_write}, {"fill", step_fill},
+        {"copy", step_copy}, {"scatter", step_scatter}, {"hold", step_hold},   {"free", step_free},
+        {"free", step_free}, {"recount", step_recount},
     };
     struct block *block = &site->blocks[random_below(BLOCKS)];
     const struct step *step = block->pointer ? &on_a_block[random_below(COUNT_OF(on_a_block))]
