@@ -2,10 +2,11 @@
 
 import sys
 
+import grpc
 import pytest
 
 from support.paths import BUILD, ROOT
-from support.processes import check
+from support.processes import Daemon, check
 
 
 def soak(name, *flags):
@@ -33,3 +34,20 @@ def test_failed_driver_calls_and_allocations_end_cleanly():
 
 def test_memory_and_descriptors_stay_within_the_bound():
     assert "streams" in soak("bounds", "--scale=0.005")
+
+
+@pytest.mark.xfail(strict=True, reason="nothing asks gRPC for calls again once all 32 are used up")
+def test_the_daemon_serves_again_after_a_long_lack_of_host_memory(folder):
+    settings = {"SOAK_TRACE": folder / "trace", "SOAK_FAIL_MALLOC": "300+"}
+    daemon = Daemon(folder, ["--backend=host"], settings)
+    daemon.command[0] = str(BUILD / "tests/swept_daemon")
+    try:
+        call, codes = daemon.start().api.stub("GetMemoryStats"), []
+        while grpc.StatusCode.DEADLINE_EXCEEDED not in codes and len(codes) < 200:
+            codes.append(call.future({}, timeout=0.5).code())
+        assert codes[-1] != grpc.StatusCode.OK
+        (folder / "trace.over").touch()
+        assert call({}, timeout=5).stats.uuid
+        daemon.stop()
+    finally:
+        daemon.kill()

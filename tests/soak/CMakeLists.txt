@@ -16,5 +16,7 @@ function(add_swept name product)
 endfunction()
 
 add_swept(swept_daemon gpupoold)
+target_compile_definitions(swept_daemon PRIVATE SWEEPS_THE_DAEMON)
+target_link_options(swept_daemon PRIVATE LINKER:--wrap=books_check)
 add_swept(swept_client gpupool tour.c)
 target_link_libraries(swept_client PRIVATE soak_support)

@@ -101,10 +101,13 @@ class Run:
             check("ip", "link", "set", "lo", "up")
             self.links = [make_link(number, stack) for number in range(LINKS)]
         # Small enough that allocations are refused now and then.
-        size = (32 + 4 * self.client_count) * MIB
+        size = max(4 * self.client_count, 16) * MIB
         host = ("--backend=host", f"--host-memory={size}")
         heaps = [f"--{heap}-memory={size}" for heap in ("pinned", "write-combined", "managed")]
-        kinds = [(host, {}), (("--headroom=0", *heaps), fake_driver(f"t4:{size + 32 * MIB}"))]
+        kinds: list[tuple[tuple[str, ...], dict[str, object]]] = [
+            (host, {}),
+            (("--headroom=0", *heaps), fake_driver(f"t4:{size + 32 * MIB}")),
+        ]
         for port, (flags, settings) in enumerate(kinds, 7411):
             listeners = [f"--listen={link.subnet}.1:{port}" for link in self.links]
             daemon = stack.enter_context(

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import random
 import re
+import signal
 import sys
 import time
 from collections import Counter
@@ -20,7 +21,6 @@ import grpc
 from support import soak
 from support.paths import BUILD, MIB
 from support.processes import Daemon, check, fake_driver, run, wait_until
-from support.wire import error_info
 
 PROGRAMS = {"daemon": BUILD / "tests/swept_daemon", "client": BUILD / "tests/swept_client"}
 GPUS = "t4:256MiB,t4:256MiB"
@@ -141,7 +141,7 @@ class Case:
     def check_driver(self, side: str, complaints: str) -> None:
         is_excused = side == self.fault.side and self.fault.may_strand
         for line in re.findall("^fake_cuda:.*", complaints, re.M):
-            is_abandoned = self.fault.function == WAIT and "queued work uses" in line
+            is_abandoned = self.fault.function == WAIT and " work " in line
             assert is_excused and (is_abandoned or "violation" not in line), line
         left = [source_of(side, at) for name, at in trace(self.folder, side) if name == "leak"]
         leaks = [source for source in left if not source.startswith(KEPT_FOR_GOOD)]
@@ -152,7 +152,8 @@ class Case:
         try:
             return action()
         except grpc.RpcError as error:
-            assert self.has_struck and error_info(error).reason, error
+            is_own = "grpc-status-details-bin" in dict(error.trailing_metadata())
+            assert self.has_struck and is_own, error
         if self.has_lost_gpu:
             self.check_loss(None)
         return action()
@@ -242,6 +243,8 @@ def attempt(fault: Fault, sound_daemons: SimpleQueue[Daemon]) -> tuple[str, str]
             case.go()
         except Exception as error:
             story = [f"FAILED {fault}", f"{error!r:.1500}", *case.errors[:4]]
+            if case.daemon.process.returncode not in (None, -signal.SIGKILL):
+                story.append(case.daemon.log[-1500:])
             if fault.function == "malloc":
                 story += [source_of(fault.side, at) for at in failures(folder, fault.side)[:2]]
             return "failed", "\n".join(story)

@@ -31,6 +31,7 @@ static int trace = -1;
 static char over_path[PATH_MAX];
 static uint64_t first_failure, last_failure;
 static _Atomic uint64_t call_count;
+static _Thread_local bool is_spared;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -43,10 +44,9 @@ __attribute__((constructor)) static void read_settings(void)
 {
     const char *path = getenv("SOAK_TRACE"), *when = getenv("SOAK_FAIL_MALLOC");
     char *rest = NULL;
-    if (path) {
-        trace = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    trace = open(path ? path : "/dev/null", O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
+    if (path)
         (void)snprintf(over_path, sizeof over_path, "%s.over", path);
-    }
     if (when) {
         first_failure = strtoull(when, &rest, 10);
         last_failure = *rest == '+' ? UINT64_MAX : first_failure;
@@ -64,6 +64,8 @@ __attribute__((destructor)) static void report_leaks(void)
 /* A failure is traced by its caller's address, for addr2line. */
 static bool must_fail(const char *caller)
 {
+    if (is_spared)
+        return false;
     uint64_t call = ++call_count;
     bool fails = call >= first_failure && call <= last_failure && access(over_path, F_OK) != 0;
     (void)dprintf(trace, "malloc %#tx\n", fails ? caller - __executable_start : 0);
@@ -136,6 +138,19 @@ void __wrap_protobuf_c_message_free_unpacked(ProtobufCMessage *message, Protobuf
     static ProtobufCAllocator watched = {.free = free_for_protobuf};
     __real_protobuf_c_message_free_unpacked(message, by ? by : &watched);
 }
+
+#ifdef SWEEPS_THE_DAEMON
+const char *__real_books_check(void *books), *__wrap_books_check(void *books);
+
+/* A build that recounts its books aborts if it cannot, and the sweep wants that recount. */
+const char *__wrap_books_check(void *books)
+{
+    is_spared = true;
+    const char *fault = __real_books_check(books);
+    is_spared = false;
+    return fault;
+}
+#endif
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* The program's definition comes before the fake driver's own, which it calls. */

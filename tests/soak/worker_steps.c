@@ -126,11 +126,12 @@ static bool step_wrap(struct site *site, struct block *block)
     int memory = memfd_create("worker", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     CHECK(write(memory, block->bytes, size) == (ssize_t)size);
     CHECK(fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
-    if (!succeeded(site, gpupool_wrap(site->lease, memory, size, &options, &pointer)))
-        forget_block(block);
+    bool is_wrapped = succeeded(site, gpupool_wrap(site->lease, memory, size, &options, &pointer));
     close(memory);
     block->pointer = pointer;
-    return pointer && verify(site, block);
+    if (!is_wrapped)
+        forget_block(block);
+    return is_wrapped && verify(site, block);
 }
 
 static bool step_batch(struct site *site, struct block *unused)
