@@ -69,7 +69,8 @@ def cuda_settings(backend):
     """The environment in which a process sees one GPU."""
     if backend == "gpu":
         return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    return fake_driver("h100")
+    # TSan leaves too few addresses for a larger one.
+    return fake_driver("t4" if "TSAN_OPTIONS" in os.environ else "h100")
 
 
 FREE_BYTES = {}

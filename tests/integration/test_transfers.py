@@ -147,3 +147,11 @@ def test_a_stalled_transfer_is_cancelled(host):
     assert "no progress" in write.exception().details()
     assert watch.is_active()
     messages.put(None)
+
+
+def test_a_compressed_message_is_not_inflated(host):
+    block = host.api.allocate(host.api.lease(), 64 * MIB)
+    request = {"ranges": [span(block)], "data": b"\1" * (64 * MIB)}
+    with pytest.raises(grpc.RpcError):
+        host.api.stub("Write")(iter([request]), compression=grpc.Compression.Gzip, timeout=60)
+    assert host.api.read(block, 0, 1) == b"\0"

@@ -1,0 +1,137 @@
+"""Shows that the tests bite: plants faults in a copy of the tree, one at a time.
+
+Each must make its test fail, and that test must pass without it. All are tests that CI runs.
+"""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+COPY = ROOT / "build/planted"
+INTEGRATION = "tests/integration/"
+
+
+class Fault(NamedTuple):
+    name: str
+    path: str
+    right: str
+    wrong: str
+    test: str
+    """A pytest id, or the name of a ctest."""
+
+
+FAULTS = [
+    Fault(
+        "a skipped clear",
+        "server/device/transfer.c",
+        "ranges[i].is_target && !allocation->slab",
+        "ranges[i].is_target && allocation->slab",
+        INTEGRATION + "test_tenants.py::test_the_next_tenant_reads_only_zeros",
+    ),
+    Fault(
+        "a mappable block that is not cleared",
+        "server/backend/cuda_slabs.c",
+        "gpu_fill(self, &slab->where, 1, 0)",
+        "gpu_fill(self, &slab->where, 0, 0)",
+        "tests/gpu/test_mapping.py::test_scenario",
+    ),
+    Fault(
+        "a missed counter",
+        "server/core/lease.c",
+        "lease->share->used_bytes -= total.active_bytes - lease->drawing_bytes;",
+        "",
+        "sim",
+    ),
+    Fault(
+        "a revived lease",
+        "server/core/books.c",
+        "lease->deadline <= books->now;",
+        "lease->deadline + lease->ttl <= books->now;",
+        "test_books",
+    ),
+    Fault(
+        "an off-by-one range",
+        "server/core/allocation.c",
+        "range->size_bytes, allocation->spec.size_bytes))",
+        "range->size_bytes, allocation->spec.size_bytes + 1))",
+        "sim",
+    ),
+    Fault(
+        "a stranger finds a lease",
+        "server/service/transfers.c",
+        "viewer_of(transfer->call)",
+        "ANYONE",
+        INTEGRATION + "test_tenants.py::test_no_rpc_reaches_or_reveals_what_is_another_tenants",
+    ),
+    Fault(
+        "an orphan that is forgotten",
+        "server/service/map_socket.c",
+        "else if (!is_told)",
+        "else if (is_told)",
+        INTEGRATION + "test_map_socket.py::test_revoke_reports_what_is_still_mapped_and_by_whom",
+    ),
+    Fault(
+        "a ticket that never expires",
+        "server/service/sharing.c",
+        "(ttl ? ttl : MAX_TICKET_TTL)",
+        "MAX_TICKET_TTL",
+        INTEGRATION + "test_map_socket.py::test_wrong_reused_and_expired_tickets_are_refused",
+    ),
+    Fault(
+        "a promise that others can take",
+        "server/core/capacity.c",
+        "books->config.slack_bytes) + promised(books);",
+        "books->config.slack_bytes);",
+        "sim",
+    ),
+    Fault(
+        "a free that the library loses",
+        "client/src/memory.c",
+        "request.n_free_allocation_ids = frees.count;",
+        "request.n_free_allocation_ids = frees.count - 1;",
+        INTEGRATION + "test_async.py::test_a_free_comes_before_the_next_call_or_soon_by_itself",
+    ),
+]
+
+
+def succeeds(*command: str) -> bool:
+    return subprocess.run(command, cwd=COPY, capture_output=True).returncode == 0
+
+
+def passes(test: str) -> bool:
+    if not succeeds("cmake", "--build", "build"):
+        sys.exit(f"{COPY} does not build")
+    if "::" in test:
+        return succeeds(sys.executable, "-m", "pytest", "-x", test)
+    return succeeds("ctest", "--preset", "release", "--no-tests=error", "-R", f"^{test}$")
+
+
+def main() -> int:
+    shutil.rmtree(COPY, ignore_errors=True)
+    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("build", ".deps", ".git"))
+    (COPY / ".deps").symlink_to(ROOT / ".deps")
+    succeeds("cmake", "--preset", "release")
+    for test in dict.fromkeys(fault.test for fault in FAULTS):
+        if not passes(test):
+            sys.exit(f"{test} fails with no fault planted")
+
+    missed = 0
+    for fault in FAULTS:
+        path = COPY / fault.path
+        original = path.read_text()
+        if original.count(fault.right) != 1:
+            sys.exit(f"{fault.path} no longer has one place for {fault.name}")
+        path.write_text(original.replace(fault.right, fault.wrong))
+        is_missed = passes(fault.test)
+        path.write_text(original)
+        missed += is_missed
+        print(f"{fault.name}: {'MISSED' if is_missed else 'caught'} by {fault.test}", flush=True)
+    shutil.rmtree(COPY)
+    return min(missed, 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
