@@ -158,7 +158,7 @@ static void on_tick(uv_timer_t *timer)
     struct daemon *daemon = timer->data;
     service_tick(&daemon->service);
     if (++daemon->tick_count % TICKS_PER_SWEEP == 0)
-        rpc_server_cancel_stalled(daemon->server, STALL_LIMIT);
+        rpc_server_tend(daemon->server, STALL_LIMIT);
     if (daemon->tick_count % TICKS_PER_LOOK == 0)
         reloader_look(&daemon->reloader);
     if (daemon->drain_deadline)

@@ -142,7 +142,10 @@ static gpupool_error *map_answer(const struct server *server, const struct map_a
     if (*reply->gpu)
         TRY(retain_context(reply->gpu, mapping));
     TRY(enter(mapping));
-    return leave(mapping, (is_memfd ? map_memfd : map_handle)(mapping, answer->descriptor));
+    gpupool_error *error = (is_memfd ? map_memfd : map_handle)(mapping, answer->descriptor);
+    /* To report a failed pop would lose a mapping that has been made. */
+    error_free(leave(mapping, NULL));
+    return error;
 }
 
 static void forget(struct mapping *mapping)
@@ -218,11 +221,15 @@ void mapping_close(struct mapping *mapping)
     if (!mapping)
         return;
     gpupool_error *error = enter(mapping);
-    if (!error)
-        error = leave(mapping, unmap(mapping));
+    if (!error) {
+        error = unmap(mapping);
+        error_free(leave(mapping, NULL));
+    }
     /* Memory that a broken context keeps stays orphaned, as it truly is, until the process ends. */
-    if (error)
+    if (error) {
         mapping->connection = -1;
+        mapping->context = NULL;
+    }
     error_free(error);
     forget(mapping);
 }

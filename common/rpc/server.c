@@ -145,10 +145,12 @@ gpupool_error *rpc_server_start(struct rpc_server *server)
     return NULL;
 }
 
-void rpc_server_cancel_stalled(struct rpc_server *server, uint64_t limit)
+void rpc_server_tend(struct rpc_server *server, uint64_t limit)
 {
     uint64_t now = server->config.clock();
     struct rpc_call *call;
+    /* After a lack of memory there may be no call left whose end would ask for the next. */
+    server_await_calls(server);
     uv_mutex_lock(&server->lock);
     LIST_FOREACH (call, &server->calls, in_server) {
         uint64_t since = call->waiting_since;

@@ -73,8 +73,8 @@ gpupool_error *rpc_server_listen(struct rpc_server *server, struct address *addr
 
 gpupool_error *rpc_server_start(struct rpc_server *server);
 
-/* Cancels the calls that have waited on their peer for longer than `limit`. */
-void rpc_server_cancel_stalled(struct rpc_server *server, uint64_t limit);
+/* To be called regularly. Cancels calls that have waited on their peer for longer than `limit`. */
+void rpc_server_tend(struct rpc_server *server, uint64_t limit);
 
 /* Asks the guard about every call in progress, and cuts off those that it refuses. */
 void rpc_server_review(struct rpc_server *server);
@@ -107,6 +107,9 @@ enum rpc_security { RPC_PLAIN, RPC_TLS, RPC_TLS_WITH_CERTIFICATE };
 /* Also shows `visit` the common name and each alternative name of a verified client certificate. */
 enum rpc_security rpc_call_security(const struct rpc_call *call,
                                     void (*visit)(void *state, struct rpc_text name), void *state);
+
+/* Frees the handler's request early, for a call that will wait: a request may be megabytes. */
+void rpc_call_drop_request(struct rpc_call *call);
 
 /* Whether the peer has gone, so that nobody will see the answer. */
 bool rpc_call_is_cancelled(const struct rpc_call *call);

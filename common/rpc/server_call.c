@@ -67,6 +67,12 @@ bool rpc_call_is_cancelled(const struct rpc_call *call)
     return call->is_cancelled;
 }
 
+void rpc_call_drop_request(struct rpc_call *call)
+{
+    wire_free(call->request);
+    call->request = NULL;
+}
+
 void *rpc_call_context(const struct rpc_call *call)
 {
     return call->server->config.context;

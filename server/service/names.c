@@ -11,8 +11,9 @@
 /* An OpenName that waits. It holds no thread, and is tried again after each seal and each tick. */
 struct opener {
     struct rpc_call *call;
-    const PbOpenNameRequest *request;
-    uint64_t deadline;
+    uint64_t lease_id, deadline;
+    int mode;
+    char name[MAX_NAME_BYTES + 1];
     TAILQ_ENTRY(opener) in_service;
 };
 
@@ -25,15 +26,14 @@ static gpupool_error *check_name(const char *name)
 static gpupool_error *open_name(struct service *service, struct device *device,
                                 const struct opener *opener, struct reply *reply)
 {
-    const PbOpenNameRequest *request = opener->request;
-    bool may_create = request->mode == OPEN_MODE(CREATE);
+    bool may_create = opener->mode == OPEN_MODE(CREATE);
     struct lease *lease = NULL;
     struct name *name = NULL;
-    TRY(lease_require(&device->books, viewer_of(opener->call), request->lease_id, &lease));
+    TRY(lease_require(&device->books, viewer_of(opener->call), opener->lease_id, &lease));
     /* While the server drains, nobody could write it. */
-    if (request->mode > OPEN_MODE(FAIL) && !name_find(lease->share, request->name))
+    if (opener->mode > OPEN_MODE(FAIL) && !name_find(lease->share, opener->name))
         TRY(service_require_running(service));
-    TRY(name_open(&device->books, lease, request->name, may_create, &name));
+    TRY(name_open(&device->books, lease, opener->name, may_create, &name));
 
     for (size_t i = 0; i < name->count; i++) {
         PbAllocation item = encode_held(device, name->allocations[i], &lease->id);
@@ -52,7 +52,7 @@ static gpupool_error *open_name(struct service *service, struct device *device,
 /* True if the call has been answered. */
 static bool try_to_open(struct service *service, const struct opener *opener)
 {
-    struct device *device = service_device_of(service, opener->request->lease_id);
+    struct device *device = service_device_of(service, opener->lease_id);
     struct reply reply = {0};
     /* One that has gone must not become the writer. */
     if (rpc_call_is_cancelled(opener->call)) {
@@ -86,7 +86,7 @@ void openers_update(struct service *service)
     uv_mutex_unlock(&service->openers_lock);
 }
 
-static gpupool_error *decode_open(const PbOpenNameRequest *request, uint64_t *out_deadline)
+static gpupool_error *decode_open(const PbOpenNameRequest *request, struct opener *out)
 {
     uint64_t max_wait = PB_NANOSECONDS(request->max_wait);
     TRY(check_name(request->name));
@@ -94,7 +94,10 @@ static gpupool_error *decode_open(const PbOpenNameRequest *request, uint64_t *ou
         return error_new(STATUS_INVALID_ARGUMENT, "there is no mode number %d", (int)request->mode);
     if (max_wait == UINT64_MAX)
         return error_new(STATUS_INVALID_ARGUMENT, "the max_wait is negative or too long");
-    *out_deadline = request->mode <= OPEN_MODE(FAIL) ? 0
+    out->lease_id = request->lease_id;
+    out->mode = (int)request->mode;
+    memcpy(out->name, request->name, strlen(request->name));
+    out->deadline = request->mode <= OPEN_MODE(FAIL) ? 0
                     : max_wait                       ? add_ceiling(lease_clock_now(), max_wait)
                                                      : UINT64_MAX;
     return NULL;
@@ -104,14 +107,14 @@ void handle_open_name(struct rpc_call *call, const void *message)
 {
     struct service *service = rpc_call_context(call);
     struct opener *opener = calloc(1, sizeof *opener);
-    gpupool_error *error = opener ? decode_open(message, &opener->deadline) : error_no_memory();
+    gpupool_error *error = opener ? decode_open(message, opener) : error_no_memory();
     if (error) {
         rpc_call_reply(call, error, NULL);
         free(opener);
         return;
     }
     opener->call = call;
-    opener->request = message;
+    rpc_call_drop_request(call);
     uv_mutex_lock(&service->openers_lock);
     if (try_to_open(service, opener))
         free(opener);

@@ -103,6 +103,12 @@ bool rpc_call_is_cancelled(const struct rpc_call *call)
     return call->is_cancelled;
 }
 
+void rpc_call_drop_request(struct rpc_call *call)
+{
+    wire_free(call->request);
+    call->request = NULL;
+}
+
 /* ---- The caller's side ---- */
 
 static struct wish take_wish(struct rpc_call *call)

@@ -5,7 +5,8 @@ import pytest
 
 from support.paths import MIB
 from support.processes import wait_until
-from support.wire import TIMEOUT, lease_lost, refused, span
+from support.soak import status_bytes
+from support.wire import TIMEOUT, lease_lost, message, refused, span
 
 FAIL, WAIT, CREATE = 1, 2, 3
 
@@ -172,3 +173,17 @@ def test_the_largest_name_fits_a_stock_clients_reply(api):
 def test_nonsense_is_refused(api, fields):
     with refused("INVALID_ARGUMENT"):
         api.OpenName(lease_id=api.lease(), **fields)
+
+
+def test_a_waiting_call_does_not_keep_what_its_request_was_padded_with(launch):
+    daemon = launch("--backend=host", ASAN_OPTIONS="quarantine_size_mb=1")
+    api = daemon.api
+    request = message("gpupool.v1.OpenNameRequest")(lease_id=api.lease(), name="late", mode=WAIT)
+    unknown_field = b"\xfa\x7f\x80\x80\x80\x02" + bytes(4 * MIB)
+    calls = []
+    for _ in range(64):
+        calls.append(api.start("OpenName", request.SerializeToString() + unknown_field))
+        api.stub("GetMemoryStats")(unknown_field, timeout=TIMEOUT)
+    wait_until(lambda: status_bytes(daemon.process.pid, "RssAnon") < 128 * MIB, "the requests' end")
+    publish(api, "late")
+    assert all(call.result().allocations for call in calls)

@@ -36,7 +36,6 @@ def test_memory_and_descriptors_stay_within_the_bound():
     assert "streams" in soak("bounds", "--scale=0.005")
 
 
-@pytest.mark.xfail(strict=True, reason="nothing asks gRPC for calls again once all 32 are used up")
 def test_the_daemon_serves_again_after_a_long_lack_of_host_memory(folder):
     settings = {"SOAK_TRACE": folder / "trace", "SOAK_FAIL_MALLOC": "300+"}
     daemon = Daemon(folder, ["--backend=host"], settings)
