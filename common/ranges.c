@@ -47,7 +47,8 @@ static void unlink_size(struct ranges *set, struct span *span)
 {
     unsigned size_class = class_of(span->size);
     RB_REMOVE(span_sizes, &set->by_size[size_class], span);
-    set->filled[size_class / 64] ^= (uint64_t)RB_EMPTY(&set->by_size[size_class]) << size_class % 64;
+    set->filled[size_class / 64] ^= (uint64_t)RB_EMPTY(&set->by_size[size_class])
+                                    << size_class % 64;
 }
 
 static struct span *smallest_from(struct ranges *set, unsigned size_class)
@@ -80,7 +81,9 @@ static void link_span(struct ranges *set, struct span *span)
 static void link_below(struct ranges *set, struct span *parent, struct span *span)
 {
     RB_SET(span, parent, by_start);
-    *(!parent ? &RB_ROOT(&set->by_start) : span->start < parent->start ? &RB_LEFT(parent, by_start) : &RB_RIGHT(parent, by_start)) = span;
+    *(!parent                       ? &RB_ROOT(&set->by_start)
+      : span->start < parent->start ? &RB_LEFT(parent, by_start)
+                                    : &RB_RIGHT(parent, by_start)) = span;
     span_starts_RB_INSERT_COLOR(&set->by_start, span);
     link_size(set, span);
 }

@@ -54,7 +54,8 @@ void allocation_discharge(struct books *books, struct share *share, struct alloc
 }
 
 /* Takes the span, which a slab does not need. */
-static void give_back(struct books *books, struct slab *slab, struct pool *pool, struct reservation *source, struct span *span)
+static void give_back(struct books *books, struct slab *slab, struct pool *pool,
+                      struct reservation *source, struct span *span)
 {
     if (slab) {
         slab_drop(books, slab);

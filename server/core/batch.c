@@ -112,8 +112,7 @@ static gpupool_error *place_next(struct books *books, struct batch *batch,
     if (planned_start != NOWHERE && pool == batch->planned_pool)
         TRY(pool_take_at(pool, planned_start, item_bytes(books, item), &item->span));
     if (!item->span)
-        TRY(pool_take(pool, item_bytes(books, item), item->spec.alignment, any_arena,
-                      &item->span));
+        TRY(pool_take(pool, item_bytes(books, item), item->spec.alignment, any_arena, &item->span));
     if (item->span)
         note_placed(batch, source);
     return NULL;

@@ -247,8 +247,7 @@ static inline struct share *allocation_share(const struct allocation *allocation
 static inline uint64_t allocation_offset(const struct allocation *allocation)
 {
     bool is_in_own_pool = allocation->reservation && !allocation->slab;
-    return allocation->block.start +
-           (is_in_own_pool ? allocation->reservation->offsets->start : 0);
+    return allocation->block.start + (is_in_own_pool ? allocation->reservation->offsets->start : 0);
 }
 
 /* The backend's. */

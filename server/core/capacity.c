@@ -109,7 +109,8 @@ static struct offer offer_of(struct books *books, enum heap_kind heap)
     for (struct allocation *retired = STAILQ_FIRST(&books->retired);
          retired && seen++ < MAX_RETURNING; retired = STAILQ_NEXT(retired, in_retired))
         if (retired->spec.heap == heap && !is_outer(retired))
-            returning[count++] = (struct interval){retired->block.start, retired->block.start + retired->block.size};
+            returning[count++] =
+                (struct interval){retired->block.start, retired->block.start + retired->block.size};
     return pool_offer(&books->heaps[heap].pool, returning, count);
 }
 

@@ -40,7 +40,8 @@ static void count_slab(struct recount *recount, const struct slab *slab)
 
 static void count_block(struct recount *recount, const struct allocation *allocation)
 {
-    const struct span *block = &(struct span){.start = allocation->block.start, .size = allocation->block.size};
+    const struct span *block =
+        &(struct span){.start = allocation->block.start, .size = allocation->block.size};
     struct heap_count *heap = &recount->heaps[allocation->spec.heap];
     expect(recount,
            usage_of(allocation).active_bytes ==

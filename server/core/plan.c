@@ -61,7 +61,8 @@ static gpupool_error *list_spares(struct pool *pool, struct spares *small, struc
         return error_no_memory();
     for (size_t i = 0; i < ARENA_COUNT; i++) {
         for (struct span *hole = ranges_largest(&pool->arenas[i].ready);
-             hole && hole->size >= pool->granule_bytes; hole = ranges_next_smaller(&pool->arenas[i].ready, hole)) {
+             hole && hole->size >= pool->granule_bytes;
+             hole = ranges_next_smaller(&pool->arenas[i].ready, hole)) {
             struct interval whole = pool_whole_extents(pool, hole->start, span_end(hole));
             for (uint64_t at = whole.start; at < whole.end; at = pool_extent_at(pool, at).end) {
                 struct spares *list = pool_granule_at(pool, at)->count == 1 ? small : large;

@@ -150,7 +150,8 @@ struct offer pool_offer(struct pool *pool, struct interval *returning, size_t re
     for (size_t i = 0; i < ARENA_COUNT; i++) {
         struct span *hole = ranges_largest(&pool->arenas[i].ready);
         offer.hole_bytes = max_u64(offer.hole_bytes, hole ? hole->size : 0);
-        for (; hole && hole->size >= pool->granule_bytes; hole = ranges_next_smaller(&pool->arenas[i].ready, hole))
+        for (; hole && hole->size >= pool->granule_bytes;
+             hole = ranges_next_smaller(&pool->arenas[i].ready, hole))
             offer.spare_bytes += whole_extent_bytes(pool, hole->start, span_end(hole));
     }
     offer_returning(pool, returning, returning_count, &offer);

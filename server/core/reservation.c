@@ -22,9 +22,14 @@ gpupool_error *reservation_check(struct books *books, const struct lease_terms *
     TRY(books_require_working(books));
     TRY(share_require(books, terms->tenant, &share));
     uint64_t stranded = terms->tenant->quota_bytes == NO_QUOTA ? 0 : stranded_bytes(books, share);
-    gpupool_error *error = share_check_quota(books, share, subject, terms->reserve_bytes + stranded);
+    gpupool_error *error =
+        share_check_quota(books, share, subject, terms->reserve_bytes + stranded);
     if (error)
-        return stranded ? error_wrap(error, "with the %s that blocks of ended reservations keep from all use", format_size(stranded).text) : error;
+        return stranded
+                   ? error_wrap(error,
+                                "with the %s that blocks of ended reservations keep from all use",
+                                format_size(stranded).text)
+                   : error;
     if (terms->reserve_bytes <= books_whole_bytes(books, HEAP_DEVICE))
         return NULL;
 

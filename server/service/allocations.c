@@ -34,7 +34,8 @@ static gpupool_error *decode_allocate(const PbAllocateRequest *request, struct a
     return NULL;
 }
 
-static void add_allocated(struct reply *reply, const struct device *device, uint64_t id, uint64_t lease_id, const struct allocation_spec *spec)
+static void add_allocated(struct reply *reply, const struct device *device, uint64_t id,
+                          uint64_t lease_id, const struct allocation_spec *spec)
 {
     PbAllocation item = encode_allocation(device, id, &lease_id, spec);
     PbAllocateResponse part = pb_allocate_response();
@@ -44,7 +45,8 @@ static void add_allocated(struct reply *reply, const struct device *device, uint
 }
 
 /* Only the ids are remembered: a repeat brings all the rest. */
-static void recall_allocated(struct rpc_call *call, const void *arguments, const void *ids, struct reply *reply)
+static void recall_allocated(struct rpc_call *call, const void *arguments, const void *ids,
+                             struct reply *reply)
 {
     const PbAllocateRequest *request = arguments;
     const struct device *device = service_device_of(rpc_call_context(call), request->lease_id);
@@ -63,11 +65,13 @@ static void on_allocated(struct job *job, gpupool_error *error)
     struct allocate_call *state = CONTAINER_OF(job, struct allocate_call, job.job);
     struct reply reply = {0};
     for (size_t i = 0; i < state->count && !error; i++)
-        add_allocated(&reply, state->job.device, state->job.ids[i], state->lease_id, &state->specs[i]);
+        add_allocated(&reply, state->job.device, state->job.ids[i], state->lease_id,
+                      &state->specs[i]);
     /* Nobody will ever learn these ids. */
     if (!error && (reply.has_failed || (!state->once && rpc_call_is_cancelled(state->call))))
         device_free(state->job.device, ANYONE, state->lease_id, state->job.ids, state->count);
-    once_finish(state->call, state->once, error, &reply, (struct iovec){state->job.ids, state->count * sizeof *state->job.ids});
+    once_finish(state->call, state->once, error, &reply,
+                (struct iovec){state->job.ids, state->count * sizeof *state->job.ids});
     batch_destroy(&state->job.batch);
     free(state);
 }

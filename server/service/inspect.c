@@ -44,8 +44,8 @@ static uint64_t add_layout(struct reply *reply, struct books *books, const struc
         bool has_block = allocation && allocation_offset(allocation) == offset;
         bool has_slab = has_block && allocation->slab;
         if (has_slab || extent.start == offset) {
-            add_extent(reply,
-                       has_slab ? (struct interval){offset, offset + allocation->block.size} : extent);
+            add_extent(reply, has_slab ? (struct interval){offset, offset + allocation->block.size}
+                                       : extent);
             count++;
         }
         if (has_block && allocation_is_live(allocation) &&

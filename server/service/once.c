@@ -54,7 +54,8 @@ static gpupool_error *join(struct waiter repeat, struct request *request)
     return NULL;
 }
 
-bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments, once_recall *recall, struct request **out)
+bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments,
+                once_recall *recall, struct request **out)
 {
     struct service *service = rpc_call_context(call);
     uint8_t fingerprint[FINGERPRINT_BYTES];
@@ -79,7 +80,8 @@ bool once_begin(struct rpc_call *call, const char *request_id, const void *argum
     return is_new;
 }
 
-void once_finish(struct rpc_call *call, struct request *request, gpupool_error *error, struct reply *reply, struct iovec memo)
+void once_finish(struct rpc_call *call, struct request *request, gpupool_error *error,
+                 struct reply *reply, struct iovec memo)
 {
     if (!request) {
         reply_send(call, error, reply);

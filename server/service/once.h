@@ -4,11 +4,13 @@
 #include "server/service/reply.h"
 
 /* Makes a repeat's reply from its arguments and what was remembered of the original's. */
-typedef void once_recall(struct rpc_call *call, const void *arguments, const void *memo, struct reply *reply);
+typedef void once_recall(struct rpc_call *call, const void *arguments, const void *memo,
+                         struct reply *reply);
 
 /* True if the handler should go on, and end with once_finish. Otherwise the call is answered here,
  * now or when the original is. *out is NULL for a call without an id. */
-bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments, once_recall *recall, struct request **out);
+bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments,
+                once_recall *recall, struct request **out);
 
 /* Answers the call and its duplicates. It takes the error and the reply. It remembers the
  * reply or, for a call with a `recall`, a copy of the memo. */

@@ -56,7 +56,7 @@ struct block {
     bool is_live;     /* Otherwise it is kept only while a transfer is inside it. */
     uint32_t holders; /* A bit for each slot of a lease. */
     struct model_name *name;
-    uint64_t outlived_bytes; /* The size of the ended reservation that it drew on. */
+    uint64_t outlived_bytes;    /* The size of the ended reservation that it drew on. */
     struct model_lease *source; /* The live lease whose reservation it draws on. */
     uint64_t mappings, pins, write_pins;
     struct runs contents;
