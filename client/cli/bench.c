@@ -92,8 +92,8 @@ static void show(struct cli *cli, const gpupool_device_properties *device,
                  const struct measure *measure, uint64_t size_bytes, uint64_t *times, size_t count)
 {
     qsort(times, count, sizeof *times, compare_times);
-    double median = (double)times[(count - 1) / 2] / SECOND,
-           slow = (double)times[count * 99 / 100] / SECOND;
+    uint64_t median_ns = times[(count - 1) / 2], slow_ns = times[count * 99 / 100];
+    double median = (double)median_ns / SECOND, slow = (double)slow_ns / SECOND;
     if (cli->json) {
         json_t *item = output_item(device->server);
         set_text(item, "device", device->uuid);

@@ -234,8 +234,9 @@ static gpupool_error *explain_too_few(const struct fits *fits)
         return no_such_device(fits->demand);
     const char *tenant = fits->demand->options.tenant;
     if (tenant && !has_tenant(fit_device(fits->list)->stats, tenant))
-        return error_new(STATUS_NOT_FOUND, "there is no tenant \"%s\" that this caller may see",
-                         tenant);
+        return fits->list->answer->reply->role == GPUPOOL__V1__ROLE__ROLE_USER
+                   ? error_new(STATUS_PERMISSION_DENIED, "only an admin may act for \"%s\"", tenant)
+                   : error_new(STATUS_NOT_FOUND, "there is no tenant \"%s\"", tenant);
     return error_new(STATUS_NOT_FOUND, "no device meets the conditions (%zu looked at)",
                      fits->count);
 }

@@ -186,29 +186,12 @@ static gpupool_error *try_fits(struct placement *placement, const struct fits *f
     return NULL;
 }
 
-/* An observer's figures look like a draining server's, and only asking tells them apart. */
-static gpupool_error *check_role(const struct placement *placement, const struct fits *fits)
-{
-    for (const struct fit *fit = fits->list; fit < fits->list + fits->count; fit++) {
-        if (fit->verdict != VERDICT_CLOSED)
-            continue;
-        gpupool_lease *lease = NULL;
-        gpupool_error *error = acquire(placement, fit, &lease);
-        if (error_is(error, STATUS_PERMISSION_DENIED))
-            return error;
-        error_free(error_first(error, gpupool_lease_release(lease)));
-        break;
-    }
-    return NULL;
-}
-
 static gpupool_error *find_cause(const struct placement *placement, const struct fits *fits)
 {
     const gpupool_error *silence = placement->first_silence;
     bool lacks_named_device = *placement->demand.device && !fits_count(fits, NULL, VERDICT_FAILED);
     if (silence && (!fits->count || lacks_named_device))
         return error_copy(silence);
-    TRY(check_role(placement, fits));
     bool seems_to_fit = fits_most_together(fits, VERDICT_FITS) >= placement->demand.options.count;
     if (seems_to_fit)
         return error_copy(placement->last_refusal ? placement->last_refusal : silence);

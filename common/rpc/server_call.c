@@ -230,13 +230,15 @@ static gpupool_error *admit(struct rpc_call *call)
 
 void call_begin(struct rpc_call *call)
 {
-    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot count references. */
     gpupool_error *error = admit(call);
-    if (!error && call->method->kind != RPC_UNARY)
-        await_close(call);
-    if (error)
+    if (error) {
         rpc_call_reply(call, error, NULL);
-    else if (call->method->request_type)
+        return;
+    }
+    if (call->method->kind != RPC_UNARY)
+        await_close(call);
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot count references. */
+    if (call->method->request_type)
         rpc_call_receive(call, on_request, call);
     else
         call->method->handle(call, NULL);

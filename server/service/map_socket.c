@@ -156,6 +156,7 @@ static void accept_one(struct map_sockets *sockets, int listener)
 static void drop_silent(struct map_sockets *sockets, uint64_t accepted_by)
 {
     for (struct connection *oldest = TAILQ_FIRST(&sockets->silent), *next;
+         /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it loses track of TAILQ_REMOVE. */
          oldest && (oldest->accepted_at <= accepted_by || sockets->silent_count > MAX_SILENT);
          oldest = next) {
         next = TAILQ_NEXT(oldest, in_list);

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from bench.harness.results import Results
-from bench.harness.workers import Stage, memory_of, need_memory
+from bench.harness.workers import Stage, need_memory
 from support.paths import GIB, MIB
+from support.processes import status_bytes
 
 SIZE = 4 * GIB
 
@@ -18,9 +19,9 @@ with Results(__file__) as results, Stage() as stage, results.optional("A 4 GiB c
     before = {}
     for side, process in sides.items():
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
-        before[side] = memory_of(process)
+        before[side] = status_bytes(process.pid, "VmRSS")
     client.ask("write")
     client.ask("read")
     for side, process in sides.items():
-        extra = (memory_of(process, "VmHWM") - before[side]) / MIB
+        extra = (status_bytes(process.pid, "VmHWM") - before[side]) / MIB
         results.amount(f"Extra memory for a 4 GiB copy, {side}", "MiB", [extra], ("<=", 64))

@@ -1,7 +1,8 @@
 """A daemon with 1,000,000 live allocations, beside one with 100,000."""
 
 from bench.harness.results import Results, interleave, median_us
-from bench.harness.workers import Stage, memory_of
+from bench.harness.workers import Stage
+from support.processes import status_bytes
 
 FEW, MANY, CALLS = 100_000, 1_000_000, 500
 VERBS = {"call": "memory_stats", "replace_any": "Free and allocate", "read_any": "A small read"}
@@ -13,7 +14,7 @@ with Results(__file__) as results, Stage() as stage:
         client = stage.library(daemon)
         client.ask("populate", count)
         # Before any block is touched, so that it holds none of the device's own pages.
-        memory[count] = memory_of(daemon.process)
+        memory[count] = status_bytes(daemon.process.pid, "VmRSS")
         measures |= {(verb, count): median_us(client, verb, CALLS) for verb in VERBS}
     got = interleave(measures, rounds=15)
 

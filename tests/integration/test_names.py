@@ -4,8 +4,7 @@ import grpc
 import pytest
 
 from support.paths import MIB
-from support.processes import wait_until
-from support.soak import status_bytes
+from support.processes import status_bytes, wait_until
 from support.wire import TIMEOUT, lease_lost, message, refused, span
 
 FAIL, WAIT, CREATE = 1, 2, 3

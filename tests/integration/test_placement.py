@@ -109,13 +109,13 @@ def test_silent_servers_are_reported_and_passed_over(hosts, puppet):
 
 
 def test_a_hung_server_is_left_out_of_later_looks(hosts, folder, puppet):
-    config = write_config(folder / "config", {"red": {"role": "user"}, "blue": {"role": "user"}})
+    config = write_config(folder / "config", {"eye": {"role": "observer"}})
     (daemon,) = hosts(64, flags=("--config", config))
     with socket.create_server(f"{folder}/mute", family=socket.AF_UNIX) as mute:
         servers = f"{folder}/mute,{daemon.address}"
-        puppet.do("connect", servers=servers, token=token_of("red"), timeout_ms=1000)
+        puppet.do("connect", servers=servers, token=token_of("eye"), timeout_ms=1000)
         # It fits and is refused, so the library looks again. A timeout ends a connection.
-        puppet.fails("PERMISSION_DENIED", "", "reserve", size=MIB, tenant="blue")
+        puppet.fails("PERMISSION_DENIED", "", "reserve", size=MIB)
         mute.setblocking(False)
         mute.accept()[0].close()
         with pytest.raises(BlockingIOError):

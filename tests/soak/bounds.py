@@ -25,7 +25,7 @@ import grpc
 
 from support import map_socket, soak
 from support.paths import GIB, KIB, MIB, ROOT
-from support.processes import Daemon, wait_until
+from support.processes import Daemon, status_bytes, wait_until
 from support.trust import TrustedApi, as_tenant, token_of, write_config
 from support.wire import error_info, message, refused, span
 
@@ -135,7 +135,7 @@ class Load:
         self.ids: list[int] = []
         self.notes: list[str] = []
         self.serve_other()
-        self.last_bytes = self.idle_bytes = soak.status_bytes(self.pid, "VmHWM")
+        self.last_bytes = self.idle_bytes = status_bytes(self.pid, "VmHWM")
 
     def wanted(self, name: str) -> int:
         return max(math.ceil(limit(name) * self.scale), 2) - self.counts[name]
@@ -162,7 +162,7 @@ class Load:
         self.serve_other()
         served_ms = (time.monotonic() - began) * 1000
         counts = self.counts
-        used, descriptors = soak.status_bytes(self.pid, "VmHWM"), soak.descriptor_count(self.pid)
+        used, descriptors = status_bytes(self.pid, "VmHWM"), soak.descriptor_count(self.pid)
         bound = BASE_BYTES + sum(COSTS[name] * count for name, count in counts.items())
         held = counts["SLABS"] + counts["MAPPINGS"] + counts["connections"]
         most = BASE_DESCRIPTORS + held + min(self.silent_count, SILENT_CONNECTIONS)

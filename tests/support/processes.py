@@ -26,7 +26,9 @@ def wait_until(condition, what="the condition", timeout=60):
 
 def environment(**settings):
     """Without the settings that whoever runs the tests has for their own servers."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("GPUPOOL_", "FAKE_CUDA_"))}
+    kept = {
+        k: v for k, v in os.environ.items() if not k.startswith(("GPUPOOL_", "FAKE_CUDA_", "GRPC_"))
+    }
     return kept | {key: str(value) for key, value in settings.items()}
 
 
@@ -66,6 +68,12 @@ def fetch(address_and_path):
 
 def tool(name):
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def status_bytes(pid: int, field: str) -> int:
+    found = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.M)
+    assert found
+    return int(found[1]) * 1024
 
 
 def pause(process):

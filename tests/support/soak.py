@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import re
 import subprocess
 import tempfile
 from collections import Counter
@@ -60,12 +59,6 @@ def start_client(
             stdout=file,
             stderr=subprocess.STDOUT,
         )
-
-
-def status_bytes(pid: int, field: str) -> int:
-    found = re.search(rf"^{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text(), re.M)
-    assert found
-    return int(found[1]) * 1024
 
 
 def descriptor_count(pid: int) -> int:

@@ -51,11 +51,6 @@ class Worker:
             self.process.kill()
 
 
-def memory_of(process, field="VmRSS"):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(rf"{field}:\s*(\d+) kB", status)[1]) * 1024
-
-
 def need_memory(size):
     available = int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])
     if available * 1024 < size:
