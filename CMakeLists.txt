@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 
-file(STRINGS client/include/gpupool/gpupool.h version_line REGEX "#define GPUPOOL_VERSION ")
+file(STRINGS client/include/gpupool/client.h version_line REGEX "#define GPUPOOL_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(gpupool VERSION ${version} DESCRIPTION "Leased GPU memory over gRPC" LANGUAGES C)
 

@@ -1,4 +1,4 @@
-"""The functions and option structs of gpupool.h, for ctypes. A test holds them to the header."""
+"""The functions and option structs of gpupool.h, for ctypes. A test holds them to the C API."""
 
 import ctypes
 import functools

@@ -1,0 +1,56 @@
+/* Leases, which own memory. */
+#ifndef GPUPOOL_LEASES_H
+#define GPUPOOL_LEASES_H
+
+#include "client.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct gpupool_lease gpupool_lease;
+
+typedef struct gpupool_label {
+    const char *key;
+    const char *value;
+} gpupool_label;
+
+typedef struct gpupool_lease_options {
+    size_t struct_size;
+    uint64_t ttl_ms; /* From 1 s to 24 h. Default: GPUPOOL_TTL, else 15 s. */
+    /* These override GPUPOOL_LABELS, which overrides the library's own host, pid and program. */
+    const gpupool_label *labels;
+    size_t label_count;
+    uint64_t reserve_bytes; /* Kept free for this lease and its children. */
+    uint64_t external;    /* Not 0: the reservation is for a program that allocates through CUDA. */
+    uint64_t limit_bytes; /* The most that it and its children may hold. */
+    /* A child draws on its parent's reservation and ends with it. Default, for a lease with no
+     * reservation: the parent that GPUPOOL_LEASES gives for this device, if any. */
+    uint64_t parent_lease_id;
+    const char *tenant; /* For an admin: whose lease it is. */
+} gpupool_lease_options;
+
+/* Takes a lease on a device. The library renews it in the background until it is released. If the
+ * process dies, the server frees the lease's memory when the TTL runs out. */
+GPUPOOL_FALLIBLE gpupool_lease_acquire(gpupool_client *client, size_t device,
+                                       const gpupool_lease_options *options, gpupool_lease **out);
+
+/* Lets go of all that the lease holds. The handle and its pointers are destroyed whatever the
+ * result: an error means that the server has not been told yet. Takes NULL. */
+GPUPOOL_FALLIBLE gpupool_lease_release(gpupool_lease *lease);
+
+/* The lease's id on its server, as `gpupool leases` prints it. */
+GPUPOOL_API uint64_t gpupool_lease_id(const gpupool_lease *lease);
+
+/* The ordinal of its device. */
+GPUPOOL_API size_t gpupool_lease_device(const gpupool_lease *lease);
+
+/* GPUPOOL_LEASE_LOST, with the cause, once the server has said that the lease ended. It makes no
+ * call. A lost lease's pointers stay reserved, and fail likewise, until they are freed. */
+GPUPOOL_FALLIBLE gpupool_lease_check(gpupool_lease *lease);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
