@@ -200,7 +200,7 @@ static void on_request(void *state, struct rpc_buffer message)
         rpc_call_reply(call, error, NULL);
     else
         call->method->handle(call, call->request);
-    /* The receive's reference lasts until this returns. */
+    /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the receive's reference outlasts this. */
     await_close(call);
 }
 
