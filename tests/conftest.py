@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from support.paths import GIB  # noqa: E402
 from support.processes import Daemon, fake_driver  # noqa: E402
 
 BACKENDS = os.environ.get("GPUPOOL_TEST_BACKENDS", "host,fake").split(",")
+
+# A background job or nohup ignores these, and the programs under test would inherit that.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 def pytest_addoption(parser):
