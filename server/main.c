@@ -281,8 +281,7 @@ static void prepare_process(void)
     (void)signal(SIGPIPE, SIG_IGN);
     /* The daemon runs no kernels, so the driver need not load its compilers. */
     setenv("CUDA_FORCE_PRELOAD_LIBRARIES", "0", 0);
-    /* Copies allocate and free megabytes at a time, which malloc would keep handing to the kernel.
-     */
+    /* Copies allocate and free megabytes at a time, which malloc would keep giving back. */
     mallopt(M_MMAP_THRESHOLD, MALLOC_FROM_HEAP_BYTES);
     mallopt(M_TRIM_THRESHOLD, MALLOC_KEPT_BYTES);
     /* Each client has up to three connections. */

@@ -61,8 +61,8 @@ FAULTS = [
     ),
     Fault(
         "a stranger finds a lease",
-        "server/service/transfers.c",
-        "viewer_of(transfer->call)",
+        "server/service/route.c",
+        "viewer_of(call)",
         "ANYONE",
         INTEGRATION + "test_tenants.py::test_no_rpc_reaches_or_reveals_what_is_another_tenants",
     ),

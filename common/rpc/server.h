@@ -1,7 +1,8 @@
 /* A gRPC server. Handlers and their callbacks run on its threads and must not block.
  *
  * A handler owns its call until it finishes it, which it does exactly once and from any thread. It
- * has at most one receive or send under way, and does not finish while one is. */
+ * has at most one receive or send under way, and does not finish during a send. A receive that it
+ * leaves under way still has its callback, which must then leave the call alone. */
 #pragma once
 
 #include "common/address.h"

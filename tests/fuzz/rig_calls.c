@@ -26,7 +26,7 @@ struct rpc_call {
         void (*on_message)(void *state, struct rpc_buffer message);
         void (*on_sent)(void *state, bool is_sent);
         void *state;
-    } wish;
+    } wish, receive; /* A finish may follow a receive that has not been answered. */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -40,7 +40,9 @@ static void post(struct rpc_call *call, struct wish wish)
 {
     pthread_mutex_lock(&lock);
     REQUIRE_OF(call->script.method->path, call->wish.kind == WISH_NONE);
-    call->wish = wish;
+    REQUIRE_OF(call->script.method->path,
+               call->receive.kind == WISH_NONE || wish.kind == WISH_FINISH);
+    *(wish.kind == WISH_RECEIVE ? &call->receive : &call->wish) = wish;
     pthread_cond_signal(&has_wish);
     pthread_mutex_unlock(&lock);
 }
@@ -118,10 +120,11 @@ static struct wish take_wish(struct rpc_call *call)
     bool may_stay_open = method->kind == RPC_WATCH || method->handle == handle_open_name;
     struct timespec deadline = {.tv_sec = time(NULL) + 60};
     pthread_mutex_lock(&lock);
-    while (call->wish.kind == WISH_NONE && !may_stay_open)
+    while (call->wish.kind == WISH_NONE && call->receive.kind == WISH_NONE && !may_stay_open)
         REQUIRE_OF(method->path, pthread_cond_timedwait(&has_wish, &lock, &deadline) == 0);
-    struct wish wish = call->wish;
-    call->wish = (struct wish){0};
+    struct wish *first = call->receive.kind == WISH_NONE ? &call->wish : &call->receive;
+    struct wish wish = *first;
+    *first = (struct wish){0};
     pthread_mutex_unlock(&lock);
     return wish;
 }

@@ -155,3 +155,26 @@ def test_a_compressed_message_is_not_inflated(host):
     with pytest.raises(grpc.RpcError):
         host.api.stub("Write")(iter([request]), compression=grpc.Compression.Gzip, timeout=60)
     assert host.api.read(block, 0, 1) == b"\0"
+
+
+def test_a_later_message_wins_even_if_an_earlier_one_is_slow(fake):
+    api = fake("h100", FAKE_CUDA_FAULTS="cuMemcpyHtoDAsync_v2:1:200ms").api
+    block = api.allocate(api.lease(), 4)
+    api.Write([{"ranges": [span(block, i, 2)], "data": b"%d" % i * 2} for i in range(3)])
+    assert api.read(block) == b"0122"
+
+
+def test_a_read_keeps_its_order_even_if_its_first_piece_is_slow(fake):
+    api = fake("h100", FAKE_CUDA_FAULTS="cuMemcpyDtoHAsync_v2:1:200ms").api
+    data = random.Random(4).randbytes(4 * MIB)
+    api.write(block := api.allocate(api.lease(), len(data)), data)
+    assert api.read(block) == data
+
+
+def test_a_writer_that_has_gone_quiet_still_hears_of_a_failure(fake):
+    api = fake("h100", FAKE_CUDA_FAULTS="cuMemcpyHtoDAsync_v2:1:1").api
+    block = api.allocate(api.lease(), 1)
+    messages = queue.Queue()
+    messages.put({"ranges": [span(block)], "data": b"a"})
+    assert "cuMemcpyHtoD" in api.start("Write", iter(messages.get, None)).exception().details()
+    messages.put(None)
