@@ -25,7 +25,7 @@ include(cmake/Protos.cmake)
 # What all of the project's own code is compiled with.
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ${PROJECT_SOURCE_DIR})
-target_compile_definitions(settings INTERFACE _GNU_SOURCE PROJECT_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(settings INTERFACE _GNU_SOURCE OPENSSL_API_COMPAT=10101 PROJECT_VERSION="${PROJECT_VERSION}")
 target_compile_options(settings INTERFACE
   -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes -fstack-protector-strong)
 target_link_libraries(settings INTERFACE Threads::Threads)

@@ -46,7 +46,9 @@ void text_drop_partial_character(char *text)
 
 void text_copy(char *target, size_t size, const char *source)
 {
-    if ((size_t)snprintf(target, size, "%s", source) >= size)
+    size_t length = strnlen(source, size - 1);
+    *(char *)mempcpy(target, source, length) = '\0';
+    if (source[length])
         text_drop_partial_character(target);
 }
 

@@ -137,13 +137,10 @@ void janitor_undo(struct server *server, const void *request, const void *reply)
     uint64_t timeout = server->client->timeout;
     if (type == PB_TYPE(allocate_response)) {
         const PbAllocateResponse *allocated = reply;
-        uint64_t ids[MAX_BATCH_ITEMS];
         PbFreeRequest undo = pb_free_request();
         undo.lease_id = ((const PbAllocateRequest *)request)->lease_id;
-        undo.allocation_ids = ids;
-        undo.n_allocation_ids = min_u64(allocated->n_allocations, MAX_BATCH_ITEMS);
-        for (size_t i = 0; i < undo.n_allocation_ids; i++)
-            ids[i] = allocated->allocations[i]->id;
+        undo.allocation_ids = allocated->allocation_ids;
+        undo.n_allocation_ids = min_u64(allocated->n_allocation_ids, MAX_BATCH_ITEMS);
         add_chore(server, &UNARY(free, &undo, timeout));
     } else if (type == PB_TYPE(acquire_lease_response)) {
         const PbLease *lease = ((const PbAcquireLeaseResponse *)reply)->lease;

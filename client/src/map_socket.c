@@ -90,8 +90,12 @@ static gpupool_error *receive_answer(uint64_t timeout, const struct sockaddr_un 
         errno = ECONNRESET;
     if (size <= 0)
         return socket_error("read from", address);
-    if (!(answer->reply = gpupool__v1__map_response__unpack(NULL, (size_t)size, packet)))
-        return error_new(STATUS_PROTOCOL_ERROR, "%s is not a map socket", address->sun_path);
+    gpupool_error *error =
+        wire_unpack_flat(packet, (size_t)size, PB_TYPE(map_response), &answer->reply);
+    if (error_is(error, STATUS_INVALID_ARGUMENT))
+        return error_restate(error, STATUS_PROTOCOL_ERROR, "%s is not a map socket",
+                             address->sun_path);
+    TRY(error);
     return *answer->reply->reason
                ? error_new(status_from_name(answer->reply->reason), "%s", answer->reply->message)
                : NULL;

@@ -8,29 +8,35 @@
 struct order {
     PbAllocateRequest request;
     struct request_id id;
+    PbAllocation **allocations;
     void **pointers;
-    PbAllocationSpec specs[]; /* The list of them follows, and then the pointers. */
+    struct item {
+        PbAllocationSpec spec;
+        PbAllocation allocation;
+    } items[]; /* The three lists follow. */
 };
 
 static struct order *order_new(const gpupool_lease *lease, const size_t *sizes, size_t count,
                                const gpupool_alloc_options *options)
 {
     struct order *order =
-        malloc(sizeof *order + count * (sizeof *order->specs + 2 * sizeof(void *)));
+        malloc(sizeof *order + count * (sizeof *order->items + 3 * sizeof(void *)));
     if (!order)
         return NULL;
     order->id = request_id_new();
     order->request = pb_allocate_request();
     order->request.lease_id = lease->id;
     order->request.request_id = order->id.text;
-    order->request.specs = (void *)&order->specs[count];
-    order->pointers = (void *)&order->request.specs[count];
+    order->request.brief = true;
+    order->request.specs = (void *)&order->items[count];
+    order->allocations = (void *)&order->request.specs[count];
+    order->pointers = (void *)&order->allocations[count];
     for (size_t i = 0; i < count; i++) {
         if (sizes[i] == 0)
             continue;
         size_t at = order->request.n_specs++;
-        order->specs[at] = encode_spec(sizes[i], options);
-        order->request.specs[at] = &order->specs[at];
+        *(order->request.specs[at] = &order->items[at].spec) = encode_spec(sizes[i], options);
+        order->allocations[at] = &order->items[at].allocation;
     }
     return order;
 }
@@ -50,6 +56,21 @@ static gpupool_error *call_allocate(struct server *server, PbAllocateRequest req
     return NULL;
 }
 
+/* What a brief reply leaves out. */
+static PbAllocation allocation_from(const PbAllocationSpec *spec, uint64_t id)
+{
+    PbAllocation allocation = pb_allocation();
+    allocation.id = id;
+    allocation.size_bytes = spec->size_bytes;
+    allocation.alignment = max_u64(spec->alignment, BLOCK_UNIT_BYTES);
+    allocation.heap = spec->heap ? spec->heap : encode_heap(GPUPOOL_HEAP_DEVICE);
+    allocation.label = spec->label ? spec->label : "";
+    allocation.element_type = spec->element_type ? spec->element_type : "";
+    allocation.element_size = spec->element_size;
+    allocation.mappable = spec->mappable;
+    return allocation;
+}
+
 static gpupool_error *place_order(gpupool_lease *lease, struct order *order, bool is_mapped)
 {
     struct server *server = lease->server;
@@ -59,9 +80,12 @@ static gpupool_error *place_order(gpupool_lease *lease, struct order *order, boo
         TRY(map_socket_require_local(server));
     TRY(keeper_explain(server, &lease->id, 1, call_allocate(server, order->request, &reply)));
     gpupool_error *error = NULL;
-    if (reply->n_allocations == order->request.n_specs) {
-        error = blocks_adopt(lease, reply->allocations, reply->n_allocations, is_mapped, false,
-                             order->pointers);
+    size_t count = order->request.n_specs;
+    if (reply->n_allocation_ids == count) {
+        for (size_t i = 0; i < count; i++)
+            *order->allocations[i] =
+                allocation_from(order->request.specs[i], reply->allocation_ids[i]);
+        error = blocks_adopt(lease, order->allocations, count, is_mapped, false, order->pointers);
     } else {
         error = bad_reply(server, "has the wrong number of allocations");
         janitor_undo(server, &order->request, reply);

@@ -68,8 +68,9 @@ static enum status reason_in(const Google__Rpc__Status *status)
         const Google__Protobuf__Any *detail = status->details[i];
         if (strcmp(detail->type_url, ERROR_INFO_URL) != 0)
             continue;
-        Google__Rpc__ErrorInfo *info =
-            google__rpc__error_info__unpack(NULL, detail->value.len, detail->value.data);
+        Google__Rpc__ErrorInfo *info = NULL;
+        error_free(wire_unpack_flat(detail->value.data, detail->value.len,
+                                    &google__rpc__error_info__descriptor, &info));
         if (info && strcmp(info->domain, DOMAIN) == 0)
             reason = status_from_name(info->reason);
         wire_free(info);
@@ -83,8 +84,10 @@ enum status core_unpack_reason(const grpc_metadata_array *trailers)
         const grpc_metadata *trailer = &trailers->metadata[i];
         if (grpc_slice_str_cmp(trailer->key, DETAILS_KEY) != 0)
             continue;
-        Google__Rpc__Status *status = google__rpc__status__unpack(
-            NULL, GRPC_SLICE_LENGTH(trailer->value), GRPC_SLICE_START_PTR(trailer->value));
+        Google__Rpc__Status *status = NULL;
+        error_free(wire_unpack_flat(GRPC_SLICE_START_PTR(trailer->value),
+                                    GRPC_SLICE_LENGTH(trailer->value),
+                                    &google__rpc__status__descriptor, &status));
         enum status reason = reason_in(status);
         wire_free(status);
         return reason;

@@ -5,35 +5,71 @@
 #include "common/limits.h"
 
 #define UNPACK_BUDGET_BYTES (16 * MIB)
-/* About what malloc adds to each block. */
-#define MALLOC_OVERHEAD_BYTES 16
+/* A message's objects are cut from chunks, which is far cheaper than a malloc for each. A checking
+ * build gives each its own, so that a sanitizer sees its end. */
+#ifdef GPUPOOL_CHECK_INVARIANTS
+enum { CHUNK_BYTES = 0 };
+#else
+enum { CHUNK_BYTES = 1000 }; /* The most that malloc serves from its thread's cache. */
+#endif
 
 enum { WIRE_VARINT = 0, WIRE_64_BITS = 1, WIRE_BYTES = 2, WIRE_32_BITS = 5 };
 /* The longest that protobuf-c reads: of a key or a length, and of any other varint. */
 enum { SHORT_VARINT_BYTES = 5, LONG_VARINT_BYTES = 10 };
 
-struct budget {
-    uint64_t left_bytes;
-    bool exceeded, malloc_failed;
+/* The first chunk starts with the message itself. */
+struct chunk {
+    struct chunk *next;
+    uint64_t bytes[];
 };
 
-static void *budget_alloc(void *context, size_t size)
+struct arena {
+    struct chunk *first;
+    char *room;
+    size_t room_bytes;
+    uint64_t spent_bytes;
+    bool is_over_budget, has_malloc_failed;
+};
+
+static void *arena_take(void *context, size_t size)
 {
-    struct budget *budget = context;
-    if (!range_fits(MALLOC_OVERHEAD_BYTES, size, budget->left_bytes)) {
-        budget->exceeded = true;
+    struct arena *arena = context;
+    size_t rounded = round_up(size, sizeof(uint64_t));
+    if (rounded <= arena->room_bytes && arena->room) {
+        arena->room_bytes -= rounded;
+        arena->room += rounded;
+        return arena->room - rounded;
+    }
+    size_t chunk_bytes = max_u64(size, CHUNK_BYTES);
+    arena->spent_bytes += chunk_bytes + 2 * sizeof(struct chunk);
+    arena->is_over_budget = arena->spent_bytes > UNPACK_BUDGET_BYTES;
+    struct chunk *chunk = arena->is_over_budget ? NULL : malloc(sizeof *chunk + chunk_bytes);
+    if (!chunk) {
+        arena->has_malloc_failed = !arena->is_over_budget;
         return NULL;
     }
-    budget->left_bytes -= size + MALLOC_OVERHEAD_BYTES;
-    void *block = malloc(size);
-    budget->malloc_failed |= !block;
-    return block;
+    struct chunk **link = arena->first ? &arena->first->next : &arena->first;
+    chunk->next = *link;
+    *link = chunk;
+    if (chunk_bytes > rounded + arena->room_bytes) {
+        arena->room = (char *)chunk->bytes + rounded;
+        arena->room_bytes = chunk_bytes - rounded;
+    }
+    return chunk->bytes;
 }
 
-static void budget_free(void *context, void *block)
+static void arena_keep(void *context, void *block)
 {
-    (void)context;
-    free(block);
+    (void)context, (void)block;
+}
+
+void wire_free(void *message)
+{
+    for (struct chunk *chunk = message ? CONTAINER_OF(message, struct chunk, bytes) : NULL, *next;
+         chunk; chunk = next) {
+        next = chunk->next;
+        free(chunk);
+    }
 }
 
 static gpupool_error *malformed(const ProtobufCMessageDescriptor *type)
@@ -41,21 +77,24 @@ static gpupool_error *malformed(const ProtobufCMessageDescriptor *type)
     return error_new(STATUS_INVALID_ARGUMENT, "the message is not a valid %s", type->name);
 }
 
-static gpupool_error *unpack_flat(const void *bytes, size_t size,
-                                  const ProtobufCMessageDescriptor *type, void *out)
+gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
+                                const ProtobufCMessageDescriptor *type, void *out)
 {
-    struct budget budget = {.left_bytes = UNPACK_BUDGET_BYTES};
-    ProtobufCAllocator allocator = {budget_alloc, budget_free, &budget};
-    ProtobufCMessage *message = protobuf_c_message_unpack(type, &allocator, size, bytes);
-    if (message) {
-        memcpy(out, &message, sizeof(void *));
+    struct arena arena = {0};
+    ProtobufCAllocator allocator = {arena_take, arena_keep, &arena};
+    void *message = arena_take(&arena, type->sizeof_message);
+    void *unpacked = message ? protobuf_c_message_unpack(type, &allocator, size, bytes) : NULL;
+    if (unpacked) {
+        memcpy(message, unpacked, type->sizeof_message);
+        memcpy(out, &message, sizeof message);
         return NULL;
     }
-    if (budget.exceeded)
+    wire_free(message);
+    if (arena.is_over_budget)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "the %s has too many items; a batch is at most %d", type->name,
                          MAX_BATCH_ITEMS);
-    return budget.malloc_failed ? error_no_memory() : malformed(type);
+    return arena.has_malloc_failed ? error_no_memory() : malformed(type);
 }
 
 gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor *type, void *out)
@@ -64,13 +103,13 @@ gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor 
     struct parts peek = bytes;
     struct iovec first = size ? parts_next(&peek, size) : (struct iovec){"", 0};
     if (first.iov_len == size)
-        return unpack_flat(first.iov_base, size, type, out);
+        return wire_unpack_flat(first.iov_base, size, type, out);
 
     void *flat = malloc(size);
     if (!flat)
         return error_no_memory();
     parts_read(&bytes, flat, size);
-    gpupool_error *error = unpack_flat(flat, size, type, out);
+    gpupool_error *error = wire_unpack_flat(flat, size, type, out);
     free(flat);
     return error;
 }
@@ -151,14 +190,9 @@ gpupool_error *wire_unpack_bulk(struct parts bytes, const ProtobufCMessageDescri
     if (!rest)
         return error_no_memory();
     split(bytes, field, rest, &rest_bytes, out_payload);
-    gpupool_error *error = unpack_flat(rest, rest_bytes, type, out);
+    gpupool_error *error = wire_unpack_flat(rest, rest_bytes, type, out);
     free(rest);
     return error;
-}
-
-void wire_free(void *message)
-{
-    protobuf_c_message_free_unpacked(message, NULL);
 }
 
 static size_t write_varint(uint8_t *out, uint64_t value)

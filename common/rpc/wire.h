@@ -8,11 +8,14 @@
 
 /* Unpacks within a memory budget, since a small message can describe a great many objects. */
 gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor *type, void *out);
+gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
+                                const ProtobufCMessageDescriptor *type, void *out);
 
 /* The same, but the bytes field `field` stays where it is and *out_payload reads it there. */
 gpupool_error *wire_unpack_bulk(struct parts bytes, const ProtobufCMessageDescriptor *type,
                                 uint32_t field, void *out, struct parts *out_payload);
 
+/* Only for what these functions made. Takes NULL. */
 void wire_free(void *message);
 
 enum { WIRE_MAX_PREFIX_BYTES = 16 };

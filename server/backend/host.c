@@ -3,7 +3,6 @@
  * A pool's addresses are one anonymous mapping whose pages cost RAM only once written. An extent is
  * therefore just a charge against the device's size, and unmapping drops the pages. */
 #include <errno.h>
-#include <openssl/sha.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +12,7 @@
 
 #include "common/units.h"
 #include "server/backend/memfd.h"
+#include "server/digest.h"
 
 #define GRANULE_BYTES (2 * MIB)
 /* From this size zeroing drops the pages. Writing zeros would make untouched ones cost RAM. */
@@ -201,7 +201,7 @@ gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, stru
     };
 
     uint8_t digest[SHA256_DIGEST_LENGTH];
-    SHA256((const uint8_t *)identity, strlen(identity), digest);
+    sha256(identity, strlen(identity), digest);
     format_uuid(host->backend.properties.uuid, sizeof host->backend.properties.uuid, "CPU-",
                 digest);
     *out = &host->backend;

@@ -10,7 +10,7 @@ struct allocate_call {
     struct allocate_job job;
     struct rpc_call *call;
     struct request *once;
-    uint64_t lease_id;
+    const PbAllocateRequest *request;
     size_t count;
     struct allocation_spec specs[]; /* The ids follow. */
 };
@@ -26,7 +26,7 @@ static gpupool_error *decode_allocate(const PbAllocateRequest *request, struct a
     if (!state)
         return error_no_memory();
     *out = state;
-    state->lease_id = request->lease_id;
+    state->request = request;
     state->count = count;
     state->job.ids = (uint64_t *)&state->specs[count];
     for (size_t i = 0; i < count; i++)
@@ -34,29 +34,27 @@ static gpupool_error *decode_allocate(const PbAllocateRequest *request, struct a
     return NULL;
 }
 
-static void add_allocated(struct reply *reply, const struct device *device, uint64_t id,
-                          uint64_t lease_id, const struct allocation_spec *spec)
-{
-    PbAllocation item = encode_allocation(device, id, &lease_id, spec);
-    PbAllocateResponse part = pb_allocate_response();
-    part.n_allocations = 1;
-    part.allocations = (PbAllocation *[]){&item};
-    reply_add(reply, &part);
-}
-
-/* Only the ids are remembered: a repeat brings all the rest. */
-static void recall_allocated(struct rpc_call *call, const void *arguments, const void *ids,
-                             struct reply *reply)
+/* Only the ids are remembered for a repeat, which brings all the rest. */
+static void add_allocated(struct rpc_call *call, const void *arguments, const void *ids,
+                          struct reply *reply)
 {
     const PbAllocateRequest *request = arguments;
-    const struct device *device = service_device_of(rpc_call_context(call), request->lease_id);
+    uint64_t lease_id = request->lease_id;
+    const struct device *device = service_device_of(rpc_call_context(call), lease_id);
+    PbAllocateResponse part = pb_allocate_response();
+    if (request->brief) {
+        part.n_allocation_ids = request->n_specs;
+        part.allocation_ids = (uint64_t *)ids;
+        reply_add(reply, &part);
+        return;
+    }
     for (size_t i = 0; i < request->n_specs; i++) {
         struct allocation_spec spec = {0};
-        gpupool_error *error = decode_spec(request->specs[i], &spec);
-        reply->has_failed |= error != NULL;
-        if (!error)
-            add_allocated(reply, device, ((const uint64_t *)ids)[i], request->lease_id, &spec);
-        error_free(error);
+        error_free(decode_spec(request->specs[i], &spec)); /* It has passed before. */
+        PbAllocation item = encode_allocation(device, ((const uint64_t *)ids)[i], &lease_id, &spec);
+        part.n_allocations = 1;
+        part.allocations = (PbAllocation *[]){&item};
+        reply_add(reply, &part);
     }
 }
 
@@ -64,14 +62,19 @@ static void on_allocated(struct job *job, gpupool_error *error)
 {
     struct allocate_call *state = CONTAINER_OF(job, struct allocate_call, job.job);
     struct reply reply = {0};
-    for (size_t i = 0; i < state->count && !error; i++)
-        add_allocated(&reply, state->job.device, state->job.ids[i], state->lease_id,
-                      &state->specs[i]);
+    struct iovec memo = {.iov_len = state->count * sizeof *state->job.ids};
+    if (!error)
+        add_allocated(state->call, state->request, state->job.ids, &reply);
+    if (!error && state->once) {
+        if ((memo.iov_base = malloc(memo.iov_len)))
+            memcpy(memo.iov_base, state->job.ids, memo.iov_len);
+        reply.has_failed |= !memo.iov_base;
+    }
     /* Nobody will ever learn these ids. */
     if (!error && (reply.has_failed || (!state->once && rpc_call_is_cancelled(state->call))))
-        device_free(state->job.device, ANYONE, state->lease_id, state->job.ids, state->count);
-    once_finish(state->call, state->once, error, &reply,
-                (struct iovec){state->job.ids, state->count * sizeof *state->job.ids});
+        device_free(state->job.device, ANYONE, state->request->lease_id, state->job.ids,
+                    state->count);
+    once_finish(state->call, state->once, error, &reply, memo);
     batch_destroy(&state->job.batch);
     free(state);
 }
@@ -99,7 +102,7 @@ void handle_allocate(struct rpc_call *call, const void *message)
         error = decode_allocate(request, &state);
     if (error)
         rpc_call_reply(call, error, NULL);
-    if (error || !once_begin(call, request->request_id, request, recall_allocated, &state->once)) {
+    if (error || !once_begin(call, request->request_id, request, add_allocated, &state->once)) {
         free(state);
         return;
     }

@@ -1,9 +1,9 @@
 #include "server/service/once.h"
 
-#include <openssl/sha.h>
 #include <stdlib.h>
 
 #include "server/device/clock.h"
+#include "server/digest.h"
 #include "server/service/check.h"
 
 struct waiter {
@@ -22,7 +22,7 @@ static gpupool_error *take_fingerprint(const ProtobufCMessage *arguments,
     if (!bytes)
         return error_no_memory();
     memcpy(bytes, name, name_bytes);
-    SHA256(bytes, name_bytes + protobuf_c_message_pack(arguments, bytes + name_bytes), out);
+    sha256(bytes, name_bytes + protobuf_c_message_pack(arguments, bytes + name_bytes), out);
     free(bytes);
     return NULL;
 }
@@ -91,19 +91,18 @@ void once_finish(struct rpc_call *call, struct request *request, gpupool_error *
         error = error_no_memory();
     struct rpc_buffer answer = rpc_buffer_copy(reply->bytes, error ? 0 : reply->size);
     gpupool_error *answer_error = error ? error_copy(error) : NULL;
-    if (error) {
+    if (!error && !memo.iov_base)
+        memo = (struct iovec){reply->bytes, reply->size};
+    else
         free(reply->bytes);
-        *reply = (struct reply){0};
-    } else if (memo.iov_base) {
-        /* A memo is shorter than its reply, and shrinking that cannot lose it. */
-        memcpy(reply->bytes, memo.iov_base, reply->size = memo.iov_len);
-        uint8_t *shrunk = realloc(reply->bytes, reply->size);
-        reply->bytes = shrunk ? shrunk : reply->bytes;
+    if (error) {
+        free(memo.iov_base);
+        memo = (struct iovec){0};
     }
 
     struct service *service = rpc_call_context(call);
     uv_mutex_lock(&service->requests_lock);
-    requests_finish(&caller_of(call).tenant->requests, request, error, reply->bytes, reply->size,
+    requests_finish(&caller_of(call).tenant->requests, request, error, memo.iov_base, memo.iov_len,
                     lease_clock_now());
     for (struct waiter *waiter; (waiter = request->waiters); free(waiter)) {
         request->waiters = waiter->next;

@@ -12,7 +12,7 @@ typedef void once_recall(struct rpc_call *call, const void *arguments, const voi
 bool once_begin(struct rpc_call *call, const char *request_id, const void *arguments,
                 once_recall *recall, struct request **out);
 
-/* Answers the call and its duplicates. It takes the error and the reply. It remembers the
- * reply or, for a call with a `recall`, a copy of the memo. */
+/* Answers the call and its duplicates. It takes the error, the reply and the memo, which only a
+ * call with an id and a `recall` has. It remembers the memo, or else the reply. */
 void once_finish(struct rpc_call *call, struct request *request, gpupool_error *error,
                  struct reply *reply, struct iovec memo);

@@ -9,10 +9,10 @@
 gpupool_error *redemption_read(struct redemption *redemption, struct tickets *tickets,
                                const uint8_t *packet, size_t size)
 {
-    PbMapRequest *request = gpupool__v1__map_request__unpack(NULL, size, packet);
+    PbMapRequest *request = NULL;
+    TRY(wire_unpack_flat(packet, size, PB_TYPE(map_request), &request));
     gpupool_error *error =
-        !request ? error_new(STATUS_INVALID_ARGUMENT, "the packet is not a MapRequest")
-        : request->version != MAP_PROTOCOL_VERSION
+        request->version != MAP_PROTOCOL_VERSION
             ? error_new(STATUS_UNSUPPORTED, "the map socket speaks version %d, not %u",
                         MAP_PROTOCOL_VERSION, request->version)
             : tickets_redeem(tickets, request->ticket.data, request->ticket.len, lease_clock_now(),

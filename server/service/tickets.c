@@ -1,11 +1,11 @@
 #include "server/service/tickets.h"
 
 #include <openssl/rand.h>
-#include <openssl/sha.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
+#include "server/digest.h"
 
 static int compare_digests(const struct ticket *a, const struct ticket *b)
 {
@@ -34,7 +34,7 @@ gpupool_error *tickets_issue(struct tickets *tickets, const struct ticket *wante
     }
     ticket->spec.label = ticket->label;
     ticket->spec.element_type = ticket->element_type;
-    SHA256(out, TICKET_BYTES, ticket->digest);
+    sha256(out, TICKET_BYTES, ticket->digest);
     RB_INSERT(tickets, tickets, ticket);
     return NULL;
 }
@@ -50,7 +50,7 @@ gpupool_error *tickets_redeem(struct tickets *tickets, const uint8_t *secret, si
                               uint64_t now, struct ticket **out)
 {
     struct ticket key;
-    SHA256(secret, size, key.digest);
+    sha256(secret, size, key.digest);
     struct ticket *ticket = RB_FIND(tickets, tickets, &key);
     if (!ticket || ticket->deadline <= now)
         return error_new(STATUS_PERMISSION_DENIED,

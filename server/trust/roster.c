@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <openssl/crypto.h>
-#include <openssl/sha.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -10,6 +9,7 @@
 #include "common/text.h"
 #include "common/units.h"
 #include "server/core/tenant.h"
+#include "server/digest.h"
 
 /* Every call is compared with them all. */
 enum { MAX_IDENTITIES = 4096 };
@@ -32,7 +32,7 @@ const char *role_name(enum role role)
 static struct identity identity_of(bool is_token, const char *text, size_t size)
 {
     struct identity identity = {.is_token = is_token};
-    SHA256((const unsigned char *)text, size, identity.hash);
+    sha256(text, size, identity.hash);
     return identity;
 }
 

@@ -156,7 +156,8 @@ static struct issued *ticket_in(const struct parcel *parcel)
     if (parcel->size > MAX_PACKET_BYTES || parcel->descriptor_count > 1)
         return NULL;
     struct issued *found = NULL;
-    PbMapRequest *request = gpupool__v1__map_request__unpack(NULL, parcel->size, parcel->bytes);
+    PbMapRequest *request = NULL;
+    error_free(wire_unpack_flat(parcel->bytes, parcel->size, PB_TYPE(map_request), &request));
     if (request && request->version == MAP_PROTOCOL_VERSION && request->ticket.len == TICKET_BYTES)
         for (struct issued *at = state.tickets; at < state.tickets + state.ticket_count; at++)
             if (memcmp(at->secret, request->ticket.data, TICKET_BYTES) == 0)

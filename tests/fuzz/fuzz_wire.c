@@ -46,7 +46,7 @@ static void check_plain(struct parts parts, struct input flat,
         require_same(ours, theirs);
     error_free(error);
     wire_free(ours);
-    wire_free(theirs);
+    protobuf_c_message_free_unpacked(theirs, NULL);
 }
 
 static ProtobufCBinaryData *data_of(ProtobufCMessage *message, uint32_t field)
@@ -85,7 +85,7 @@ static void check_bulk(struct parts parts, struct input flat,
     }
     error_free(error);
     wire_free(ours);
-    wire_free(theirs);
+    protobuf_c_message_free_unpacked(theirs, NULL);
 }
 
 static bool contains(struct input bytes, const char *text)

@@ -129,7 +129,8 @@ static PbMapResponse *take_answer(int socket, int *out_descriptor)
     uint8_t packet[MAX_PACKET_BYTES];
     ssize_t size = packet_receive(socket, packet, out_descriptor);
     REQUIRE(size > 0);
-    PbMapResponse *answer = gpupool__v1__map_response__unpack(NULL, (size_t)size, packet);
+    PbMapResponse *answer = NULL;
+    error_free(wire_unpack_flat(packet, (size_t)size, PB_TYPE(map_response), &answer));
     REQUIRE(answer && answer->version == MAP_PROTOCOL_VERSION && is_utf8(answer->message));
     REQUIRE_OF(answer->message, !*answer->reason == !*answer->message);
     REQUIRE_OF(answer->message, !*answer->reason == (answer->allocation_id != 0));

@@ -148,3 +148,12 @@ def test_a_random_workload_keeps_its_bytes_and_counts(start):
         assert stats.requested_bytes == sum(block.size_bytes for block, _, _ in live)
         assert stats.active_bytes == sum(-(-block.size_bytes // 256) * 256 for block, _, _ in live)
     assert api.stats().num_oom == 0
+
+
+def test_a_brief_answer_has_only_the_ids_and_so_has_its_repeat(api):
+    specs = [{"size_bytes": size} for size in (1, 2, 3)]
+    request = {"lease_id": api.lease(), "specs": specs, "request_id": "r", "brief": True}
+    answer = api.Allocate(**request)
+    sizes = {block.id: block.size_bytes for block in api.allocations()}
+    assert [sizes[id_] for id_ in answer.allocation_ids] == [1, 2, 3] and not answer.allocations
+    assert api.Allocate(**request) == answer

@@ -8,7 +8,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <protobuf-c/protobuf-c.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,8 +22,6 @@ void *__real_calloc(size_t count, size_t size), *__wrap_calloc(size_t count, siz
 void *__real_realloc(void *old, size_t size), *__wrap_realloc(void *old, size_t size);
 char *__real_strdup(const char *text), *__wrap_strdup(const char *text);
 void __real_free(void *block), __wrap_free(void *block);
-void __real_protobuf_c_message_free_unpacked(ProtobufCMessage *message, ProtobufCAllocator *by);
-void __wrap_protobuf_c_message_free_unpacked(ProtobufCMessage *message, ProtobufCAllocator *by);
 extern const char __executable_start[];
 
 static int trace = -1;
@@ -124,19 +121,6 @@ void __wrap_free(void *block)
 {
     forget(block);
     __real_free(block);
-}
-
-static void free_for_protobuf(void *context, void *block)
-{
-    (void)context;
-    __wrap_free(block);
-}
-
-/* A message's blocks come from our code, and protobuf-c would free them unseen. */
-void __wrap_protobuf_c_message_free_unpacked(ProtobufCMessage *message, ProtobufCAllocator *by)
-{
-    static ProtobufCAllocator watched = {.free = free_for_protobuf};
-    __real_protobuf_c_message_free_unpacked(message, by ? by : &watched);
 }
 
 #ifdef SWEEPS_THE_DAEMON

@@ -49,7 +49,7 @@ static void compare_readers(uint8_t *bytes, size_t size, bool is_damaged)
     }
     error_free(error);
     wire_free(ours);
-    wire_free(theirs);
+    gpupool__v1__write_request__free_unpacked(theirs, NULL);
 }
 
 TEST(it_reads_what_protobuf_c_reads)

@@ -8,6 +8,7 @@
 #if __has_include(<grpc/credentials.h>)
 #include <grpc/credentials.h>
 #endif
+#include <malloc.h>
 #include <string.h>
 
 #include "tests/bench/programs/loops.h"
@@ -38,6 +39,8 @@ static inline const grpc_channel_args *bare_settings(void)
         SETTING(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 2 * MESSAGE_BYTES),
     };
     static const grpc_channel_args all = {COUNT_OF(settings), settings};
+    /* Otherwise malloc may trim its heap after each message, which halves a stream's rate. */
+    MUST(mallopt(M_MMAP_THRESHOLD, 4 * MESSAGE_BYTES) && mallopt(M_TRIM_THRESHOLD, 32 * MIB));
     return &all;
 }
 
