@@ -55,8 +55,8 @@ static ProtobufCBinaryData *data_of(ProtobufCMessage *message, uint32_t field)
     return (ProtobufCBinaryData *)(void *)((char *)message + offset);
 }
 
-/* Sends the payload on as a copy would, and puts what arrives into the header. */
-static void rejoin(ProtobufCMessage *header, uint32_t field, struct parts payload)
+/* Sends the payload on as a copy would, and lends the header what arrives. */
+static ProtobufCMessage *rejoin(ProtobufCMessage *header, uint32_t field, struct parts payload)
 {
     size_t size = payload.left_bytes;
     void *bytes = malloc(size + 1);
@@ -66,9 +66,8 @@ static void rejoin(ProtobufCMessage *header, uint32_t field, struct parts payloa
     ProtobufCMessage *arrived = NULL;
     REQUIRE_OK(rpc_buffer_unpack(&buffer, header->descriptor, &arrived));
     *data_of(header, field) = *data_of(arrived, field);
-    *data_of(arrived, field) = (ProtobufCBinaryData){0};
-    wire_free(arrived);
     rpc_buffer_clear(&buffer);
+    return arrived;
 }
 
 static void check_bulk(struct parts parts, struct input flat,
@@ -80,8 +79,9 @@ static void check_bulk(struct parts parts, struct input flat,
     gpupool_error *error = wire_unpack_bulk(parts, type, field, &ours, &payload);
     REQUIRE(theirs ? !error : error_is(error, STATUS_INVALID_ARGUMENT) && !ours);
     if (theirs) {
-        rejoin(ours, field, payload);
+        ProtobufCMessage *arrived = rejoin(ours, field, payload);
         require_same(ours, theirs);
+        wire_free(arrived);
     }
     error_free(error);
     wire_free(ours);
