@@ -31,7 +31,7 @@ with Results(__file__) as results, Stage() as stage:
     workers["gpupool"].ask("scatter")
     for way in WAYS:
         measures["scattered", way] = gb_per_second(workers["gpupool"], f"{way}_scattered", SIZE)
-    got = interleave(measures, rounds=9)
+    got = interleave(measures, rounds=25)
 
     for side, title, baseline, target in ROWS:
         for way in WAYS:
