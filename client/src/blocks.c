@@ -84,6 +84,7 @@ static gpupool_error *add_blocks(gpupool_lease *lease, struct arrival *arrivals,
     return error;
 }
 
+/* With the lock held, which it drops. It frees those of them that have no block. */
 static void let_go(gpupool_lease *lease, PbAllocation *const *allocations,
                    const struct arrival *arrivals, size_t count)
 {
@@ -94,16 +95,25 @@ static void let_go(gpupool_lease *lease, PbAllocation *const *allocations,
     for (size_t i = 0; i < min_u64(count, MAX_BATCH_ITEMS); i++)
         if (!arrivals || !arrivals[i].is_known)
             ids[request.n_allocation_ids++] = allocations[i]->id;
-    error_free(TIDY_CALL(lease->server, free, &request, NULL));
+
+    struct unanswered_free pending = {.request = &request};
+    free_begin(lease->server, &pending);
+    client_unlock(lease->server->client);
+    for (size_t i = 0; arrivals && i < count; i++)
+        mapping_close(arrivals[i].mapping);
+    error_free(free_send(lease->server, &pending));
 }
 
 gpupool_error *blocks_adopt(gpupool_lease *lease, PbAllocation *const *allocations, size_t count,
-                            bool is_mapped, bool may_be_known, void **out)
+                            bool is_mapped, struct attempt *attempt, void **out)
 {
+    gpupool_client *client = lease->server->client;
     struct arrival *arrivals = calloc(count + 1, sizeof *arrivals + sizeof(void *));
     if (!arrivals) {
-        if (!may_be_known)
+        if (!attempt) {
+            client_lock(client);
             let_go(lease, allocations, NULL, count);
+        }
         return error_no_memory();
     }
     gpupool_error *error = NULL;
@@ -113,17 +123,20 @@ gpupool_error *blocks_adopt(gpupool_lease *lease, PbAllocation *const *allocatio
             error = mapping_open(lease, allocations[i], &arrivals[i].mapping);
     }
 
-    client_lock(lease->server->client);
-    if (may_be_known)
+    client_lock(client);
+    if (attempt) {
+        error = error_first(attempt_check(attempt, allocations, count), error);
         find_known(lease, arrivals, count);
+    }
     if (!error)
-        error = add_blocks(lease, arrivals, count, may_be_known, out);
-    client_unlock(lease->server->client);
-
-    for (size_t i = 0; i < count; i++)
-        mapping_close(arrivals[i].mapping);
-    if (error)
+        error = add_blocks(lease, arrivals, count, attempt != NULL, out);
+    if (error && !(attempt && attempt->is_overtaken)) {
         let_go(lease, allocations, arrivals, count);
+    } else {
+        client_unlock(client);
+        for (size_t i = 0; i < count; i++)
+            mapping_close(arrivals[i].mapping);
+    }
     free(arrivals);
     return error;
 }

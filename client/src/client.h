@@ -56,6 +56,9 @@ struct server {
     _Atomic bool has_frees;
     uint64_t freed_at, frees_due_at;
 
+    LIST_HEAD(, unanswered_free) unanswered_frees;
+    LIST_HEAD(, attempt) attempts;
+
     STAILQ_HEAD(, transfer_part) parts; /* The first is under way. */
     struct background courier;
 };

@@ -1,7 +1,7 @@
 /* Finishes, in the background, the calls whose answer never came, so that they leak nothing. */
 #include <stdlib.h>
 
-#include "client/src/client.h"
+#include "client/src/holds.h"
 
 #define RETRY_WAIT (250 * MILLISECOND)
 
@@ -10,7 +10,8 @@
 enum { MAX_UNDO_CHORES = 1024 };
 
 struct chore {
-    struct rpc_unary call; /* It owns the request. */
+    struct rpc_unary call;          /* It owns the request. */
+    struct unanswered_free pending; /* If it is a Free. */
     STAILQ_ENTRY(chore) in_server;
 };
 
@@ -20,10 +21,20 @@ static bool creates(const struct rpc_unary *call)
            call->reply_type == PB_TYPE(acquire_lease_response);
 }
 
-static void chore_free(struct chore *chore)
+/* A call that ends something is wanted until it is done, whatever refuses it meanwhile. */
+static bool needs_repeat(const struct rpc_unary *call, const gpupool_error *error)
 {
-    if (chore)
-        wire_free((void *)chore->call.request);
+    bool is_put_off =
+        error_is(error, STATUS_UNAUTHENTICATED) || error_is(error, STATUS_PERMISSION_DENIED) ||
+        error_is(error, STATUS_LIMIT_EXCEEDED) || error_is(error, STATUS_OUT_OF_HOST_MEMORY);
+    return error_is_transport(error) || (is_put_off && !creates(call));
+}
+
+static void chore_free(struct server *server, struct chore *chore)
+{
+    if (chore->pending.request)
+        free_end(server, &chore->pending);
+    wire_free((void *)chore->call.request);
     free(chore);
 }
 
@@ -59,7 +70,7 @@ static void *tidy(void *argument)
         client_unlock(client);
         ProtobufCMessage *reply = NULL;
         gpupool_error *error = rpc_call(server->control, &chore->call, &reply);
-        bool is_done = !error_is_transport(error);
+        bool is_done = !needs_repeat(&chore->call, error);
         if (reply)
             janitor_undo(server, chore->call.request, reply);
         wire_free(reply);
@@ -68,7 +79,7 @@ static void *tidy(void *argument)
         client_lock(client);
         if (is_done) {
             server->undo_count -= creates(&chore->call);
-            chore_free(chore);
+            chore_free(server, chore);
         } else {
             enqueue(server, chore);
             retry_at = monotonic_ns() + RETRY_WAIT;
@@ -89,7 +100,7 @@ gpupool_error *janitor_wake_by(struct server *server, uint64_t time)
 /* Without host memory the chore is lost, and the memory stays until its lease ends. */
 static void add_chore(struct server *server, const struct rpc_unary *call)
 {
-    struct chore *chore = malloc(sizeof *chore);
+    struct chore *chore = calloc(1, sizeof *chore);
     if (!chore)
         return;
     const ProtobufCMessage *request = call->request;
@@ -104,9 +115,13 @@ static void add_chore(struct server *server, const struct rpc_unary *call)
         (!creates(call) || server->undo_count < MAX_UNDO_CHORES)) {
         enqueue(server, chore);
         server->undo_count += creates(call);
+        if (request->descriptor == PB_TYPE(free_request)) {
+            chore->pending.request = chore->call.request;
+            free_begin(server, &chore->pending);
+        }
         error_free(background_start(&server->janitor, tidy, server));
     } else {
-        chore_free(chore);
+        chore_free(server, chore);
     }
     client_unlock(server->client);
 }
@@ -117,7 +132,7 @@ gpupool_error *janitor_call(struct server *server, const struct rpc_unary *call,
     struct rpc_unary watched = *call;
     watched.may_have_arrived = &may_have_arrived;
     gpupool_error *error = rpc_call(server->control, &watched, out);
-    bool lacks_answer = error_is_transport(error) || error_is(error, STATUS_OUT_OF_HOST_MEMORY);
+    bool lacks_answer = needs_repeat(call, error) || error_is(error, STATUS_OUT_OF_HOST_MEMORY);
     if (lacks_answer && (may_have_arrived || !creates(call)))
         add_chore(server, call);
     return error;
@@ -152,6 +167,6 @@ void janitor_undo(struct server *server, const void *request, const void *reply)
 
 void janitor_drop_chores(struct server *server)
 {
-    for (struct chore *chore; (chore = STAILQ_FIRST(&server->chores)); chore_free(chore))
+    for (struct chore *chore; (chore = STAILQ_FIRST(&server->chores)); chore_free(server, chore))
         STAILQ_REMOVE_HEAD(&server->chores, in_server);
 }

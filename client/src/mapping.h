@@ -1,7 +1,7 @@
 /* A server's memory in this process. None of this is called with the client's lock held. */
 #pragma once
 
-#include "client/src/client.h"
+#include "client/src/holds.h"
 #include "common/cuda/handles.h"
 
 struct mapping {
@@ -39,10 +39,9 @@ void mapping_close(struct mapping *mapping);
 
 /* ---- blocks.c ---- */
 
-/* Gives each allocation a pointer under the lease, or none. With `may_be_known`, one that has a
+/* Gives each allocation a pointer under the lease, or none. With an `attempt`, one that has a
  * pointer already gets a higher count. On failure the lease lets go of those that have none. */
 gpupool_error *blocks_adopt(gpupool_lease *lease, PbAllocation *const *allocations, size_t count,
-                            bool is_mapped, bool may_be_known, void **out);
-/* With the lock held. The caller closes the mapping that it returns, once it has dropped the lock.
- */
+                            bool is_mapped, struct attempt *attempt, void **out);
+/* With the lock held. The caller closes the mapping that it returns, without the lock. */
 struct mapping *block_drop(struct block *block);

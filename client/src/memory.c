@@ -85,7 +85,7 @@ static gpupool_error *place_order(gpupool_lease *lease, struct order *order, boo
         for (size_t i = 0; i < count; i++)
             *order->allocations[i] =
                 allocation_from(order->request.specs[i], reply->allocation_ids[i]);
-        error = blocks_adopt(lease, order->allocations, count, is_mapped, false, order->pointers);
+        error = blocks_adopt(lease, order->allocations, count, is_mapped, NULL, order->pointers);
     } else {
         error = bad_reply(server, "has the wrong number of allocations");
         janitor_undo(server, &order->request, reply);
@@ -144,13 +144,15 @@ static gpupool_error *decrement(gpupool_client *client, const void *pointer, boo
     request.n_allocation_ids = 1;
     /* A repeat of a waiting free could undo a later hold, and an owner wants its memory back. */
     bool may_wait = !block->may_be_shared && !block->is_mappable && !block->is_wrapped;
+    struct unanswered_free pending = {.request = &request};
+    if (server && !may_wait)
+        free_begin(server, &pending);
     struct mapping *mapping = block_drop(block);
     client_unlock(client);
     mapping_close(mapping);
     if (!server)
         return NULL;
-    return may_wait ? frees_add(server, request.lease_id, id)
-                    : TIDY_CALL(server, free, &request, NULL);
+    return may_wait ? frees_add(server, request.lease_id, id) : free_send(server, &pending);
 }
 
 gpupool_error *gpupool_free(gpupool_client *client, void *pointer)

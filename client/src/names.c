@@ -4,7 +4,7 @@
 #include "client/src/decode.h"
 #include "client/src/mapping.h"
 
-static gpupool_error *make_contents(gpupool_lease *lease, const PbOpenNameResponse *reply,
+static gpupool_error *make_contents(struct attempt *attempt, const PbOpenNameResponse *reply,
                                     bool is_mapped, gpupool_contents **out)
 {
     size_t count = reply->n_allocations;
@@ -22,7 +22,7 @@ static gpupool_error *make_contents(gpupool_lease *lease, const PbOpenNameRespon
         memcpy(sizes + count, reply->metadata.data, reply->metadata.len);
 
     gpupool_error *error =
-        blocks_adopt(lease, reply->allocations, count, is_mapped, true, pointers);
+        blocks_adopt(attempt->lease, reply->allocations, count, is_mapped, attempt, pointers);
     if (error)
         free(contents);
     else
@@ -63,16 +63,22 @@ gpupool_error *gpupool_name_open(gpupool_lease *lease, const char *name,
         TRY(map_socket_require_local(lease->server));
 
     PbOpenNameRequest request = pb_open_name_request();
-    PbOpenNameResponse *reply = NULL;
     request.lease_id = lease->id;
     request.name = (char *)name;
     request.mode = (Gpupool__V1__OpenMode)min_u64(settings.mode, INT32_MAX);
-    TRY(await_name(lease, request,
-                   settings.wait_ms ? from_milliseconds(settings.wait_ms)
-                                    : lease->server->client->timeout,
-                   &reply));
-    gpupool_error *error = make_contents(lease, reply, settings.mapped, out);
-    wire_free(reply);
+    uint64_t wait =
+        settings.wait_ms ? from_milliseconds(settings.wait_ms) : lease->server->client->timeout;
+
+    struct attempt attempt = {.lease = lease};
+    gpupool_error *error;
+    do {
+        PbOpenNameResponse *reply = NULL;
+        attempt_begin(&attempt);
+        error = await_name(lease, request, wait, &reply);
+        if (!error)
+            error = make_contents(&attempt, reply, settings.mapped, out);
+        wire_free(reply);
+    } while (attempt_end(&attempt, error));
     return error;
 }
 
@@ -128,8 +134,7 @@ static gpupool_error *seal(gpupool_lease *lease, const char *name, struct sealin
     request.linger = settings->linger_ms ? &linger : NULL;
     request.keep = settings->keep != 0;
 
-    /* Readers may come as soon as the server has it, so this process's work must be done by then.
-     */
+    /* Readers may come as soon as the server has it, so this process's work must be done. */
     gpupool_error *error = protect_all(sealing, false);
     if (!error)
         error = keeper_explain(lease->server, &lease->id, 1,

@@ -40,6 +40,23 @@ gpupool_error *gpupool_get_pointer_info(gpupool_client *client, const void *poin
     return error;
 }
 
+static gpupool_error *hold(struct attempt *attempt, uint64_t allocation_id, bool is_mapped,
+                           void **out)
+{
+    gpupool_lease *lease = attempt->lease;
+    PbHoldRequest request = pb_hold_request();
+    PbHoldResponse *reply = NULL;
+    request.lease_id = lease->id;
+    request.allocation_ids = &allocation_id;
+    request.n_allocation_ids = 1;
+    TRY(keeper_explain(lease->server, &lease->id, 1, CALL(lease->server, hold, &request, &reply)));
+    gpupool_error *error = reply->n_allocations == 1
+                               ? blocks_adopt(lease, reply->allocations, 1, is_mapped, attempt, out)
+                               : bad_reply(lease->server, "has the wrong number of allocations");
+    wire_free(reply);
+    return error;
+}
+
 gpupool_error *gpupool_hold(gpupool_lease *lease, uint64_t allocation_id,
                             const gpupool_hold_options *options, void **out)
 {
@@ -48,17 +65,12 @@ gpupool_error *gpupool_hold(gpupool_lease *lease, uint64_t allocation_id,
     TRY(read_options(options, &settings, sizeof settings));
     TRY(gpupool_lease_check(lease));
 
-    PbHoldRequest request = pb_hold_request();
-    PbHoldResponse *reply = NULL;
-    request.lease_id = lease->id;
-    request.allocation_ids = &allocation_id;
-    request.n_allocation_ids = 1;
-    TRY(keeper_explain(lease->server, &lease->id, 1, CALL(lease->server, hold, &request, &reply)));
-    gpupool_error *error =
-        reply->n_allocations == 1
-            ? blocks_adopt(lease, reply->allocations, 1, settings.mapped, true, out)
-            : bad_reply(lease->server, "has the wrong number of allocations");
-    wire_free(reply);
+    struct attempt attempt = {.lease = lease};
+    gpupool_error *error;
+    do {
+        attempt_begin(&attempt);
+        error = hold(&attempt, allocation_id, settings.mapped, out);
+    } while (attempt_end(&attempt, error));
     return error;
 }
 
@@ -92,5 +104,5 @@ gpupool_error *gpupool_wrap(gpupool_lease *lease, int descriptor, size_t size,
     if (answer.descriptor >= 0)
         close(answer.descriptor);
     wire_free(answer.reply);
-    return blocks_adopt(lease, (PbAllocation *[]){&allocation}, 1, false, false, out);
+    return blocks_adopt(lease, (PbAllocation *[]){&allocation}, 1, false, NULL, out);
 }

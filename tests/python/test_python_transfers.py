@@ -1,6 +1,9 @@
 """Asynchronous, scattered copies."""
 
 import asyncio
+import contextlib
+import gc
+import math
 import random
 import select
 import signal
@@ -59,3 +62,21 @@ def test_a_bad_piece_moves_nothing(block):
     with pytest.raises(TypeError, match="read-only"):
         client.read_async([(block, b"x")])
     assert block.read(1) == b"\0"
+
+
+def test_a_failed_transfer_keeps_nothing_of_its_caller(host, client):
+    def job():
+        block = client.device().lease().alloc(MIB)
+        pause(host.process)
+        client_is_busy = client.write_async([(block, b"x")])
+        transfer = client.write_async([(block, b"y")])
+        transfer.cancel()
+        host.process.send_signal(signal.SIGCONT)
+        assert client_is_busy.wait(math.inf)
+        with contextlib.suppress(gpupool.Error):
+            transfer.result()
+            pytest.fail("it was not cancelled")
+
+    job()
+    gc.collect()
+    assert host.api.leases() == []

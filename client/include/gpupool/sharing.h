@@ -95,7 +95,8 @@ typedef struct gpupool_seal_options {
 } gpupool_seal_options;
 
 /* Publishes up to 4,096 of the writer's allocations. It waits for this process's work on the GPU,
- * and makes its mappings of them read-only. The writer goes on holding them. */
+ * and makes its mappings of them read-only. The writer goes on holding them. If no answer
+ * comes, they stay read-only and count as sealed: seal again, or free them. */
 GPUPOOL_FALLIBLE gpupool_name_seal(gpupool_lease *lease, const char *name, void *const *pointers,
                                    size_t count, const gpupool_seal_options *options);
 

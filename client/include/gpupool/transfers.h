@@ -40,7 +40,7 @@ GPUPOOL_API int gpupool_transfer_wait(gpupool_transfer *transfer, uint64_t timeo
 GPUPOOL_FALLIBLE gpupool_transfer_descriptor(gpupool_transfer *transfer, int *out);
 
 /* Asks it to end soon, with GPUPOOL_CANCELLED unless it is done first. No byte lands after that
- * end. */
+ * end, unless the server failed to answer. */
 GPUPOOL_API void gpupool_transfer_cancel(gpupool_transfer *transfer);
 
 /* Waits for its end, destroys it and gives its result. Every transfer needs this, even after

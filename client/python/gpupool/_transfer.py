@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import ctypes
 import os
 import select
@@ -47,7 +48,8 @@ class _Running:
 class Transfer:
     """A copy under way, from `Client.write_async` or `Client.read_async`. It can be awaited.
 
-    It keeps its buffers and arrays alive until it has ended. As garbage it is waited for.
+    It keeps its buffers and arrays alive until one of its methods finds that it has ended. As
+    garbage it is waited for.
     """
 
     def __init__(self, client: Resource, pieces: Iterable[Piece], writes: bool) -> None:
@@ -104,7 +106,7 @@ class Transfer:
         if not self.done():
             poll = select.poll()
             poll.register(self, select.POLLIN)
-            poll.poll(None if timeout is None else 1000 * max(timeout, 0))
+            poll.poll(None if timeout is None else min(1000 * max(timeout, 0), 2**31 - 1))
         return self.done()
 
     def cancel(self) -> None:
@@ -116,7 +118,8 @@ class Transfer:
         """Waits for its end, and raises its error if it had one."""
         self.wait()
         if self._running.error:
-            raise self._running.error
+            # A traceback on the original would keep this transfer from ever being garbage.
+            raise copy.copy(self._running.error)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._end().__await__()
