@@ -20,6 +20,7 @@
 #define MAX_HOLDS 262144
 #define MAX_SLABS 16384 /* Mappable and wrapped allocations. */
 #define MAX_MAPPINGS 16384
+#define MAX_KEPT_REQUEST_BYTES (64 * MIB) /* Unpacked, of the calls that may wait for a driver. */
 #define MAX_TICKETS 4096
 #define MAX_WRAPPED_BYTES TIB
 #define MAX_POSSIBLE_PARENTS 64

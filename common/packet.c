@@ -57,3 +57,13 @@ ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_des
     errno = fault;
     return fault ? -1 : size;
 }
+
+bool packet_end_input(int socket)
+{
+    /* With credentials, even an empty packet shows, as control data that has no room. */
+    struct msghdr message = {0};
+    return shutdown(socket, SHUT_RD) == 0 &&
+           setsockopt(socket, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) == 0 &&
+           recvmsg(socket, &message, MSG_DONTWAIT | MSG_PEEK) <= 0 &&
+           !(message.msg_flags & (MSG_TRUNC | MSG_CTRUNC));
+}

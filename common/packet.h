@@ -16,3 +16,6 @@ bool packet_send(int socket, const void *bytes, size_t size, int descriptor);
 /* Returns the size: 0 if the peer has gone, -1 on failure. A packet or descriptors that did not all
  * arrive fail with EMSGSIZE or EMFILE. The caller closes the descriptor. */
 ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_descriptor);
+
+/* The peer can send no more. False if it has already sent something that was not received. */
+bool packet_end_input(int socket);

@@ -69,8 +69,8 @@ FAULTS = [
     Fault(
         "an orphan that is forgotten",
         "server/service/map_socket.c",
-        "else if (!is_told)",
-        "else if (is_told)",
+        "if (is_watched && !is_told)",
+        "if (is_watched && is_told)",
         INTEGRATION + "test_map_socket.py::test_revoke_reports_what_is_still_mapped_and_by_whom",
     ),
     Fault(

@@ -112,6 +112,9 @@ enum rpc_security rpc_call_security(const struct rpc_call *call,
 /* Frees the handler's request early, for a call that will wait: a request may be megabytes. */
 void rpc_call_drop_request(struct rpc_call *call);
 
+/* Or else adds the request's memory to `*total` until the call is over, and gives the new total. */
+uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total);
+
 /* Whether the peer has gone, so that nobody will see the answer. */
 bool rpc_call_is_cancelled(const struct rpc_call *call);
 

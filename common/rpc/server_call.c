@@ -15,6 +15,8 @@ void call_unref(struct rpc_call *call)
 
     if (call->is_admitted)
         server->config.guard.release(server->config.guard.context, call);
+    if (call->counted_in)
+        *call->counted_in -= call->counted_bytes;
     wire_free(call->request);
     grpc_call_details_destroy(&call->details);
     grpc_metadata_array_destroy(&call->metadata);
@@ -71,6 +73,13 @@ void rpc_call_drop_request(struct rpc_call *call)
 {
     wire_free(call->request);
     call->request = NULL;
+}
+
+uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total)
+{
+    call->counted_in = total;
+    call->counted_bytes = wire_footprint(call->request);
+    return *total += call->counted_bytes;
 }
 
 void *rpc_call_context(const struct rpc_call *call)

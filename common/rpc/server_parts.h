@@ -56,6 +56,8 @@ struct rpc_call {
     const struct rpc_method *method;
     uint64_t arrived_at;
     void *request;
+    _Atomic uint64_t *counted_in;
+    size_t counted_bytes;
     bool has_sent_metadata;
     struct rpc_pass pass;
     _Atomic bool is_admitted, is_cut_off, awaits_close;

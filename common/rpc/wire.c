@@ -20,6 +20,7 @@ enum { SHORT_VARINT_BYTES = 5, LONG_VARINT_BYTES = 10 };
 /* The first chunk starts with the message itself. */
 struct chunk {
     struct chunk *next;
+    size_t size;
     uint64_t bytes[];
 };
 
@@ -41,7 +42,7 @@ static void *arena_take(void *context, size_t size)
         return arena->room - rounded;
     }
     size_t chunk_bytes = max_u64(size, CHUNK_BYTES);
-    arena->spent_bytes += chunk_bytes + 2 * sizeof(struct chunk);
+    arena->spent_bytes += chunk_bytes + sizeof(struct chunk);
     arena->is_over_budget = arena->spent_bytes > UNPACK_BUDGET_BYTES;
     struct chunk *chunk = arena->is_over_budget ? NULL : malloc(sizeof *chunk + chunk_bytes);
     if (!chunk) {
@@ -50,6 +51,7 @@ static void *arena_take(void *context, size_t size)
     }
     struct chunk **link = arena->first ? &arena->first->next : &arena->first;
     chunk->next = *link;
+    chunk->size = chunk_bytes;
     *link = chunk;
     if (chunk_bytes > rounded + arena->room_bytes) {
         arena->room = (char *)chunk->bytes + rounded;
@@ -70,6 +72,15 @@ void wire_free(void *message)
         next = chunk->next;
         free(chunk);
     }
+}
+
+size_t wire_footprint(const void *message)
+{
+    size_t size = 0;
+    for (struct chunk *chunk = CONTAINER_OF(message, struct chunk, bytes); chunk;
+         chunk = chunk->next)
+        size += sizeof *chunk + chunk->size;
+    return size;
 }
 
 static gpupool_error *malformed(const ProtobufCMessageDescriptor *type)

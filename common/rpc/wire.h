@@ -15,6 +15,9 @@ gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
 gpupool_error *wire_unpack_bulk(struct parts bytes, const ProtobufCMessageDescriptor *type,
                                 uint32_t field, void *out, struct parts *out_payload);
 
+/* The memory that one takes. */
+size_t wire_footprint(const void *message);
+
 /* Only for what these functions made. Takes NULL. */
 void wire_free(void *message);
 

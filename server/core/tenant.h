@@ -16,11 +16,11 @@ struct tenant {
 
     /* From the config, which may change at any time. */
     _Atomic uint64_t quota_bytes; /* On each device. */
-    _Atomic bool is_configured, may_map;
+    _Atomic bool is_configured, is_admin, may_map;
 
     /* What counts against the limits that hold across all devices. */
     _Atomic uint64_t streams, leases, allocations, holds, slabs, mappings, names, metadata_bytes;
-    _Atomic uint64_t tickets;
+    _Atomic uint64_t tickets, kept_request_bytes;
 
     struct requests requests; /* Under a lock of the service's. */
 };

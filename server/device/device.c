@@ -10,7 +10,6 @@
 #include "server/device/report.h"
 #include "server/log.h"
 
-enum { MAX_WAITING_JOBS = 1024 };
 #define UPKEEP_INTERVAL (250 * MILLISECOND)
 
 struct books *device_lock(struct device *device)
@@ -53,16 +52,9 @@ void device_read_counters(struct device *device, struct counters *out)
 void device_submit(struct device *device, struct job *job)
 {
     device_lock(device);
-    bool is_full = device->job_count == MAX_WAITING_JOBS;
-    if (!is_full) {
-        STAILQ_INSERT_TAIL(&device->jobs, job, in_queue);
-        device->job_count++;
-    }
+    STAILQ_INSERT_TAIL(&device->jobs, job, in_queue);
+    device->job_count++;
     device_unlock(device);
-    if (is_full)
-        job->done(job, error_new(STATUS_LIMIT_EXCEEDED,
-                                 "%d requests are waiting for the driver of device %u, the limit",
-                                 MAX_WAITING_JOBS, device->config.index));
 }
 
 gpupool_error *device_note_error(struct device *device, gpupool_error *error)

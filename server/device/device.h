@@ -57,7 +57,7 @@ void device_lock_last(struct device *device);
 
 void device_read_counters(struct device *device, struct counters *out);
 
-/* Queues the job, or refuses it at once through `done`. */
+/* The queue needs no limit: each job belongs to a call or a connection, which have theirs. */
 void device_submit(struct device *device, struct job *job);
 
 /* With the lock held: passes on a backend's error, after failing the device if it is fatal. */

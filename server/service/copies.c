@@ -68,6 +68,7 @@ void handle_fill(struct rpc_call *call, const void *message)
         request->value > UINT8_MAX
             ? error_new(STATUS_INVALID_ARGUMENT, "the value %u is not a byte", request->value)
             : route_decode(call, &request->range, 1, true, &copy->target);
+    rpc_call_drop_request(call);
     carry_on(copy, error, &copy->target, fill_piece);
 }
 
@@ -123,6 +124,7 @@ void handle_copy(struct rpc_call *call, const void *message)
     if (!copy)
         return;
     gpupool_error *error = decode_copy(copy, message);
+    rpc_call_drop_request(call);
     bool is_staged = !error && copy->target.left_bytes &&
                      route_device(&copy->source, call) != route_device(&copy->target, call);
     carry_on(copy, error, &copy->source, is_staged ? stage_in : copy_piece);

@@ -214,7 +214,9 @@ void handle_trim_pool(struct rpc_call *call, const void *message)
         return;
     }
     *trim = (struct trim){.job = {.run = run_trim, .done = continue_trim}, .call = call};
-    continue_trim(&trim->job, service_select(rpc_call_context(call), request->device, &trim->left));
+    gpupool_error *error = service_select(rpc_call_context(call), request->device, &trim->left);
+    rpc_call_drop_request(call);
+    continue_trim(&trim->job, error);
 }
 
 void handle_reset_peak_stats(struct rpc_call *call, const void *message)

@@ -1,13 +1,14 @@
 /* grpc.health.v1. The service "" is readiness; "liveness" fails only when a restart is the cure. */
 #include <stdlib.h>
 
+#include "common/text.h"
 #include "server/service/watch.h"
 
 typedef Grpc__Health__V1__HealthCheckResponse__ServingStatus health_status;
 
 struct health_watcher {
     struct watcher watcher;
-    const char *name;
+    char name[64]; /* Longer than any that is known. */
     health_status last_sent;
 };
 
@@ -64,6 +65,6 @@ void handle_health_watch(struct rpc_call *call, const void *message)
     const PbHealthRequest *request = message;
     struct health_watcher *own = calloc(1, sizeof *own);
     if (own)
-        own->name = request->service;
+        text_copy(own->name, sizeof own->name, request->service);
     watcher_start(call, own ? &own->watcher : NULL, next_health);
 }

@@ -29,29 +29,34 @@ static void add_block(struct reply *reply, const struct allocation *allocation)
     reply_add(reply, &part);
 }
 
-/* Returns the offset at which the next page starts, or UINT64_MAX. */
+/* How many blocks a page passes over before it ends, so that it holds the lock only briefly. */
+enum { MAX_HIDDEN_BLOCKS = 8192 };
+
+/* Returns the offset at which the next page starts, or UINT64_MAX. It is never a hidden block's. */
 static uint64_t add_layout(struct reply *reply, struct books *books, const struct tenant *viewer,
                            enum heap_kind heap, uint64_t offset, size_t room)
 {
     struct interval extent = books_extent_from(books, heap, offset);
-    for (size_t count = 0;; offset++) {
+    for (size_t count = 0, hidden_count = 0;; offset++) {
         if (extent.start < offset)
             extent = books_extent_from(books, heap, offset);
         struct allocation *allocation = allocation_from(&books->heaps[heap], offset);
         offset = min_u64(extent.start, allocation ? allocation_offset(allocation) : UINT64_MAX);
-        if (offset == UINT64_MAX || count >= room)
-            return offset;
         bool has_block = allocation && allocation_offset(allocation) == offset;
         bool has_slab = has_block && allocation->slab;
-        if (has_slab || extent.start == offset) {
+        bool has_extent = has_slab || extent.start == offset;
+        bool shows_block = has_block && allocation_is_live(allocation) &&
+                           viewer_sees(viewer, allocation_share(allocation)->tenant);
+        bool is_full = count >= room || hidden_count >= MAX_HIDDEN_BLOCKS;
+        if (offset == UINT64_MAX || (is_full && (has_extent || shows_block)))
+            return offset;
+        if (has_extent)
             add_extent(reply, has_slab ? (struct interval){offset, offset + allocation->block.size}
                                        : extent);
-            count++;
-        }
-        if (has_block && allocation_is_live(allocation) &&
-            viewer_sees(viewer, allocation_share(allocation)->tenant))
+        if (shows_block)
             add_block(reply, allocation);
-        count += has_block;
+        count += (size_t)has_extent + shows_block;
+        hidden_count += has_block && !shows_block;
     }
 }
 

@@ -18,6 +18,7 @@ struct connection {
     struct map_sockets *sockets;
     int fd;
     bool is_listener;
+    int stray; /* A refused one's descriptor, or -1. */
     uint64_t accepted_at;
     struct redemption redemption;
     TAILQ_ENTRY(connection) in_list;
@@ -40,7 +41,7 @@ struct map_sockets {
     uv_mutex_t lock; /* Taken before a device's. */
     uv_cond_t is_idle;
     struct tickets tickets;
-    struct connections mapped;
+    struct connections mapped, refused;
     size_t busy_count;
     _Atomic size_t mapped_count;
 };
@@ -88,16 +89,42 @@ static void on_redeemed(struct redemption *redemption, gpupool_error *error)
         error = error_no_memory();
     bool is_watched = !error && redemption->mapping;
     sockets->mapped_count += is_watched;
+    bool is_refused = error != NULL;
+    if (is_refused) {
+        connection->stray = redemption->descriptor;
+        redemption->descriptor = -1;
+    }
     bool is_told = redemption_answer(redemption, connection->fd, error);
-    if (is_watched)
+    if (is_watched) {
         TAILQ_INSERT_TAIL(&sockets->mapped, connection, in_list);
-    if (!is_watched)
+    } else if (is_refused) {
+        redemption_end(redemption);
+        TAILQ_INSERT_TAIL(&sockets->refused, connection, in_list);
+    } else {
         connection_free(connection);
-    else if (!is_told)
+    }
+    if (is_watched && !is_told)
         end_mapping(sockets, connection);
     if (--sockets->busy_count == 0)
         uv_cond_broadcast(&sockets->is_idle);
     uv_mutex_unlock(&sockets->lock);
+}
+
+/* Closing what a peer has sent can take as long as the peer likes. So only the map socket's thread
+ * does that, and without the lock, which gRPC's threads need. */
+static void close_refused(struct map_sockets *sockets)
+{
+    struct connections refused = TAILQ_HEAD_INITIALIZER(refused);
+    uv_mutex_lock(&sockets->lock);
+    TAILQ_CONCAT(&refused, &sockets->refused, in_list);
+    uv_mutex_unlock(&sockets->lock);
+    for (struct connection *first = TAILQ_FIRST(&refused), *next; first; first = next) {
+        next = TAILQ_NEXT(first, in_list);
+        if (first->stray >= 0)
+            close(first->stray);
+        close(first->fd);
+        free(first);
+    }
 }
 
 static void end_silence(struct map_sockets *sockets, struct connection *connection)
@@ -117,6 +144,9 @@ static void on_request(struct map_sockets *sockets, struct connection *connectio
     gpupool_error *error = size < 0 ? error_new(STATUS_INVALID_ARGUMENT,
                                                 "cannot take the request: %s", strerror(errno))
                                     : descriptor_check_spare(connection->fd);
+    /* A packet that nobody reads could hold the peer's own end, and so keep a mapping for good. */
+    if (!error && !packet_end_input(connection->fd))
+        error = error_new(STATUS_INVALID_ARGUMENT, "a connection carries only one request");
     end_silence(sockets, connection);
 
     uv_mutex_lock(&sockets->lock);
@@ -180,6 +210,7 @@ static void serve(void *argument)
             else
                 on_request(sockets, connection);
         }
+        close_refused(sockets);
         uint64_t now = lease_clock_now();
         drop_silent(sockets, subtract_floor(now, SILENCE_LIMIT));
         if (now - expired_at >= SECOND) {
@@ -201,6 +232,7 @@ static gpupool_error *start(struct service *service, struct map_sockets **out)
     sockets->hangups = epoll_create1(EPOLL_CLOEXEC);
     TAILQ_INIT(&sockets->silent);
     TAILQ_INIT(&sockets->mapped);
+    TAILQ_INIT(&sockets->refused);
     uv_mutex_init(&sockets->lock);
     uv_cond_init(&sockets->is_idle);
     if (!watch(sockets->events, sockets->hangups, EPOLLIN, NULL) ||
@@ -282,6 +314,7 @@ void map_sockets_close(struct map_sockets *sockets)
     }
     tickets_expire(&sockets->tickets, UINT64_MAX);
     uv_mutex_unlock(&sockets->lock);
+    close_refused(sockets);
     close(sockets->events);
     close(sockets->hangups);
     uv_cond_destroy(&sockets->is_idle);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/units.h"
 #include "server/device/clock.h"
 #include "server/digest.h"
 #include "server/service/check.h"
@@ -61,6 +62,15 @@ bool once_begin(struct rpc_call *call, const char *request_id, const void *argum
     uint8_t fingerprint[FINGERPRINT_BYTES];
     bool is_new = false;
     *out = NULL;
+    if (rpc_call_count_request(call, &caller_of(call).tenant->kept_request_bytes) >
+        MAX_KEPT_REQUEST_BYTES) {
+        rpc_call_reply(call,
+                       error_new(STATUS_LIMIT_EXCEEDED,
+                                 "the requests in progress take over %s, the limit for a tenant",
+                                 format_size(MAX_KEPT_REQUEST_BYTES).text),
+                       NULL);
+        return false;
+    }
     if (!*request_id)
         return true;
 

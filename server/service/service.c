@@ -25,7 +25,7 @@ static const struct rpc_method methods[] = {
     {path_write, NULL, handle_write, RPC_STREAM},
     {path_read, PB_TYPE(read_request), handle_read, RPC_STREAM},
     UNARY(fill),
-    UNARY(copy),
+    {path_copy, PB_TYPE(copy_request), handle_copy, RPC_STREAM}, /* It may hold a buffer. */
     UNARY(acquire_lease),
     UNARY(release_lease),
     UNARY(revoke_lease),

@@ -58,6 +58,9 @@ gpupool_error *tickets_redeem(struct tickets *tickets, const uint8_t *secret, si
     if (!ticket->tenant->is_configured || !ticket->tenant->may_map)
         return error_new(STATUS_PERMISSION_DENIED, "tenant \"%s\" may no longer map memory",
                          ticket->tenant->name);
+    if (ticket->range.viewer == ANYONE && !ticket->tenant->is_admin)
+        return error_new(STATUS_PERMISSION_DENIED, "tenant \"%s\" is no longer an admin",
+                         ticket->tenant->name);
     *out = take_out(tickets, ticket);
     return NULL;
 }

@@ -57,6 +57,7 @@ void watcher_start(struct rpc_call *call, struct watcher *watcher, next_message 
         rpc_call_reply(call, error_no_memory(), NULL);
         return;
     }
+    rpc_call_drop_request(call);
     *watcher = (struct watcher){.call = call, .next = next, .is_sending = true};
     uv_mutex_lock(&service->watchers_lock);
     LIST_INSERT_HEAD(&service->watchers, watcher, in_service);

@@ -243,7 +243,8 @@ static struct account *configure(struct access *access, const struct roster_tena
     size_t index = find_account(access, wanted->name);
     struct tenant *tenant = &access->accounts[index].tenant;
     tenant->quota_bytes = wanted->quota_bytes;
-    tenant->may_map = wanted->may_map;
+    tenant->is_admin = wanted->role == ROLE_ADMIN;
+    tenant->may_map = wanted->may_map && wanted->role >= ROLE_USER;
     tenant->is_configured = true;
     if (index == access->account_count) {
         text_copy(tenant->name, sizeof tenant->name, wanted->name);
@@ -256,7 +257,7 @@ static struct account *configure(struct access *access, const struct roster_tena
 void access_set_roster(struct access *access, const struct roster *roster)
 {
     static const struct roster_tenant everyone = {
-        .name = DEFAULT_TENANT, .quota_bytes = NO_QUOTA, .may_map = true};
+        .name = DEFAULT_TENANT, .role = ROLE_ADMIN, .quota_bytes = NO_QUOTA, .may_map = true};
     bool stays[MAX_TENANTS] = {false};
     uv_rwlock_wrlock(&access->lock);
     access->roster = roster;

@@ -111,6 +111,12 @@ void rpc_call_drop_request(struct rpc_call *call)
     call->request = NULL;
 }
 
+/* The rig has one call at a time. */
+uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total)
+{
+    return *total + wire_footprint(call->request);
+}
+
 /* ---- The caller's side ---- */
 
 static struct wish take_wish(struct rpc_call *call)

@@ -5,15 +5,18 @@ import fcntl
 import mmap
 import os
 import resource
+import signal
+import socket
 import stat
+import struct
 
 import pytest
 
 from support import map_socket
 from support.map_socket import Refused, count_as_mapped, redeem, ticket_for
 from support.paths import GIB, MIB
-from support.processes import wait_until
-from support.wire import out_of_memory, refused
+from support.processes import pause, wait_until
+from support.wire import message, out_of_memory, refused
 
 # Not every build of Python has these.
 F_ADD_SEALS, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1033, 2, 4, 8
@@ -177,3 +180,42 @@ def test_revoke_reports_what_is_still_mapped_and_by_whom(host):
     assert "revoked" in api.ListEvents().events[0].message
     with refused("NOT_FOUND", "no lease", "LEASE_LOST"):
         api.RevokeLease(lease_id=parent)
+
+
+def test_a_descriptor_that_is_slow_to_close_holds_up_no_call(host, block):
+    other = host.api.allocate(host.api.lease(), 1)
+    with (
+        count_as_mapped(host, host.api, block),
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        map_socket.connect(host) as link,
+    ):
+        slow = socket.create_connection(listener.getsockname())
+        slow.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while slow.send(bytes(MIB)):
+                pass
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+        pause(host.process)
+        socket.send_fds(link, [b"wrong"], [slow.fileno()])
+        slow.close()
+        host.process.send_signal(signal.SIGCONT)
+        assert link.recv(4096)
+        host.api.free(other)
+
+
+@pytest.mark.parametrize("extra", [b"", b"x"])
+def test_a_further_packet_cannot_keep_a_mapping_for_good(host, block, extra):
+    with count_as_mapped(host, host.api, block) as link, pytest.raises(BrokenPipeError):
+        socket.send_fds(link, [extra], [link.fileno()])
+
+    request = message("MapRequest")(version=1, ticket=ticket_for(host.api, block))
+    with map_socket.connect(host) as link:
+        pause(host.process)
+        link.send(request.SerializeToString())
+        link.send(extra)
+        socket.send_fds(link, [extra], [link.fileno()])
+        host.process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(ConnectionResetError):
+            assert b"only one request" in link.recv(4096)
+    host.api.free(block)
+    assert host.api.stats().active_bytes == 0

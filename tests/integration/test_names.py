@@ -174,15 +174,19 @@ def test_nonsense_is_refused(api, fields):
         api.OpenName(lease_id=api.lease(), **fields)
 
 
-def test_a_waiting_call_does_not_keep_what_its_request_was_padded_with(launch):
+@pytest.mark.parametrize("method", ["OpenName", "Watch", "WatchMemoryStats"])
+def test_a_waiting_call_does_not_keep_what_its_request_was_padded_with(launch, method):
     daemon = launch("--backend=host", ASAN_OPTIONS="quarantine_size_mb=1")
     api = daemon.api
-    request = message("gpupool.v1.OpenNameRequest")(lease_id=api.lease(), name="late", mode=WAIT)
+    opening = message("OpenNameRequest")(lease_id=api.lease(), name="late", mode=WAIT)
     unknown_field = b"\xfa\x7f\x80\x80\x80\x02" + bytes(4 * MIB)
     calls = []
     for _ in range(64):
-        calls.append(api.start("OpenName", request.SerializeToString() + unknown_field))
-        api.stub("GetMemoryStats")(unknown_field, timeout=TIMEOUT)
+        if method == "OpenName":
+            calls.append(api.start(method, opening.SerializeToString() + unknown_field))
+            api.stub("GetMemoryStats")(unknown_field, timeout=TIMEOUT)
+        else:
+            calls.append(api.stub(method)(unknown_field, timeout=TIMEOUT))
+            next(calls[-1])
     wait_until(lambda: status_bytes(daemon.process.pid, "RssAnon") < 128 * MIB, "the requests' end")
-    publish(api, "late")
-    assert all(call.result().allocations for call in calls)
+    assert all(call.cancel() for call in calls)

@@ -12,7 +12,7 @@ from support.map_socket import Refused, count_as_mapped, redeem, ticket_for
 from support.paths import GIB, MIB
 from support.processes import wait_until
 from support.trust import as_tenant, reload, token_of, write_config
-from support.wire import METHODS, out_of_memory, refused, span
+from support.wire import METHODS, message, out_of_memory, refused, span
 
 SECRET = "blues-secret"
 QUOTA = 64 * MIB
@@ -284,3 +284,39 @@ def test_a_caller_is_told_who_it_is_and_where_others_would_fit(shared):
 
     assert [fit("eyes"), fit("red"), fit("blue")] == [0, 1, 0]
     assert [fit("eyes", "--tenant", name) for name in ("blue", "red", "pink")] == [0, 1, 1]
+
+
+def test_the_layouts_pages_do_not_show_where_anothers_blocks_are(shared):
+    blue, red = as_tenant(shared, "blue"), as_tenant(shared, "red")
+    for size in (1024, 4096, 768):
+        blue.allocate(blue.lease(), size)
+    page = red.GetPoolLayout(page_size=1)
+    assert (len(page.extents), len(page.blocks), page.next_page_token) == (1, 0, "")
+
+
+@pytest.mark.parametrize("role", ["user", "observer"])
+def test_a_ticket_does_not_outlast_its_role(shared, config, role):
+    blue = as_tenant(shared, "blue")
+    ticket = ticket_for(as_tenant(shared, "ops"), blue.allocate(blue.lease(), 1, mappable=True))
+    write_config(config, TENANTS | {"ops": {"role": role}})
+    reload(shared)
+    with pytest.raises(Refused, match="no longer"):
+        redeem(shared, ticket)
+
+
+def test_requests_that_wait_for_the_driver_are_limited_for_each_tenant(fake, config, folder):
+    gate = folder / "gate"
+    daemon = fake("h100", "--config", config, FAKE_CUDA_FAULTS=f"cuMemCreate:@{gate}:hold")
+    blue, green = as_tenant(daemon, "blue"), as_tenant(daemon, "green")
+    batch = {"lease_id": blue.lease(), "specs": [{"size_bytes": 1}] * 4096}
+    request = message("AllocateRequest")(**batch).SerializeToString() + b"\x78\x00" * 100_000
+    single = {"lease_id": green.lease(), "specs": [{"size_bytes": 1}]}
+    gate.touch()
+    flood = [blue.start("Allocate", request) for _ in range(16)]
+    wait_until(lambda: any(call.done() for call in flood), "a refusal")
+    assert "over 64MiB" in next(call for call in flood if call.done()).exception().details()
+    others = [green.start("Allocate", single) for _ in range(1100)]
+    gate.unlink()
+    assert all(call.result().allocations for call in others)
+    wait_until(lambda: all(call.done() for call in flood))
+    assert blue.Allocate(**batch).allocations

@@ -49,6 +49,7 @@ COSTS = {
     "TICKETS": KIB,
     "REQUESTS": 256,
     "REQUEST_ANSWER_BYTES": 2,
+    "KEPT_REQUEST_BYTES": 4,
     "CALLS": 32 * KIB,
     "STREAMS": 4 * MIB,
     "large message bytes": 2,
