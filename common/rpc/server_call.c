@@ -79,7 +79,7 @@ uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total)
 {
     call->counted_in = total;
     call->counted_bytes = wire_footprint(call->request);
-    return *total += call->counted_bytes;
+    return atomic_fetch_add(total, call->counted_bytes) + call->counted_bytes;
 }
 
 void *rpc_call_context(const struct rpc_call *call)
