@@ -26,9 +26,11 @@ soak_fuzz() {
 
 # TSan leaves too few addresses for the largest devices. The other tests left out are only slow.
 soak_tsan() {
+    # The thread that is left at the exit is gRPC's timer.
+    local options="halt_on_error=1 atexit_sleep_ms=0 report_thread_leaks=0"
     build tsan
     GPUPOOL_BUILD=$PWD/build/tsan \
-        TSAN_OPTIONS="ignore_noninstrumented_modules=1 halt_on_error=1 atexit_sleep_ms=0" \
+        TSAN_OPTIONS="ignore_noninstrumented_modules=1 $options" \
         pytest -n 2 \
         tests/integration/test_{async,transfers,library,map_socket,names,accounting}.py \
         tests/integration/test_{reservations,tenants,access}.py \

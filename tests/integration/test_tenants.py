@@ -306,7 +306,7 @@ def test_a_ticket_does_not_outlast_its_role(shared, config, role):
 
 def test_requests_that_wait_for_the_driver_are_limited_for_each_tenant(fake, config, folder):
     gate = folder / "gate"
-    daemon = fake("h100", "--config", config, FAKE_CUDA_FAULTS=f"cuMemCreate:@{gate}:hold")
+    daemon = fake("t4", "--config", config, FAKE_CUDA_FAULTS=f"cuMemCreate:@{gate}:hold")
     blue, green = as_tenant(daemon, "blue"), as_tenant(daemon, "green")
     batch = {"lease_id": blue.lease(), "specs": [{"size_bytes": 1}] * 4096}
     request = message("AllocateRequest")(**batch).SerializeToString() + b"\x78\x00" * 100_000

@@ -158,21 +158,21 @@ def test_a_compressed_message_is_not_inflated(host):
 
 
 def test_a_later_message_wins_even_if_an_earlier_one_is_slow(fake):
-    api = fake("h100", FAKE_CUDA_FAULTS="cuMemcpyHtoDAsync_v2:1:200ms").api
+    api = fake("t4", FAKE_CUDA_FAULTS="cuMemcpyHtoDAsync_v2:1:200ms").api
     block = api.allocate(api.lease(), 4)
     api.Write([{"ranges": [span(block, i, 2)], "data": b"%d" % i * 2} for i in range(3)])
     assert api.read(block) == b"0122"
 
 
 def test_a_read_keeps_its_order_even_if_its_first_piece_is_slow(fake):
-    api = fake("h100", FAKE_CUDA_FAULTS="cuMemcpyDtoHAsync_v2:1:200ms").api
+    api = fake("t4", FAKE_CUDA_FAULTS="cuMemcpyDtoHAsync_v2:1:200ms").api
     data = random.Random(4).randbytes(4 * MIB)
     api.write(block := api.allocate(api.lease(), len(data)), data)
     assert api.read(block) == data
 
 
 def test_a_writer_that_has_gone_quiet_still_hears_of_a_failure(fake):
-    api = fake("h100", FAKE_CUDA_FAULTS="cuMemcpyHtoDAsync_v2:1:1").api
+    api = fake("t4", FAKE_CUDA_FAULTS="cuMemcpyHtoDAsync_v2:1:1").api
     block = api.allocate(api.lease(), 1)
     messages = queue.Queue()
     messages.put({"ranges": [span(block)], "data": b"a"})
