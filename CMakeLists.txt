@@ -6,7 +6,7 @@ project(gpupool VERSION ${version} DESCRIPTION "Leased GPU memory over gRPC" LAN
 
 option(GPUPOOL_BUILD_TESTS "Build the examples, the tests and the fake CUDA driver" ON)
 option(GPUPOOL_BUILD_PYTHON "Build the Python package" ${GPUPOOL_BUILD_TESTS})
-option(GPUPOOL_CHECK_INVARIANTS "Have the daemon recount its books as it runs" OFF)
+option(GPUPOOL_CHECK_INVARIANTS "Check invariants, and have the daemon recount its ledger as it runs" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
@@ -29,10 +29,14 @@ target_compile_definitions(settings INTERFACE _GNU_SOURCE OPENSSL_API_COMPAT=101
 target_compile_options(settings INTERFACE
   -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes -fstack-protector-strong)
 target_link_libraries(settings INTERFACE Threads::Threads)
+if(GPUPOOL_CHECK_INVARIANTS)
+  target_compile_definitions(settings INTERFACE GPUPOOL_CHECK_INVARIANTS)
+endif()
 
-# The C files directly in a folder.
-function(sources_in variable folder)
-  file(GLOB files CONFIGURE_DEPENDS ${folder}/*.c)
+# The C files in some folders and below them.
+function(sources_in variable)
+  list(TRANSFORM ARGN APPEND /*.c OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${patterns})
   set(${variable} ${files} PARENT_SCOPE)
 endfunction()
 

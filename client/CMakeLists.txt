@@ -11,8 +11,8 @@ set_target_properties(gpupool PROPERTIES
 
 sources_in(cli_sources cli)
 add_executable(cli ${cli_sources})
-target_link_libraries(cli PRIVATE gpupool common PkgConfig::jansson PkgConfig::crypto)
-set(map_page ${CMAKE_CURRENT_SOURCE_DIR}/cli/map.html)
-set_source_files_properties(cli/map_html.c PROPERTIES
+target_link_libraries(cli PRIVATE gpupool common cuda_loader PkgConfig::jansson PkgConfig::crypto)
+set(map_page ${CMAKE_CURRENT_SOURCE_DIR}/cli/commands/map/page.html)
+set_source_files_properties(cli/commands/map/html.c PROPERTIES
   COMPILE_DEFINITIONS MAP_PAGE_PATH="${map_page}" OBJECT_DEPENDS ${map_page})
 set_target_properties(cli PROPERTIES OUTPUT_NAME gpupool)

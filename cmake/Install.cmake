@@ -11,7 +11,7 @@ install(DIRECTORY client/include/gpupool TYPE INCLUDE)
 install(DIRECTORY proto/gpupool DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool/proto)
 install(FILES examples/train-step.trace DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool)
 install(DIRECTORY docker/grafana DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
 install(FILES ${packaging}/gpupoold.service DESTINATION lib/systemd/system)
 

@@ -15,6 +15,8 @@
 #include "common/units.h"
 
 #define SYSTEM_SOCKET "/run/gpupool/gpupool.sock"
+#define BLANKS " \t"
+#define SEPARATORS BLANKS ",\r\n\v\f"
 
 static gpupool_error *not_an_address(const char *text, const char *cause)
 {
@@ -45,6 +47,10 @@ void address_set_tcp(struct address *address, const char *host, uint16_t port)
     text_copy(tcp.host, sizeof tcp.host, host);
     for (char *at = tcp.host; *at; at++)
         *at = (char)tolower((unsigned char)*at);
+    /* gRPC compares an address with a certificate's as text, in this spelling. */
+    struct in6_addr v6;
+    if (inet_pton(AF_INET6, host, &v6) == 1)
+        inet_ntop(AF_INET6, &v6, tcp.host, sizeof tcp.host);
     (void)snprintf(tcp.text, sizeof tcp.text, strchr(host, ':') ? "[%s]:%u" : "%s:%u", tcp.host,
                    port);
     *address = tcp;
@@ -56,7 +62,8 @@ static gpupool_error *parse_tcp(const char *text, char *host, struct address *ou
     if (strstr(host, "://"))
         return not_an_address(text, "it takes no scheme");
     if (*host == '[') {
-        char *end = strchr(++host, ']');
+        host++;
+        char *end = strchr(host, ']');
         if (!end || (end[1] && end[1] != ':'))
             return not_an_address(text, "the brackets are wrong");
         port_text = end[1] ? end + 1 : NULL;
@@ -67,8 +74,8 @@ static gpupool_error *parse_tcp(const char *text, char *host, struct address *ou
 
     uint64_t port = DEFAULT_PORT;
     if (port_text) {
-        *port_text++ = '\0';
-        if (!parse_u64(port_text, &port) || port > UINT16_MAX)
+        *port_text = '\0';
+        if (!parse_u64(port_text + 1, &port) || port > UINT16_MAX)
             return not_an_address(text, "the port is not a number up to 65535");
     }
     if (!*host)
@@ -85,6 +92,11 @@ static gpupool_error *parse_tcp(const char *text, char *host, struct address *ou
     return NULL;
 }
 
+static bool starts_with(const char *text, const char *prefix)
+{
+    return strncasecmp(text, prefix, strlen(prefix)) == 0;
+}
+
 gpupool_error *address_parse(const char *text, struct address *out)
 {
     char copy[2 * ADDRESS_BYTES];
@@ -92,13 +104,45 @@ gpupool_error *address_parse(const char *text, struct address *out)
         return not_an_address(text, "it is too long");
     text_copy(copy, sizeof copy, text);
     char *at = text_trim(copy);
-    if (strncasecmp(at, "unix:///", 8) == 0)
-        return set_unix(out, at + 7);
-    if (strncasecmp(at, "unix:", 5) == 0)
-        return set_unix(out, at + 5);
+    if (starts_with(at, "unix:///"))
+        return set_unix(out, at + strlen("unix://"));
+    if (starts_with(at, "unix:"))
+        return set_unix(out, at + strlen("unix:"));
     if (*at == '/' || *at == '.')
         return set_unix(out, at);
     return parse_tcp(text, at, out);
+}
+
+static bool is_path(const char *text)
+{
+    return starts_with(text, "unix:") || *text == '/' || *text == '.';
+}
+
+/* Whether a word is plainly an address, and not more of a path that has a space in it. */
+static bool starts_address(const char *word)
+{
+    static const char *const prefixes[] = {"unix:", "dns:", "/", "./", "../"};
+    for (size_t i = 0; i < COUNT_OF(prefixes); i++)
+        if (starts_with(word, prefixes[i]))
+            return true;
+    size_t length = strcspn(word, SEPARATORS);
+    return memchr(word, ':', length) && !memchr(word, '/', length);
+}
+
+char *address_next_in_list(char **list)
+{
+    char *item = *list + strspn(*list, SEPARATORS);
+    char *end = item + strcspn(item, SEPARATORS);
+    while (is_path(item)) {
+        char *word = end + strspn(end, BLANKS);
+        size_t length = strcspn(word, SEPARATORS);
+        if (length == 0 || starts_address(word))
+            break;
+        end = word + length;
+    }
+    *list = *end ? end + 1 : end;
+    *end = '\0';
+    return *item ? item : NULL;
 }
 
 bool address_is_local(const struct address *address)
@@ -118,9 +162,10 @@ gpupool_error *address_resolve(const struct address *address, struct addrinfo **
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     (void)snprintf(port, sizeof port, "%u", address->port);
     int result = getaddrinfo(address->host, port, &hints, out);
-    return result ? error_new(STATUS_UNAVAILABLE, "cannot look up %s: %s", address->host,
-                              gai_strerror(result))
-                  : NULL;
+    if (result != 0)
+        return error_new(STATUS_UNAVAILABLE, "cannot look up %s: %s", address->host,
+                         gai_strerror(result));
+    return NULL;
 }
 
 gpupool_error *address_default_listener(struct address *out)

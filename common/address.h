@@ -16,6 +16,10 @@ struct address {
 /* Also takes a bare path that starts with "/" or ".", and a host without a port. */
 gpupool_error *address_parse(const char *text, struct address *out);
 
+/* The next item of a list that commas, spaces or line ends separate, or NULL. It cuts up the list.
+ * A space stays in a socket's path unless another path, or a host with its port, follows it. */
+char *address_next_in_list(char **list);
+
 void address_set_tcp(struct address *address, const char *host, uint16_t port);
 
 static inline bool address_is_unix(const struct address *address)

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "common/invariant.h"
+
 #define KIB (UINT64_C(1) << 10)
 #define MIB (UINT64_C(1) << 20)
 #define GIB (UINT64_C(1) << 30)
@@ -34,7 +36,9 @@ static inline uint64_t max_u64(uint64_t a, uint64_t b)
 
 static inline int compare_u64(uint64_t a, uint64_t b)
 {
-    return (a > b) - (a < b);
+    if (a < b)
+        return -1;
+    return a > b ? 1 : 0;
 }
 
 /* a - b, but never below 0. */

@@ -63,7 +63,15 @@ enum counter_kind {
     X(leases_expired, TOTAL, "Leases that were not renewed in time") \
     X(promised_bytes, BYTES, "What reservations have not drawn yet") \
     X(reservable_bytes, BYTES, "What one more reservation could take") \
-    X(num_quota_refusals, TOTAL, "Requests refused at a quota or a lease's limit")
+    X(num_quota_refusals, TOTAL, "Requests refused at a quota or a lease's limit") \
+    X(unheld_bytes, BYTES, "What names take that no lease holds") \
+    X(evictable_bytes, BYTES, "What would give way to any request") \
+    X(num_evictions, TOTAL, "Names that gave way") \
+    X(evicted_bytes, TOTAL_BYTES, "What those names took") \
+    X(measured_reserve_bytes, BYTES, "What the jobs that report their use have reserved") \
+    X(measured_used_bytes, BYTES, "What those jobs use") \
+    X(overrun_bytes, BYTES, "What they use beyond their reservations") \
+    X(num_overruns, TOTAL, "Jobs that used more than they had reserved")
 
 #define CLIKA_COUNTERS(X) DRIVER_COUNTERS(X) USAGE_COUNTERS(X) WRAPPED_COUNTERS(X)
 #define DEVICE_COUNTERS(X) DRIVER_COUNTERS(X) POOL_COUNTERS(X) ACTIVITY_COUNTERS(X)

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "common/text.h"
 
@@ -16,6 +17,18 @@ static gpupool_error no_memory = {STATUS_OUT_OF_HOST_MEMORY, "out of host memory
 gpupool_error *(error_no_memory)(void)
 {
     return &no_memory;
+}
+
+gpupool_error *(error_no_thread)(void)
+{
+    char limit[24] = "unlimited";
+    struct rlimit threads;
+    if (getrlimit(RLIMIT_NPROC, &threads) == 0 && threads.rlim_cur != RLIM_INFINITY)
+        (void)snprintf(limit, sizeof limit, "%llu", (unsigned long long)threads.rlim_cur);
+    return error_new(STATUS_OUT_OF_HOST_MEMORY,
+                     "cannot start a thread; ulimit -u is %s, and a cgroup's pids.max limits "
+                     "threads too",
+                     limit);
 }
 
 gpupool_error *(error_new)(enum status status, const char *format, ...)
@@ -76,7 +89,8 @@ gpupool_error *error_first(gpupool_error *first, gpupool_error *second)
 
 void error_free(gpupool_error *error)
 {
-    /* Not by its address: a program and the library each have a static one. */
+    /* Only an error from malloc has its message right behind it. The static one cannot be told by
+     * its address, since a program and the library each have their own. */
     if (error && error->message == (const char *)(error + 1))
         free(error);
 }

@@ -51,6 +51,8 @@ struct gpupool_error {
 NEVER_NULL PRINTF_LIKE(2) gpupool_error *error_new(enum status status, const char *format, ...);
 NEVER_NULL gpupool_error *error_copy(const gpupool_error *error);
 NEVER_NULL gpupool_error *error_no_memory(void);
+/* For a thread that cannot be started. It names the limits that may be why. */
+gpupool_error *error_no_thread(void);
 
 /* clang's analyzer ignores the attribute, and would follow paths that cannot happen. */
 #ifdef __clang_analyzer__
@@ -63,6 +65,7 @@ static inline gpupool_error *error_is_there(gpupool_error *error)
 #define error_new(...) error_is_there(error_new(__VA_ARGS__))
 #define error_copy(error) error_is_there(error_copy(error))
 #define error_no_memory() error_is_there(error_no_memory())
+#define error_no_thread() error_is_there(error_no_thread())
 #endif
 
 /* Takes `error` and gives "CONTEXT: its message". NULL stays NULL. */

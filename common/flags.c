@@ -15,19 +15,29 @@ gpupool_error *flags_next(int argc, char **argv, const struct option *table, int
     opterr = 0;
     optarg = NULL;
     int found = getopt_long(argc, argv, ":h", table, NULL);
-    if (found == -1 || found == 'h') {
-        *out_index = found == -1 ? -1 : index_of(table, "help", strlen("help"));
+    if (found == -1) {
+        *out_index = -1;
+        return NULL;
+    }
+    if (found == 'h') {
+        *out_index = index_of(table, "help", strlen("help"));
         return NULL;
     }
     if (found == '?' && optopt && optopt < FIRST_FLAG)
         return error_new(STATUS_INVALID_ARGUMENT, "unknown flag -%c", optopt);
 
-    const char *word = argv[optind - 1 - (optarg == argv[optind - 1])];
+    /* getopt takes abbreviations, so the flag is looked up again as it was written. */
+    const char *word = argv[optind - 1];
+    bool has_separate_value = optarg == word;
+    if (has_separate_value)
+        word = argv[optind - 2];
     int length = (int)strcspn(word, "=");
-    if ((*out_index = index_of(table, word + 2, (size_t)length - 2)) < 0)
+    *out_index = index_of(table, word + strlen("--"), (size_t)length - strlen("--"));
+    if (*out_index < 0)
         return error_new(STATUS_INVALID_ARGUMENT, "unknown flag %.*s", length, word);
+    if (found == ':')
+        return error_new(STATUS_INVALID_ARGUMENT, "%.*s needs a value", length, word);
     if (found < FIRST_FLAG)
-        return error_new(STATUS_INVALID_ARGUMENT,
-                         found == ':' ? "%.*s needs a value" : "%.*s takes no value", length, word);
+        return error_new(STATUS_INVALID_ARGUMENT, "%.*s takes no value", length, word);
     return NULL;
 }

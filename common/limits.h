@@ -17,12 +17,14 @@
 #define MAX_METADATA_BYTES (2 * MIB)
 #define MAX_TENANT_METADATA_BYTES (256 * MIB)
 #define MAX_NAMES 65536
+#define MAX_EVICTABLE_ALLOCATIONS 16384
 #define MAX_HOLDS 262144
-#define MAX_SLABS 16384 /* Mappable and wrapped allocations. */
+#define MAX_DEDICATED 16384 /* Mappable and wrapped allocations. */
 #define MAX_MAPPINGS 16384
 #define MAX_KEPT_REQUEST_BYTES (64 * MIB) /* Unpacked, of the calls that may wait for a driver. */
 #define MAX_TICKETS 4096
 #define MAX_WRAPPED_BYTES TIB
+#define MAX_REPORTED_BYTES (64 * TIB)
 #define MAX_POSSIBLE_PARENTS 64
 #define MAX_TENANTS 256
 #define MAX_TENANT_NAME_BYTES 64
@@ -30,6 +32,10 @@
 #define LISTED_HOLDERS 256
 #define LISTED_MAPPINGS 8
 #define MAX_ID (UINT64_C(1) << 53)
+
+/* Its value is ID.EPOCH. */
+#define SESSION_HEADER "gpupool-session"
+#define SESSION_HEADER_BYTES 48
 
 /* The payload of one message of a copy: fast, and within every stock client's limit. */
 #define PIECE_BYTES MIB
@@ -46,3 +52,6 @@
 #define MAX_TIMEOUT (24 * HOUR * 365)
 #define DEFAULT_LINGER HOUR
 #define MAX_TICKET_TTL MINUTE
+/* A daemon hangs up on a connection that has not finished its handshake after this long. */
+#define HANDSHAKE_LIMIT (10 * SECOND)
+#define USAGE_REPORT_LIFETIME (10 * SECOND)

@@ -2,40 +2,13 @@
 #pragma once
 
 #include "common/base.h"
+#include "common/rpc_list.h"
 #include "gpupool/v1/device.pb-c.h"
 #include "gpupool/v1/lease.pb-c.h"
 #include "gpupool/v1/map.pb-c.h"
 #include "gpupool/v1/memory.pb-c.h"
+#include "gpupool/v1/session.pb-c.h"
 #include "grpc/health/v1/health.pb-c.h"
-
-/* X(service, Rpc, rpc): every RPC of the package. */
-#define RPC_LIST(X) \
-    X(DeviceService, ListDevices, list_devices) \
-    X(DeviceService, GetDeviceProperties, get_device_properties) \
-    X(DeviceService, GetMemoryStats, get_memory_stats) \
-    X(DeviceService, WatchMemoryStats, watch_memory_stats) \
-    X(DeviceService, TrimPool, trim_pool) \
-    X(DeviceService, ResetPeakStats, reset_peak_stats) \
-    X(DeviceService, GetPoolLayout, get_pool_layout) \
-    X(DeviceService, ListEvents, list_events) \
-    X(LeaseService, AcquireLease, acquire_lease) \
-    X(LeaseService, RenewLeases, renew_leases) \
-    X(LeaseService, ReleaseLease, release_lease) \
-    X(LeaseService, RevokeLease, revoke_lease) \
-    X(LeaseService, ListLeases, list_leases) \
-    X(MemoryService, Allocate, allocate) \
-    X(MemoryService, Hold, hold) \
-    X(MemoryService, OpenName, open_name) \
-    X(MemoryService, SealName, seal_name) \
-    X(MemoryService, ListNames, list_names) \
-    X(MemoryService, DeleteName, delete_name) \
-    X(MemoryService, CreateMapTicket, create_map_ticket) \
-    X(MemoryService, Free, free) \
-    X(MemoryService, Write, write) \
-    X(MemoryService, Read, read) \
-    X(MemoryService, Fill, fill) \
-    X(MemoryService, Copy, copy) \
-    X(MemoryService, ListAllocations, list_allocations)
 
 /* Gives a message the name PbName, and a function pb_name() that returns an empty one. */
 #define PB_MESSAGE(Name, name) \
@@ -48,7 +21,7 @@
     }
 #define PB_TYPE(name) (&gpupool__v1__##name##__descriptor)
 
-#define PB_RPC(service, Rpc, rpc) \
+#define PB_RPC(service, Rpc, rpc, ...) \
     PB_MESSAGE(Rpc##Request, rpc##_request) \
     PB_MESSAGE(Rpc##Response, rpc##_response) \
     static const char path_##rpc[] = "/gpupool.v1." #service "/" #Rpc;
@@ -64,7 +37,9 @@ PB_MESSAGE(Extent, extent)
 PB_MESSAGE(Block, block)
 PB_MESSAGE(Event, event)
 PB_MESSAGE(Holder, holder)
+PB_MESSAGE(UnheldName, unheld_name)
 PB_MESSAGE(Lease, lease)
+PB_MESSAGE(Process, process)
 PB_MESSAGE(Allocation, allocation)
 PB_MESSAGE(AllocationSpec, allocation_spec)
 PB_MESSAGE(Range, range)
@@ -83,6 +58,7 @@ typedef Grpc__Health__V1__HealthCheckRequest PbHealthRequest;
 typedef Grpc__Health__V1__HealthCheckResponse PbHealthResponse;
 
 #define OPEN_MODE(name) GPUPOOL__V1__OPEN_MODE__OPEN_MODE_##name
+#define CALL_OUTCOME(name) GPUPOOL__V1__CALL_OUTCOME__CALL_OUTCOME_##name
 #define DESCRIPTOR_KIND(name) GPUPOOL__V1__DESCRIPTOR_KIND__DESCRIPTOR_KIND_##name
 
 #define HEALTH_CHECK_PATH "/grpc.health.v1.Health/Check"

@@ -40,20 +40,27 @@ ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_des
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
     ssize_t size = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    *out_descriptor = -1;
+    if (size < 0)
+        return -1;
     int descriptors[sizeof control / sizeof(int)];
     size_t count = 0;
-    if (size >= 0 && CMSG_FIRSTHDR(&message) && control.header.cmsg_type == SCM_RIGHTS) {
+    if (CMSG_FIRSTHDR(&message) && control.header.cmsg_type == SCM_RIGHTS) {
         count = (control.header.cmsg_len - CMSG_LEN(0)) / sizeof(int);
         memcpy(descriptors, CMSG_DATA(&control.header), count * sizeof(int));
     }
 
-    int fault = size < 0                                     ? errno
-                : count > 1 || message.msg_flags & MSG_TRUNC ? EMSGSIZE
-                : message.msg_flags & MSG_CTRUNC             ? EMFILE
-                                                             : 0;
-    while (count && (fault || size == 0))
-        close(descriptors[--count]);
-    *out_descriptor = count ? descriptors[0] : -1;
+    int fault = 0;
+    if (count > 1 || message.msg_flags & MSG_TRUNC)
+        fault = EMSGSIZE;
+    else if (message.msg_flags & MSG_CTRUNC)
+        fault = EMFILE;
+    if (fault || size == 0) {
+        for (size_t i = 0; i < count; i++)
+            close(descriptors[i]);
+    } else if (count == 1) {
+        *out_descriptor = descriptors[0];
+    }
     errno = fault;
     return fault ? -1 : size;
 }

@@ -1,4 +1,4 @@
-/* Each property of a device, once, by how it is stored. `kind` and `index` stand apart. */
+/* Each property of a device, once, by how it is stored. `kind` and `index` are not listed. */
 #pragma once
 
 /* X(name, bytes) */

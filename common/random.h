@@ -1,3 +1,4 @@
+/* Random numbers from the kernel. */
 #pragma once
 
 #include <stdint.h>

@@ -9,6 +9,8 @@
 #include <wchar.h>
 #include <wctype.h>
 
+#include "common/invariant.h"
+
 char *text_trim(char *text)
 {
     while (isspace((unsigned char)*text))
@@ -17,6 +19,14 @@ char *text_trim(char *text)
     while (length > 0 && isspace((unsigned char)text[length - 1]))
         length--;
     text[length] = '\0';
+    return text;
+}
+
+char *text_skip_byte_order_mark(char *text)
+{
+    static const char mark[] = "\xEF\xBB\xBF";
+    if (strncmp(text, mark, strlen(mark)) == 0)
+        return text + strlen(mark);
     return text;
 }
 
@@ -30,6 +40,16 @@ char *text_next_item(char **list)
     return NULL;
 }
 
+/* How many bytes a UTF-8 character has that starts with this one. */
+static size_t character_bytes(unsigned char first)
+{
+    if (first >= 0xF0)
+        return 4;
+    if (first >= 0xE0)
+        return 3;
+    return first >= 0xC0 ? 2 : 1;
+}
+
 void text_drop_partial_character(char *text)
 {
     size_t length = strlen(text);
@@ -38,16 +58,17 @@ void text_drop_partial_character(char *text)
         start--;
     if (start == 0)
         return;
-    unsigned char lead = (unsigned char)text[--start];
-    size_t needed = lead >= 0xF0 ? 4 : lead >= 0xE0 ? 3 : lead >= 0xC0 ? 2 : 1;
-    if (length - start < needed)
+    start--;
+    if (length - start < character_bytes((unsigned char)text[start]))
         text[start] = '\0';
 }
 
 void text_copy(char *target, size_t size, const char *source)
 {
+    INVARIANT(size > 0);
     size_t length = strnlen(source, size - 1);
-    *(char *)mempcpy(target, source, length) = '\0';
+    memcpy(target, source, length);
+    target[length] = '\0';
     if (source[length])
         text_drop_partial_character(target);
 }
@@ -74,13 +95,16 @@ void text_print_safely(FILE *stream, const char *text)
         mbstate_t state = {0};
         wchar_t character = 0;
         size_t length = mbrtowc(&character, text, left, &state);
-        if (length > left) {
+        bool is_invalid = length > left; /* mbrtowc gives (size_t)-1 or -2 for that. */
+        if (is_invalid) {
             length = 1;
             (void)fprintf(stream, "\\x%02x", (unsigned char)*text);
         } else if (iswprint((wint_t)character) && !changes_direction(character)) {
             (void)fwrite(text, 1, length, stream);
-        } else if (character == '\n' || character == '\t') {
-            (void)fputs(character == '\n' ? "\\n" : "\\t", stream);
+        } else if (character == '\n') {
+            (void)fputs("\\n", stream);
+        } else if (character == '\t') {
+            (void)fputs("\\t", stream);
         } else {
             (void)fprintf(stream, character < 0x80 ? "\\x%02x" : "\\u%04x", (unsigned)character);
         }
@@ -105,7 +129,9 @@ char *text_escape(const char *text)
 const char *text_from_environment(const char *name)
 {
     const char *value = getenv(name);
-    return value && value[strspn(value, " \t\r\n")] ? value : NULL;
+    if (!value || value[strspn(value, " \t\r\n")] == '\0')
+        return NULL;
+    return value;
 }
 
 struct escaped text_escaped(const char *text)

@@ -7,6 +7,9 @@
 /* Cuts white space from both ends, in place. */
 char *text_trim(char *text);
 
+/* Where the text starts, after the mark that Windows puts before UTF-8. */
+char *text_skip_byte_order_mark(char *text);
+
 /* The next trimmed, non-empty item of a comma-separated list, or NULL. It cuts up the list. */
 char *text_next_item(char **list);
 

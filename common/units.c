@@ -24,15 +24,17 @@ static const char *skip_space(const char *text)
 static bool read_decimal(const char **cursor, struct decimal *out)
 {
     const char *at = skip_space(*cursor);
-    bool any = false;
+    bool has_digits = false;
     *out = (struct decimal){.scale = 1};
-    for (; isdigit((unsigned char)*at); at++, any = true) {
+    for (; isdigit((unsigned char)*at); at++) {
+        has_digits = true;
         out->whole = out->whole * 10 + (unsigned)(*at - '0');
         if (out->whole > UINT64_MAX)
             out->whole = (wide)UINT64_MAX + 1;
     }
     if (*at == '.') {
-        for (at++; isdigit((unsigned char)*at); at++, any = true) {
+        for (at++; isdigit((unsigned char)*at); at++) {
+            has_digits = true;
             if (out->scale > UINT64_MAX / 100)
                 continue;
             out->fraction = out->fraction * 10 + (unsigned)(*at - '0');
@@ -40,7 +42,7 @@ static bool read_decimal(const char **cursor, struct decimal *out)
         }
     }
     *cursor = skip_space(at);
-    return any;
+    return has_digits;
 }
 
 static wide times(const struct decimal *number, uint64_t unit)
@@ -57,19 +59,25 @@ bool parse_u64(const char *text, uint64_t *out)
     return true;
 }
 
+/* In bytes, which is 1 if there is none. */
 static uint64_t read_size_unit(const char **cursor)
 {
     static const char prefixes[] = "kmgtpe";
     const char *at = *cursor;
-    const char *prefix = *at ? strchr(prefixes, tolower((unsigned char)*at)) : NULL;
+    const char *prefix = strchr(prefixes, tolower((unsigned char)*at));
     uint64_t unit = 1;
-    if (prefix) {
-        bool binary = tolower((unsigned char)*++at) == 'i';
-        at += binary;
-        for (const char *p = prefixes; p <= prefix; p++)
-            unit *= binary ? 1024 : 1000;
+    if (*at && prefix) {
+        uint64_t step = 1000;
+        at++;
+        if (tolower((unsigned char)*at) == 'i') {
+            step = 1024;
+            at++;
+        }
+        for (const char *smaller = prefixes; smaller <= prefix; smaller++)
+            unit *= step;
     }
-    at += tolower((unsigned char)*at) == 'b';
+    if (tolower((unsigned char)*at) == 'b')
+        at++;
     *cursor = skip_space(at);
     return unit;
 }
@@ -89,6 +97,7 @@ gpupool_error *parse_size(const char *text, uint64_t *out_bytes)
     return NULL;
 }
 
+/* In nanoseconds, or 0 if there is none. */
 static uint64_t read_duration_unit(const char **cursor)
 {
     static const struct {
@@ -119,8 +128,9 @@ gpupool_error *parse_duration(const char *text, uint64_t *out_ns)
     const char *at = text;
     do {
         struct decimal number;
-        uint64_t unit = read_decimal(&at, &number) ? read_duration_unit(&at) : 0;
-        if (!unit)
+        bool is_number = read_decimal(&at, &number);
+        uint64_t unit = read_duration_unit(&at);
+        if (!is_number || !unit)
             return error_new(STATUS_INVALID_ARGUMENT,
                              "\"%s\" is not a duration; write it like 500ms, 15s or 1h30m", text);
         total += times(&number, unit);

@@ -1,7 +1,7 @@
+#include "common/uuid.h"
+
 #include <stdbool.h>
 #include <stdio.h>
-
-#include "common/uuid.h"
 
 void format_uuid(char *out, size_t size, const char *prefix, const uint8_t bytes[16])
 {

@@ -1,3 +1,4 @@
+/* A device's UUID as text. */
 #pragma once
 
 #include <stddef.h>

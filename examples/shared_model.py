@@ -13,21 +13,9 @@ import hashlib
 import sys
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import gpupool.torch
-
-
-def shared_model(source: str) -> torch.nn.Module:
-    def build() -> torch.nn.Module:
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
-
-    def load(model: torch.nn.Module) -> None:
-        print("loading the weights", flush=True)
-        # That copy is on the CPU, and goes when this returns.
-        model.load_state_dict(AutoModelForCausalLM.from_pretrained(source).state_dict())
-
-    return gpupool.torch.shared_module(source, build, load)
 
 
 def answer(model: torch.nn.Module, line: str) -> str:
@@ -40,7 +28,7 @@ def answer(model: torch.nn.Module, line: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", help="a Hugging Face name, or a folder")
-    model = shared_model(parser.parse_args().model)
+    model = gpupool.torch.shared_pretrained(AutoModelForCausalLM, parser.parse_args().model)
     print("ready", flush=True)
     for line in filter(str.strip, sys.stdin):
         print(answer(model, line), flush=True)

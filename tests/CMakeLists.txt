@@ -3,6 +3,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 add_subdirectory(bench)
 add_subdirectory(fake_cuda)
+add_subdirectory(fake_nss)
 add_subdirectory(fuzz)
 add_subdirectory(soak)
 
@@ -28,7 +29,8 @@ target_link_libraries(probe PRIVATE cuda_loader)
 sources_in(sim_sources sim)
 add_executable(sim ${sim_sources})
 target_link_libraries(sim PRIVATE device)
-foreach(name malloc calloc reallocarray open_memstream free clock_gettime books_check)
+foreach(name malloc calloc reallocarray strdup open_memstream free clock_gettime gettid pthread_self
+    ledger_check)
   target_link_options(sim PRIVATE LINKER:--wrap=${name})
 endforeach()
 add_test(NAME sim COMMAND sim --seeds 30 --steps 10000 --cover)

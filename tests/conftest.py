@@ -1,7 +1,9 @@
-"""Daemons for the tests. GPUPOOL_TEST_BACKENDS picks among host, fake and gpu (real hardware)."""
+"""Daemons for the tests. GPUPOOL_TEST_BACKENDS picks among host, fake and gpu (real hardware), and
+GPUPOOL_TEST_FAKE_MODE adds modes to every use of the fake driver."""
 
 import contextlib
 import os
+import re
 import signal
 import tempfile
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.journal import Journal  # noqa: E402
 from support.paths import GIB  # noqa: E402
 from support.processes import Daemon, fake_driver  # noqa: E402
 
@@ -27,6 +30,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="leave out the tests that are the same whatever GPUPOOL_TEST_BACKENDS says",
     )
+    parser.addoption(
+        "--journal", type=Path, help="record each test there, and leave out those that it has"
+    )
+
+
+def pytest_configure(config):
+    if path := config.getoption("--journal"):
+        config.pluginmanager.register(Journal(path))
 
 
 def pytest_collection_modifyitems(config, items):
@@ -46,8 +57,9 @@ def launch(folder):
     """Starts daemons with the given flags and environment, and checks that each ends cleanly."""
     with contextlib.ExitStack() as stack:
 
-        def start(*flags, **settings):
+        def start(*flags, prefix=(), **settings):
             daemon = Daemon(Path(tempfile.mkdtemp(dir=folder)), flags, settings)
+            daemon.command[:0] = prefix
             stack.callback(daemon.stop)
             return daemon.start()
 
@@ -71,15 +83,16 @@ def backend(request):
 
 
 @pytest.fixture
-def cuda_settings(backend):
-    """The environment in which a process sees one GPU."""
+def cuda_settings(backend, folder):
+    """The environment in which a process sees one GPU, which it shares with the test's others. With
+    GPUPOOL_TEST_FAKE_STATE, all tests share one fake GPU as they would a real one."""
     if backend == "gpu":
         return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     # TSan leaves too few addresses for a larger one.
-    return fake_driver("t4" if "TSAN_OPTIONS" in os.environ else "h100")
-
-
-FREE_BYTES = {}
+    model = "t4" if "TSAN_OPTIONS" in os.environ else "h100"
+    return fake_driver(
+        model, FAKE_CUDA_STATE=os.environ.get("GPUPOOL_TEST_FAKE_STATE", folder / "gpu")
+    )
 
 
 @pytest.fixture
@@ -89,14 +102,12 @@ def start(backend, launch, cuda_settings):
     def start(size, *flags):
         if backend == "host":
             return launch("--backend", "host", "--host-memory", size or 64 * GIB, *flags)
-        if backend not in FREE_BYTES:
-            probe = launch("--backend", "cuda", **cuda_settings)
-            FREE_BYTES[backend] = probe.api.stats().device_free_bytes
-            probe.stop()
-        headroom = FREE_BYTES[backend] - size if size else GIB
-        if headroom < GIB // 2:
+        cap = ["--device-memory", size] if size else []
+        daemon = launch("--backend", "cuda", *cap, *flags, **cuda_settings)
+        available, budget = re.search(r"(\S+) of (\S+) available|$", daemon.log).groups()
+        if backend == "gpu" and size and available != budget:
             pytest.skip("the GPU is too small")
-        return launch("--backend", "cuda", "--headroom", headroom, *flags, **cuda_settings)
+        return daemon
 
     return start
 

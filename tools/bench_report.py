@@ -1,83 +1,96 @@
-"""Puts the last results of ./run bench into docs/performance.md, as a table and a chart."""
+"""Puts the last results of ./run bench into docs/performance.md, and redraws its chart.
+
+Each benchmark has its place in the page, from <!-- results: NAME --> to <!-- end of results -->.
+A benchmark that has no new results keeps its table.
+"""
 
 import argparse
 import html
 import json
 import math
 import os
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-BEGIN, END = "<!-- results -->", "<!-- end of results -->"
-ORDER = ["calls", "copies", "store", "overlap", "footprint", "load", "renewals", "pool"]
-COLUMNS = {
-    "gpupool": "gpupool",
-    "baseline": "Baseline",
-    "ratio": "Ratio",
-    "target": "Target",
-    "verdict": "Result",
-}
-
-# The chart, in pixels. Its axis runs from 1/4 to 4 times the target.
-LABELS_WIDTH, DOUBLING_WIDTH, DOUBLINGS, ROW_HEIGHT, TOP = 360, 75, 2, 18, 48
+END = "<!-- end of results -->"
+# The chart has the rates of these benchmarks' copies.
+CHARTED = ["copies", "store", "listeners"]
+# In pixels.
+LABELS_WIDTH, BARS_WIDTH, MARGIN, ROW_HEIGHT, TOP = 360, 300, 90, 44, 40
+OUR_COLOUR, BASELINE_COLOUR = "#2b7bba", "#b0b0b0"
 
 Json = dict[str, Any]
 
 
-def load(folder: Path) -> list[Json]:
-    paths = sorted(folder.glob("*.json"), key=lambda p: ([*ORDER, p.stem].index(p.stem), p.stem))
-    if not paths:
-        raise SystemExit(f"there are no results in {folder}: run ./run bench first")
-    return [json.loads(path.read_text()) for path in paths]
+class Comparison(NamedTuple):
+    measure: str
+    rate: float
+    baseline: str
+    baseline_rate: float
 
 
-def table(rows: list[Json]) -> list[str]:
-    cells = [["Measure", *COLUMNS.values()], ["---"] * (1 + len(COLUMNS))]
-    cells += [[row["measure"], *(row["text"].get(key, "") for key in COLUMNS)] for row in rows]
-    return ["| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in cells]
+def place_of(name: str, page: str) -> slice:
+    begin = f"<!-- results: {name} -->\n"
+    if begin not in page:
+        raise SystemExit(f"the page has no place for {name}: add {begin.strip()} and {END}")
+    start = page.index(begin) + len(begin)
+    return slice(start, page.index(END, start))
 
 
-def margin(target: Json) -> float:
-    """How many times better than the target: below 1 is a miss."""
-    share = max(float(target["value"]), 1e-9) / float(target["limit"])
-    return share if target["relation"] == ">=" else 1 / share
+def table(name: str, run: Json) -> str:
+    has_baselines = any("baseline" in row["text"] for row in run["rows"])
+    lines = [["Measure", "gpupool", "Baseline", "Ratio"], ["---"] * 4]
+    for row in run["rows"]:
+        shown = row["text"]
+        # A measure that was skipped has only the reason.
+        ours = shown.get("gpupool") or shown["verdict"]
+        lines.append([row["measure"], ours, shown.get("baseline", ""), shown.get("ratio", "")])
+    if not has_baselines:
+        lines = [line[:2] for line in lines]
+    rows = ["| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines]
+    source = f"`./run bench {name}`, on {run['date']}: {run['machine']}."
+    return "\n".join([*rows, "", source, ""])
 
 
-def text(x: float, y: float, anchor: str, words: str) -> str:
+def comparisons(page: str) -> list[Comparison]:
+    pattern = r"^\| (Write[^|]*) \| ([\d.]+) GB/s[^|]*\| ([^|]*): ([\d.]+) GB/s"
+    return [
+        Comparison(measure, float(rate), baseline, float(baseline_rate))
+        for name in CHARTED
+        for measure, rate, baseline, baseline_rate in re.findall(
+            pattern, page[place_of(name, page)], re.M
+        )
+    ]
+
+
+def text(x: float, y: int, anchor: str, words: str) -> str:
     return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{html.escape(words)}</text>'
 
 
-def bar(row: Json, middle: int, y: int) -> list[str]:
-    length = DOUBLING_WIDTH * max(-DOUBLINGS, min(DOUBLINGS, math.log2(margin(row["target"]))))
-    colour = "#2b7bba" if row["target"]["holds"] else "#d95f02"
-    figure = row["text"].get("ratio", row["text"]["gpupool"]).partition(" ±")[0]
+def bar(label: str, rate: float, full_rate: float, y: int, colour: str) -> list[str]:
+    length = math.ceil(BARS_WIDTH * rate / full_rate)
     return [
-        text(LABELS_WIDTH - 10, y + 12, "end", row["measure"]),
-        f'<rect x="{middle + min(length, 0):.0f}" y="{y + 2}" width="{max(abs(length), 1):.0f}" '
-        f'height="{ROW_HEIGHT - 5}" fill="{colour}"/>',
-        text(middle + max(length, 0) + 6, y + 12, "start", f"{figure} ({row['text']['target']})"),
+        text(LABELS_WIDTH - 8, y + 12, "end", label),
+        f'<rect x="{LABELS_WIDTH}" y="{y}" width="{length}" height="15" fill="{colour}"/>',
+        text(LABELS_WIDTH + length + 6, y + 12, "start", f"{rate:#.3g} GB/s"),
     ]
 
 
-def chart(rows: list[Json]) -> str:
-    middle = LABELS_WIDTH + DOUBLINGS * DOUBLING_WIDTH
-    width, height = middle + DOUBLINGS * DOUBLING_WIDTH + 170, TOP + ROW_HEIGHT * len(rows) + 10
+def chart(rows: list[Comparison]) -> str:
+    width, height = LABELS_WIDTH + BARS_WIDTH + MARGIN, TOP + ROW_HEIGHT * len(rows)
+    full_rate = max((max(row.rate, row.baseline_rate) for row in rows), default=1)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        'font-family="sans-serif" font-size="11">',
+        'font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
-        text(middle, 16, "middle", "Each measure against its target"),
+        text(width / 2, 20, "middle", "Writes over loopback: gpupool (blue), its baseline (grey)"),
     ]
-    for step in range(-DOUBLINGS, DOUBLINGS + 1):
-        x = middle + step * DOUBLING_WIDTH
-        label = f"{2 ** abs(step)}x {'better' if step > 0 else 'worse'}" if step else "target"
-        parts += [
-            text(x, TOP - 10, "middle", label),
-            f'<path d="M{x} {TOP - 4}V{height - 6}" stroke="{"#e4e4e4" if step else "#333"}"/>',
-        ]
     for number, row in enumerate(rows):
-        parts += bar(row, middle, TOP + number * ROW_HEIGHT)
+        y = TOP + number * ROW_HEIGHT
+        parts += bar(row.measure, row.rate, full_rate, y, OUR_COLOUR)
+        parts += bar(row.baseline, row.baseline_rate, full_rate, y + 16, BASELINE_COLOUR)
     return "\n".join([*parts, "</svg>", ""])
 
 
@@ -87,18 +100,21 @@ def main() -> None:
     parser.add_argument("--results", type=Path, default=build / "bench")
     parser.add_argument("--page", type=Path, default=ROOT / "docs/performance.md")
     options = parser.parse_args()
-    runs = load(options.results)
-    rows = [row for run in runs for row in run["rows"]]
-    page = options.page.read_text()
-    if BEGIN not in page or END not in page:
-        raise SystemExit(f"{options.page} lacks the lines {BEGIN} and {END}")
+    results = sorted(options.results.glob("*.json"))
+    if not results:
+        raise SystemExit(f"there are no results in {options.results}: run ./run bench first")
 
+    page = options.page.read_text()
+    for path in results:
+        place = place_of(path.stem, page)
+        page = (
+            page[: place.start]
+            + table(path.stem, json.loads(path.read_text()))
+            + page[place.stop :]
+        )
+    options.page.write_text(page)
     picture = options.page.with_suffix(".svg")
-    picture.write_text(chart([row for row in rows if "target" in row]))
-    sources = sorted({f"Measured on {run['date']}, on {run['machine']}." for run in runs})
-    image = f"![Each measure against its target]({picture.name})"
-    lines = [BEGIN, *sources, "", image, "", *table(rows), END]
-    options.page.write_text(page.partition(BEGIN)[0] + "\n".join(lines) + page.partition(END)[2])
+    picture.write_text(chart(comparisons(page)))
     print(f"Wrote {options.page} and {picture}")
 
 

@@ -1,4 +1,5 @@
-"""Compares the public interface of a build with its record. Only additions pass.
+"""Compares the public interface of a build with its record. Any difference fails, and only
+additions can be recorded.
 
 The interface is a list of facts, one a line: exported symbols and their signatures, struct layouts
 (which include the table's slots), constants, proto fields and RPCs, flags and commands, and the
@@ -86,7 +87,8 @@ def c_facts(library: Path, include: Path) -> Iterator[str]:
     for name in (symbol.split("@")[0] for symbol in symbols):
         source += f"__typeof__({name}) *{name}_;\n"
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "all.c").write_text(source)
+        path = Path(folder) / "all.c"
+        path.write_text(source)
         flags = ["-c", "-g", "-fno-eliminate-unused-debug-types", f"-I{include}"]
         output("cc", *flags, path, "-o", path.with_suffix(".o"))
         with path.with_suffix(".o").open("rb") as file:
@@ -95,11 +97,11 @@ def c_facts(library: Path, include: Path) -> Iterator[str]:
                 yield from declaration_facts(entry)
 
 
-def proto_type_facts(scope: str, messages: Iterable[Any], enums: Iterable[Any]) -> Iterator[str]:
+def proto_type_facts(parent: str, messages: Iterable[Any], enums: Iterable[Any]) -> Iterator[str]:
     for enum in enums:
-        yield from (f"enum {scope}.{enum.name}.{v.name} = {v.number}" for v in enum.value)
+        yield from (f"enum {parent}.{enum.name}.{v.name} = {v.number}" for v in enum.value)
     for message in messages:
-        name = f"{scope}.{message.name}"
+        name = f"{parent}.{message.name}"
         yield f"message {name}"
         for field in message.field:
             kind = field.type_name[1:] or field.Type.Name(field.type)[5:].lower()
@@ -107,6 +109,11 @@ def proto_type_facts(scope: str, messages: Iterable[Any], enums: Iterable[Any]) 
             label += "oneof " if field.HasField("oneof_index") else ""
             yield f"field {name}.{field.name} = {field.number}: {label}{kind}"
         yield from proto_type_facts(name, message.nested_type, message.enum_type)
+
+
+def rpc_message(full_name: str, is_stream: bool) -> str:
+    name = full_name.removeprefix(".")
+    return f"stream {name}" if is_stream else name
 
 
 def proto_facts(descriptor_set: Path) -> Iterator[str]:
@@ -117,8 +124,8 @@ def proto_facts(descriptor_set: Path) -> Iterator[str]:
         yield from proto_type_facts(file.package, file.message_type, file.enum_type)
         for service in file.service:
             for rpc in service.method:
-                request = "stream " * rpc.client_streaming + rpc.input_type[1:]
-                reply = "stream " * rpc.server_streaming + rpc.output_type[1:]
+                request = rpc_message(rpc.input_type, rpc.client_streaming)
+                reply = rpc_message(rpc.output_type, rpc.server_streaming)
                 yield f"rpc {file.package}.{service.name}.{rpc.name}: {request} -> {reply}"
 
 
@@ -133,7 +140,7 @@ def command_facts(programs: Path) -> Iterator[str]:
 def function_facts(name: str, function: ast.FunctionDef) -> Iterator[str]:
     """Parameters may be added only with defaults, and only after those that have a place."""
     is_property = any(ast.unparse(entry) == "property" for entry in function.decorator_list)
-    yield f"python {name}" + "()" * (not is_property)
+    yield f"python {name}" if is_property else f"python {name}()"
     signature = function.args
     placed = [entry for entry in signature.posonlyargs + signature.args if entry.arg != "self"]
     defaults = [None] * (len(placed) - len(signature.defaults)) + signature.defaults
@@ -148,20 +155,21 @@ def function_facts(name: str, function: ast.FunctionDef) -> Iterator[str]:
         yield f"python {name}() needs {sum(default is None for *_, default in parameters)}"
 
 
-def definition_facts(name: str, node: ast.stmt, known: dict[str, ast.stmt]) -> Iterator[str]:
+def definition_facts(name: str, node: ast.stmt, private: dict[str, ast.stmt]) -> Iterator[str]:
+    """A base class that is among the `private` definitions counts as part of its subclass."""
     if isinstance(node, ast.FunctionDef):
         yield from function_facts(name, node)
     elif isinstance(node, ast.ClassDef):
         yield f"python {name}"
         for base in map(ast.unparse, node.bases):
-            if base == "Resource":
-                yield from definition_facts(name, known[base], known)
+            if base in private:
+                yield from definition_facts(name, private[base], private)
             elif not base.startswith("_"):
                 yield f"python {name} is a {base}"
         for member, statement in definitions(node.body).items():
             # The library makes the objects, so constructors are not public.
             if not re.fullmatch(r"_[a-z].*|__(init|repr|reduce)__", member):
-                yield from definition_facts(f"{name}.{member}", statement, known)
+                yield from definition_facts(f"{name}.{member}", statement, private)
     elif isinstance(node, ast.Assign):
         yield f"python {name} = {ast.unparse(node.value)}"
     else:
@@ -188,20 +196,26 @@ def python_facts(package: Path) -> Iterator[str]:
         path: definitions(ast.parse(path.read_text()).body) for path in package.rglob("*.py")
     }
     known = {name: node for module in modules.values() for name, node in module.items()}
+    exported: dict[str, list[str]] = {}  # By the module that users import.
     for path, module in modules.items():
-        if isinstance(exports := module.get("__all__"), ast.Assign):
+        exports = module.get("__all__")
+        if isinstance(exports, ast.Assign):
             parts = path.relative_to(package).with_suffix("").parts
-            scope = ".".join(["gpupool", *parts]).removesuffix(".__init__")
-            for name in ast.literal_eval(exports.value):
-                yield from definition_facts(f"{scope}.{name}", known[name], known)
+            module_name = ".".join(["gpupool", *parts]).removesuffix(".__init__")
+            exported[module_name] = ast.literal_eval(exports.value)
+    public = {name for names in exported.values() for name in names}
+    private = {name: node for name, node in known.items() if name not in public}
+    for module_name, names in exported.items():
+        for name in names:
+            yield from definition_facts(f"{module_name}.{name}", known[name], private)
 
 
-def facts(build: Path, include: Path, package: Path) -> set[str]:
+def facts(build: Path, include: Path) -> set[str]:
     return {
         *c_facts(build / "lib/libgpupool.so", include),
         *proto_facts(build / "generated/gpupool.binpb"),
         *command_facts(build / "bin"),
-        *python_facts(package),
+        *python_facts(build / "python/gpupool"),
     }
 
 
@@ -209,12 +223,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--include", type=Path, default=ROOT / "client/include")
-    parser.add_argument("--package", type=Path, default=ROOT / "client/python/gpupool")
     parser.add_argument("--record", type=Path, default=ROOT / "tests/project/interface.txt")
     parser.add_argument("--update", action="store_true", help="add what is new to the record")
     options = parser.parse_args()
 
-    found = facts(options.build, options.include, options.package)
+    found = facts(options.build, options.include)
     recorded = set(options.record.read_text().splitlines())
     for fact in sorted(recorded - found):
         print(f"changed or removed: {fact}")
@@ -222,8 +235,12 @@ def main() -> int:
         return 1
     if options.update:
         options.record.write_text("".join(f"{fact}\n" for fact in sorted(found)))
-    elif found - recorded:
-        print(f"{len(found - recorded)} additions are not yet guarded; run ./run record-interface")
+        return 0
+    for fact in sorted(found - recorded):
+        print(f"not yet guarded: {fact}")
+    if found - recorded:
+        print("run ./run record-interface")
+        return 1
     return 0
 
 

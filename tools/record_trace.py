@@ -1,4 +1,4 @@
-"""Records the demo's trace: every allocation of one PyTorch training step, on the CPU.
+"""Records a trace of examples/: every allocation of some PyTorch training steps, on the CPU.
 
 Usage, with PyTorch installed:  python tools/record_trace.py examples/train-step.trace
 """
@@ -7,38 +7,56 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, CONTEXT = 8, 512, 8, 16384, 8, 256
+
+class Workload(NamedTuple):
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+    batch: int
+    context: int
+    steps: int
 
 
-def train_one_step() -> None:
+WORKLOADS = {
+    "train-step": Workload(8, 512, 8, vocabulary=16384, batch=8, context=256, steps=1),
+    "train-large": Workload(12, 768, 12, vocabulary=50257, batch=2, context=384, steps=2),
+}
+
+
+def train(work: Workload) -> None:
     torch.manual_seed(0)
-    embed = nn.Embedding(VOCABULARY, WIDTH)
+    embed = nn.Embedding(work.vocabulary, work.width)
     layers = [
-        nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, dropout=0.0, batch_first=True)
-        for _ in range(LAYERS)
+        nn.TransformerEncoderLayer(
+            work.width, work.heads, 4 * work.width, dropout=0.0, batch_first=True
+        )
+        for _ in range(work.layers)
     ]
-    head = nn.Linear(WIDTH, VOCABULARY)
+    head = nn.Linear(work.width, work.vocabulary)
     optimizer = torch.optim.AdamW(nn.ModuleList([embed, *layers, head]).parameters())
-    tokens = torch.randint(VOCABULARY, (BATCH, CONTEXT + 1))
-    mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+    tokens = torch.randint(work.vocabulary, (work.batch, work.context + 1))
+    mask = nn.Transformer.generate_square_subsequent_mask(work.context)
 
-    hidden = embed(tokens[:, :-1])
-    for layer in layers:
-        hidden = layer(hidden, src_mask=mask, is_causal=True)
-    nn.functional.cross_entropy(head(hidden).flatten(0, 1), tokens[:, 1:].flatten()).backward()
-    optimizer.step()
-    optimizer.zero_grad()
+    for _ in range(work.steps):
+        hidden = embed(tokens[:, :-1])
+        for layer in layers:
+            hidden = layer(hidden, src_mask=mask, is_causal=True)
+        nn.functional.cross_entropy(head(hidden).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
-def record() -> list[tuple[int, int]]:
+def record(work: Workload) -> list[tuple[int, int]]:
     """The profiler's memory events in order, as (address, bytes); a free has negative bytes."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        train_one_step()
+        train(work)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "profile.json"
         profiler.export_chrome_trace(str(path))
@@ -47,7 +65,7 @@ def record() -> list[tuple[int, int]]:
     return [(e["args"]["Addr"], e["args"]["Bytes"]) for e in memory]
 
 
-def to_trace(events: list[tuple[int, int]]) -> str:
+def to_trace(work: Workload, events: list[tuple[int, int]]) -> str:
     lines = []
     live: dict[int, int] = {}
     count = live_bytes = peak = 0
@@ -61,8 +79,9 @@ def to_trace(events: list[tuple[int, int]]) -> str:
         live_bytes += size
         peak = max(peak, live_bytes)
     header = [
-        "# One training step (set-up, forward, backward, AdamW) of a Transformer",
-        f"# with {LAYERS} layers of width {WIDTH}, on {BATCH} sequences of {CONTEXT} tokens.",
+        f"# Training (forward, backward, AdamW; steps: {work.steps}) of a Transformer with",
+        f"# {work.layers} layers of width {work.width}, on {work.batch} sequences"
+        f" of {work.context} tokens.",
         f"# Recorded by tools/record_trace.py with PyTorch {torch.__version__} on the CPU.",
         f"# {len(lines)} events; peak live bytes: {peak}",
     ]
@@ -71,8 +90,12 @@ def to_trace(events: list[tuple[int, int]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", type=Path)
-    parser.parse_args().output.write_text(to_trace(record()))
+    parser.add_argument("output", type=Path, help="its name picks the workload")
+    output = parser.parse_args().output
+    if output.stem not in WORKLOADS:
+        parser.error(f"the file's name must be one of: {', '.join(WORKLOADS)}")
+    work = WORKLOADS[output.stem]
+    output.write_text(to_trace(work, record(work)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 DEPS=$PWD/.deps
 VENV=$DEPS/venv
 TORCH=$DEPS/torch
+CUDA_TORCH=$DEPS/cuda-torch
 
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
     protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
@@ -64,7 +65,7 @@ need_cuda_header() {
 }
 
 need_build_tools() {
-    need_packages "${BUILD_PACKAGES[@]}" python3 libpython3-dev
+    need_packages "${BUILD_PACKAGES[@]}" python3 libpython3-dev python3-pycparser
     need_cuda_header cuda.h nvidia-cuda-runtime==13.0.96
     need_cuda_header nvml.h nvidia-nvml-dev==13.0.87
 }
@@ -81,15 +82,22 @@ need_grpc_tools() {
     fi
 }
 
-# Unpacked, not installed: the package would start a server.
-need_prometheus() {
-    PATH=$PATH:$DEPS/prometheus/usr/bin
-    command -v prometheus >/dev/null && command -v promtool >/dev/null && return
+# need_server PACKAGE PROGRAM. Unpacked, not installed: the package would start a system service.
+need_server() {
+    local folder=$DEPS/$1
+    PATH=$PATH:$folder/usr/bin:$folder/usr/sbin
+    command -v "$1" >/dev/null && command -v "$2" >/dev/null && return
     command -v apt-get >/dev/null || return 0
-    say "Unpacking Debian's prometheus, which has promtool, into .deps/prometheus"
+    say "Unpacking Debian's $1 into .deps/$1"
     as_root apt-get update -qq >&2
-    mkdir -p "$DEPS/prometheus"
-    (cd "$DEPS/prometheus" && apt-get download -qq prometheus && dpkg-deb -x ./*.deb . && rm ./*.deb)
+    mkdir -p "$folder"
+    (cd "$folder" && apt-get download -qq "$1" && dpkg-deb -x ./*.deb . && rm ./*.deb)
+}
+
+# The servers that the tests start: Prometheus, and nginx as a proxy.
+need_prometheus() {
+    need_server prometheus promtool
+    need_server nginx nginx
 }
 
 # PyPI's PyTorch brings gigabytes of CUDA with it; conda-forge's for the CPU is a download of 200 MB.
@@ -106,6 +114,19 @@ need_torch() {
     "$TORCH/bin/python" -m pip install -q --no-compile --root-user-action=ignore \
         -c requirements-dev.txt -r requirements-torch.txt >&2
     echo "$stamp" >"$TORCH/stamp"
+}
+
+# The release is fixed, since tests/fake_cuda/runtime.c has just the calls that it makes.
+need_cuda_torch() {
+    local wanted=torch==2.16.0 stamp
+    stamp=$(echo "$wanted" && cat requirements-dev.txt requirements-torch.txt)
+    [ "$stamp" != "$(cat "$CUDA_TORCH/stamp" 2>/dev/null)" ] || return 0
+    need_packages python3-venv ca-certificates
+    say "Installing PyPI's $wanted, with CUDA, and transformers, into .deps/cuda-torch"
+    python3 -m venv "$CUDA_TORCH"
+    "$CUDA_TORCH/bin/python" -m pip install -q --no-compile \
+        -c requirements-dev.txt -r requirements-torch.txt "$wanted" >&2
+    echo "$stamp" >"$CUDA_TORCH/stamp"
 }
 
 need_wheel_tools() {

@@ -33,15 +33,17 @@ soak_tsan() {
         TSAN_OPTIONS="ignore_noninstrumented_modules=1 $options" \
         pytest -n 2 \
         tests/integration/test_{async,transfers,library,map_socket,names,accounting}.py \
-        tests/integration/test_{reservations,tenants,access}.py \
-        -k 'not (gibibyte or replaced_device or 4_gib or stalled_transfer or random_workload)'
+        tests/integration/test_{reservations,tenants,access,connections,surroundings,tls}.py \
+        -m 'not large' -k 'not (replaced_device or 4_gib or stalled_transfer)'
 }
+
+soak_architectures() { run_torch_tool tests/soak/architectures.py; }
 
 soak_planted() { "$VENV/bin/python" tools/plant_faults.py; }
 
 soak() {
     local part
-    [ $# != 0 ] || set -- sim sweeps bounds leases processes fuzz tsan planted
+    [ $# != 0 ] || set -- sim sweeps bounds leases processes fuzz tsan architectures planted
     for part in "$@"; do
         [ "$part" != script ] && declare -F "soak_$part" >/dev/null || die "soak has no part $part"
     done

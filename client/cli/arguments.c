@@ -1,62 +1,72 @@
 #include "client/cli/arguments.h"
 
-#include <stdlib.h>
 #include <string.h>
 
+#include "client/cli/command_table.h"
+#include "common/base.h"
 #include "common/flags.h"
 
-#define DEFAULT_GRACE (10 * SECOND)
-
 struct parser {
-    struct cli *cli;
+    struct options *options;
     struct invocation *invocation;
-    bool follows_host; /* A word here is one more value of --host. */
-    bool has_loose_host;
+    bool follows_host;   /* A word that comes now is one more value of --host. */
+    bool has_extra_host; /* The last of the hosts was such a word. */
     bool has_ended_flags;
 };
 
-void words_add(struct words *words, char *word)
+static gpupool_error *read_command_name(struct parser *parser, const char *word)
 {
-    words->items = or_exit(reallocarray(words->items, words->count + 2, sizeof word));
-    words->items[words->count++] = word;
-    words->items[words->count] = NULL;
+    struct invocation *invocation = parser->invocation;
+    parser->follows_host = false;
+    if (strcmp(word, "help") == 0) {
+        invocation->given_flags |= TAKES(HELP);
+        return NULL;
+    }
+    invocation->command = command_find(word);
+    if (!invocation->command)
+        return error_new(STATUS_INVALID_ARGUMENT, "unknown command \"%s\"", word);
+    return NULL;
 }
 
 static gpupool_error *read_word(struct parser *parser, char *word)
 {
-    struct invocation *invocation = parser->invocation;
-    if (invocation->command) {
-        words_add(parser->follows_host ? &parser->cli->hosts : &parser->cli->operands, word);
-        parser->has_loose_host |= parser->follows_host;
-        parser->has_ended_flags |= invocation->command->takes_command;
-        return NULL;
+    const struct command *command = parser->invocation->command;
+    if (!command)
+        return read_command_name(parser, word);
+    if (parser->follows_host) {
+        words_add(&parser->options->hosts, word);
+        parser->has_extra_host = true;
+    } else {
+        words_add(&parser->options->operands, word);
     }
-    parser->follows_host = false;
-    if (strcmp(word, "help") == 0)
-        invocation->given |= TAKES(HELP);
-    else if (!(invocation->command = command_find(word)))
-        return error_new(STATUS_INVALID_ARGUMENT, "unknown command \"%s\"", word);
+    if (command->takes_command)
+        parser->has_ended_flags = true;
     return NULL;
 }
 
 static gpupool_error *read_flag(struct parser *parser, int argc, char **argv)
 {
     struct option table[FLAG_KINDS + 1] = {{0}};
+    for (int i = 0; i < FLAG_KINDS; i++) {
+        int has_arg = flags[i].value_name ? required_argument : no_argument;
+        table[i] = (struct option){flags[i].name, has_arg, NULL, FIRST_FLAG + i};
+    }
     int found;
-    for (int i = 0; i < FLAG_KINDS; i++)
-        table[i] =
-            (struct option){flags[i].name, flags[i].value_name != NULL, NULL, FIRST_FLAG + i};
     TRY(flags_next(argc, argv, table, &found));
+    INVARIANT(found >= 0 && found < FLAG_KINDS);
+
     const struct flag_info *flag = &flags[found];
-    parser->invocation->given |= UINT64_C(1) << found;
+    parser->invocation->given_flags |= UINT64_C(1) << found;
     parser->follows_host = found == FLAG_HOST;
-    parser->has_loose_host &= !parser->follows_host;
+    if (parser->follows_host)
+        parser->has_extra_host = false;
     if (!flag->set)
         return NULL;
-    return error_wrap(flag->set((char *)parser->cli + flag->offset, optarg), "--%s", flag->name);
+    return error_wrap(flag->set((char *)parser->options + flag->offset, optarg), "--%s",
+                      flag->name);
 }
 
-/* getopt is shown only the flags, since a word's place matters and it would move them. */
+/* getopt is shown only the flags. It would move the other words, and their order matters. */
 static gpupool_error *read_all(struct parser *parser, int argc, char **argv)
 {
     while (optind < argc) {
@@ -76,20 +86,23 @@ static gpupool_error *read_all(struct parser *parser, int argc, char **argv)
 
 static gpupool_error *check_flags(const struct command *command, uint64_t given)
 {
-    for (unsigned i = 0; i < FLAG_KINDS; i++)
-        if ((given & ~(COMMON_FLAGS | command->flags | command->needed_flags)) >> i & 1)
+    uint64_t allowed = COMMON_FLAGS | command->flags | command->needed_flags;
+    for (enum flag flag = 0; flag < FLAG_KINDS; flag++)
+        if (has_flag(given, flag) && !has_flag(allowed, flag))
             return error_new(STATUS_INVALID_ARGUMENT, "%s does not take --%s", command->name,
-                             flags[i].name);
-    for (unsigned i = 0; i < FLAG_KINDS; i++)
-        if ((command->needed_flags & ~given) >> i & 1)
+                             flags[flag].name);
+    for (enum flag flag = 0; flag < FLAG_KINDS; flag++)
+        if (has_flag(command->needed_flags, flag) && !has_flag(given, flag))
             return error_new(STATUS_INVALID_ARGUMENT, "%s needs --%s %s", command->name,
-                             flags[i].name, flags[i].value_name);
+                             flags[flag].name, flags[flag].value_name);
     return NULL;
 }
 
 static gpupool_error *check_operands(const struct command *command, const struct words *operands)
 {
     size_t count = 0;
+    if (command->takes_any_count)
+        return NULL;
     for (; command->operands[count]; count++)
         if (count == operands->count || !*operands->items[count])
             return error_new(STATUS_INVALID_ARGUMENT, "%s needs a %s", command->name,
@@ -100,25 +113,24 @@ static gpupool_error *check_operands(const struct command *command, const struct
     return NULL;
 }
 
-gpupool_error *arguments_parse(int argc, char **argv, struct cli *cli, struct invocation *out)
+gpupool_error *arguments_parse(int argc, char **argv, struct options *options,
+                               struct invocation *out)
 {
-    struct parser parser = {.cli = cli, .invocation = out};
-    cli->quota_bytes = GPUPOOL_UNLIMITED;
-    cli->grace = DEFAULT_GRACE;
+    struct parser parser = {.options = options, .invocation = out};
+    *options = options_default();
+    *out = (struct invocation){0};
     TRY(read_all(&parser, argc, argv));
-    if (!out->command || out->given & (TAKES(HELP) | TAKES(VERSION)))
+    if (!out->command || out->given_flags & (TAKES(HELP) | TAKES(VERSION)))
         return NULL;
-    /* As in "init --host NAME DIR". */
-    if (parser.has_loose_host && cli->operands.count == 0)
-        words_add(&cli->operands, cli->hosts.items[--cli->hosts.count]);
-    TRY(check_flags(out->command, out->given));
-    TRY(check_operands(out->command, &cli->operands));
-    return out->command->check ? out->command->check(cli) : NULL;
-}
 
-void arguments_free(struct cli *cli)
-{
-    free(cli->operands.items);
-    free(cli->hosts.items);
-    free(cli->servers);
+    /* In "init --host NAME DIR", the last word is the operand after all. */
+    if (parser.has_extra_host && options->operands.count == 0) {
+        SUBTRACT(options->hosts.count, 1);
+        words_add(&options->operands, options->hosts.items[options->hosts.count]);
+    }
+    TRY(check_flags(out->command, out->given_flags));
+    TRY(check_operands(out->command, &options->operands));
+    if (out->command->check)
+        TRY(out->command->check(options));
+    return NULL;
 }

@@ -1,44 +1,67 @@
-/* gpupool: connects and runs a command. */
+/* gpupool: reads the command line, connects to the servers and runs one command.
+ *
+ * The commands are in commands/, and what they share is in support/. They reach servers only
+ * through the library's public headers. */
 #include <locale.h>
 #include <signal.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "client/cli/arguments.h"
-#include "client/cli/interrupt.h"
-#include "common/text.h"
+#include "client/cli/help.h"
+#include "client/cli/support/connect.h"
+#include "client/cli/support/interrupt.h"
 
-/* Such an entry stands for one server now and for several later. */
-static bool has_dns_entry(const char *servers)
+/* Reports and frees the error. `command` may be NULL. */
+static int report_wrong_usage(const struct command *command, gpupool_error *error)
 {
-    char *copy = or_exit(strdup(servers ? servers : "")), *rest = copy, *item;
-    while ((item = text_next_item(&rest)) && strncasecmp(item, "dns:", 4) != 0)
-        continue;
-    bool has_one = item;
-    free(copy);
-    return has_one;
+    output_warning(NULL, gpupool_error_message(error));
+    if (command)
+        (void)fprintf(stderr, "See gpupool %s --help.\n", command->name);
+    else
+        (void)fputs("See gpupool --help.\n", stderr);
+    error_free(error);
+    return EXIT_USAGE;
 }
 
-static gpupool_error *connect_to_servers(struct cli *cli, const struct command *command)
+static int connect_and_run(struct cli *cli, const struct command *command)
 {
-    gpupool_options options = {.struct_size = sizeof options,
-                               .timeout_ms = cli->timeout / MILLISECOND};
-    uint64_t index;
-    if (command->needs_no_server)
-        return NULL;
-    /* A hung server would freeze the live view for as long as the timeout. */
-    if (command->run == run_top)
-        setenv("GPUPOOL_TIMEOUT", "1s", 0);
-    TRY(gpupool_connect(cli->servers, &options, &cli->client));
-    cli->has_many_servers = gpupool_server_count(cli->client) > 1 ||
-                            has_dns_entry(cli->servers ? cli->servers : getenv("GPUPOOL_SERVERS"));
-    if (cli->has_many_servers && cli->device && parse_u64(cli->device, &index))
-        return error_new(STATUS_INVALID_ARGUMENT,
-                         "with several servers or a dns: entry, --device takes a UUID");
-    return NULL;
+    cli->output.is_json = cli->options.json;
+    if (command->before_connecting)
+        command->before_connecting();
+    if (!command->needs_no_server) {
+        gpupool_error *error = connect_to_servers(cli);
+        if (error)
+            return report_wrong_usage(command, error);
+    }
+    return command->run(cli);
 }
 
-/* Unlike SIG_IGN, a command that is run does not inherit it. */
+static int run_command_line(struct cli *cli, int argc, char **argv)
+{
+    struct invocation invocation;
+    gpupool_error *error = arguments_parse(argc, argv, &cli->options, &invocation);
+    const struct command *command = invocation.command;
+    if (error)
+        return report_wrong_usage(command, error);
+
+    if (has_flag(invocation.given_flags, FLAG_VERSION)) {
+        printf("gpupool %s\n", gpupool_version());
+        return EXIT_OK;
+    }
+    if (has_flag(invocation.given_flags, FLAG_HELP)) {
+        if (command)
+            help_print_command(stdout, command);
+        else
+            help_print_program(stdout);
+        return EXIT_OK;
+    }
+    if (!command) {
+        help_print_program(stderr);
+        return EXIT_USAGE;
+    }
+    return connect_and_run(cli, command);
+}
+
+/* It stands in for SIG_IGN, which the job of gpupool run would inherit. */
 static void do_nothing(int number)
 {
     (void)number;
@@ -47,37 +70,15 @@ static void do_nothing(int number)
 int main(int argc, char **argv)
 {
     static struct cli cli;
-    struct invocation invocation = {0};
-    int status = EXIT_OK;
     (void)setlocale(LC_CTYPE, "");
     /* A write past the limit on a file's size then fails like any other. */
     (void)signal(SIGXFSZ, do_nothing);
     (void)setvbuf(stderr, NULL, _IOLBF, 0);
 
-    gpupool_error *error = arguments_parse(argc, argv, &cli, &invocation);
-    const struct command *command = invocation.command;
-    if (error) {
-        /* Reported below. */
-    } else if (invocation.given & TAKES(VERSION)) {
-        printf("gpupool %s\n", gpupool_version());
-    } else if (invocation.given & TAKES(HELP)) {
-        command_print_help(stdout, command);
-    } else if (!command) {
-        command_print_help(stderr, NULL);
-        status = EXIT_USAGE;
-    } else if (!(error = connect_to_servers(&cli, command))) {
-        command->run(&cli);
-        status = output_end(&cli);
-    }
-    if (error) {
-        output_warning(NULL, gpupool_error_message(error));
-        (void)fprintf(stderr, "See gpupool %s%s--help.\n", command ? command->name : "",
-                      command ? " " : "");
-        status = EXIT_USAGE;
-    }
-    gpupool_error_free(error);
+    int status = run_command_line(&cli, argc, argv);
+    /* This releases every lease that the command still has. */
     gpupool_disconnect(cli.client);
-    arguments_free(&cli);
+    options_free(&cli.options);
     interrupt_end();
     return status;
 }

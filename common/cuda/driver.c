@@ -40,13 +40,32 @@ static const struct code {
     {721, STATUS_DEVICE_FAILED, "TENSOR_MEMORY_LEAK"},
     {800, STATUS_INTERNAL, "NOT_PERMITTED"},
     {801, STATUS_INTERNAL, "NOT_SUPPORTED"},
-    {802, STATUS_DEVICE_FAILED, "SYSTEM_NOT_READY: the driver's own daemons are not running yet"},
+    {802, STATUS_UNAVAILABLE, "SYSTEM_NOT_READY: nvidia-fabricmanager is not running yet"},
     {803, STATUS_DEVICE_FAILED, "SYSTEM_DRIVER_MISMATCH: libcuda and the kernel module differ"},
     {804, STATUS_DEVICE_FAILED, "COMPAT_NOT_SUPPORTED_ON_DEVICE"},
     {810, STATUS_DEVICE_FAILED, "MPS_CLIENT_TERMINATED"},
+    {900, STATUS_WRONG_STATE, "STREAM_CAPTURE_UNSUPPORTED: a CUDA graph is being captured"},
+    {901, STATUS_WRONG_STATE, "STREAM_CAPTURE_INVALIDATED"},
+    {902, STATUS_WRONG_STATE, "STREAM_CAPTURE_MERGE"},
+    {903, STATUS_WRONG_STATE, "STREAM_CAPTURE_UNMATCHED"},
+    {904, STATUS_WRONG_STATE, "STREAM_CAPTURE_UNJOINED"},
+    {905, STATUS_WRONG_STATE, "STREAM_CAPTURE_ISOLATION"},
+    {906, STATUS_WRONG_STATE, "STREAM_CAPTURE_IMPLICIT"},
+    {907, STATUS_WRONG_STATE, "CAPTURED_EVENT"},
+    {908, STATUS_WRONG_STATE, "STREAM_CAPTURE_WRONG_THREAD"},
     {911, STATUS_DEVICE_FAILED, "EXTERNAL_DEVICE"},
     {999, STATUS_UNKNOWN, "UNKNOWN"},
 };
+
+static _Atomic bool is_initialised;
+
+/* A context that is lost cannot be waited for. */
+static bool has_working_context(void)
+{
+    CUcontext context = NULL;
+    return is_initialised && cuda.cuCtxGetCurrent(&context) == CUDA_SUCCESS && context &&
+           cuda.cuCtxSynchronize() == CUDA_SUCCESS;
+}
 
 gpupool_error *cuda_error(CUresult result, const char *call)
 {
@@ -56,10 +75,11 @@ gpupool_error *cuda_error(CUresult result, const char *call)
     for (size_t i = 0; i < COUNT_OF(codes); i++)
         if (codes[i].number == code.number)
             code = codes[i];
-    /* These may or may not be sticky, and a context that is lost cannot be waited for. */
-    if (code.status == STATUS_UNKNOWN)
-        code.status =
-            cuda.cuCtxSynchronize() == CUDA_SUCCESS ? STATUS_INTERNAL : STATUS_DEVICE_FAILED;
+    /* Such a code may or may not have ruined the context for good, so the context is tried. */
+    if (code.status == STATUS_UNKNOWN) {
+        bool has_survived = has_working_context();
+        code.status = has_survived ? STATUS_INTERNAL : STATUS_DEVICE_FAILED;
+    }
     return error_new(code.status, "%s failed with CUDA error %d (%s)", call, code.number,
                      code.text);
 }
@@ -82,6 +102,7 @@ gpupool_error *cuda_load(void)
 
     int version = 0;
     TRY(CUDA(cuInit, 0));
+    is_initialised = true;
     TRY(CUDA(cuDriverGetVersion, &version));
     if (version < OLDEST_VERSION)
         return error_new(STATUS_DEVICE_FAILED,

@@ -16,17 +16,20 @@
     X(cuDeviceGetUuid_v2) \
     X(cuDeviceGetAttribute) \
     X(cuDeviceTotalMem_v2) \
+    X(cuDeviceCanAccessPeer) \
     X(cuMemGetInfo_v2) \
     X(cuDevicePrimaryCtxRetain) \
     X(cuDevicePrimaryCtxRelease_v2) \
     X(cuDevicePrimaryCtxSetFlags_v2) \
+    X(cuDevicePrimaryCtxGetState) \
+    X(cuCtxGetCurrent) \
     X(cuCtxSetCurrent) \
     X(cuCtxPushCurrent_v2) \
     X(cuCtxPopCurrent_v2) \
     X(cuCtxSynchronize) \
     X(cuMemExportToShareableHandle) \
     X(cuMemImportFromShareableHandle) \
-    X(cuMemGetAllocationPropertiesFromHandle) \
+    X(cuPointerGetAttribute) \
     X(cuMemHostRegister_v2) \
     X(cuMemHostUnregister) \
     X(cuMemHostGetDevicePointer_v2) \
@@ -58,7 +61,7 @@ struct cuda_driver {
 extern struct cuda_driver cuda;
 
 /* Opens the driver and calls cuInit. NOT_FOUND if there is no driver, only the toolkit's stub, or
- * no GPU. DEVICE_FAILED if the driver is there but cannot be used. */
+ * no GPU. UNAVAILABLE if the driver is not ready yet, and DEVICE_FAILED if it cannot be used. */
 gpupool_error *cuda_load(void);
 
 /* NULL for success. A sticky code gives DEVICE_FAILED, and lack of memory OUT_OF_MEMORY. */

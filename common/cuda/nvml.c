@@ -3,6 +3,7 @@
 #include <nvml.h>
 
 #include "common/cuda/symbols.h"
+#include "common/invariant.h"
 
 #define NVML_SYMBOLS(X) \
     X(nvmlInit_v2) \
@@ -10,6 +11,7 @@
     X(nvmlSystemGetDriverVersion) \
     X(nvmlDeviceGetHandleByUUID) \
     X(nvmlDeviceGetBAR1MemoryInfo) \
+    X(nvmlDeviceGetComputeRunningProcesses_v3) \
     X(nvmlDeviceGetMemoryInfo_v2)
 
 static struct {
@@ -19,18 +21,29 @@ static struct {
 static unsigned open_count;
 static bool is_working;
 
+static bool load(void)
+{
+    void *library = library_open("libnvidia-ml.so.1");
+    if (!library)
+        return false;
+#define FIND(name) \
+    if (!library_find(library, #name, &nvml.name)) \
+        return false;
+    NVML_SYMBOLS(FIND)
+    return nvml.nvmlInit_v2() == NVML_SUCCESS;
+}
+
 void nvml_open(void)
 {
-    if (open_count++)
-        return;
-    void *library = library_open("libnvidia-ml.so.1");
-#define FIND(name) &&library_find(library, #name, &nvml.name)
-    is_working = library NVML_SYMBOLS(FIND) && nvml.nvmlInit_v2() == NVML_SUCCESS;
+    open_count++;
+    if (open_count == 1)
+        is_working = load();
 }
 
 void nvml_close(void)
 {
-    if (--open_count == 0 && is_working) {
+    SUBTRACT(open_count, 1);
+    if (open_count == 0 && is_working) {
         nvml.nvmlShutdown();
         is_working = false;
     }
@@ -45,7 +58,9 @@ void nvml_driver_version(char *out, size_t size)
 /* By UUID, since NVML numbers the GPUs differently from CUDA. */
 static nvmlReturn_t find_device(const char *uuid, nvmlDevice_t *out)
 {
-    return is_working ? nvml.nvmlDeviceGetHandleByUUID(uuid, out) : NVML_ERROR_UNINITIALIZED;
+    if (!is_working)
+        return NVML_ERROR_UNINITIALIZED;
+    return nvml.nvmlDeviceGetHandleByUUID(uuid, out);
 }
 
 bool nvml_knows(const char *uuid)
@@ -71,4 +86,21 @@ uint64_t nvml_bar1_free_bytes(const char *uuid)
     bool is_known = find_device(uuid, &device) == NVML_SUCCESS &&
                     nvml.nvmlDeviceGetBAR1MemoryInfo(device, &window) == NVML_SUCCESS;
     return is_known ? window.bar1Free : 0;
+}
+
+bool nvml_processes(const char *uuid, struct gpu_process out[MAX_GPU_PROCESSES], size_t *out_count)
+{
+    nvmlDevice_t device;
+    nvmlProcessInfo_t found[MAX_GPU_PROCESSES];
+    unsigned count = MAX_GPU_PROCESSES;
+    if (find_device(uuid, &device) != NVML_SUCCESS ||
+        nvml.nvmlDeviceGetComputeRunningProcesses_v3(device, &count, found) != NVML_SUCCESS)
+        return false;
+    for (unsigned i = 0; i < count; i++) {
+        if (found[i].usedGpuMemory == (unsigned long long)NVML_VALUE_NOT_AVAILABLE)
+            return false;
+        out[i] = (struct gpu_process){(pid_t)found[i].pid, found[i].usedGpuMemory};
+    }
+    *out_count = count;
+    return true;
 }

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/types.h>
 
 /* Counted; each open needs a close. */
 void nvml_open(void);
@@ -19,3 +20,13 @@ bool nvml_is_lost(const char *uuid);
 
 /* 0 where it is unknown. */
 uint64_t nvml_bar1_free_bytes(const char *uuid);
+
+enum { MAX_GPU_PROCESSES = 1024 };
+
+struct gpu_process {
+    pid_t pid;
+    uint64_t used_bytes;
+};
+
+/* Those of this PID namespace that have a context on the GPU. False where that is unknown. */
+bool nvml_processes(const char *uuid, struct gpu_process out[MAX_GPU_PROCESSES], size_t *out_count);

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/rpc/core.h"
+#include "common/rpc/grpc_api.h"
 
 static struct rpc_buffer from_slices(grpc_slice *slices, size_t count)
 {
@@ -38,24 +38,37 @@ struct rpc_buffer rpc_buffer_bulk(const void *header, uint32_t field, void *payl
     return from_slices(slices, COUNT_OF(slices));
 }
 
-gpupool_error *rpc_buffer_read(struct rpc_buffer *buffer, struct parts *out)
+struct rpc_buffer rpc_buffer_share(struct rpc_buffer buffer)
 {
+    if (!buffer.bytes)
+        return (struct rpc_buffer){0};
+    return (struct rpc_buffer){.bytes = grpc_byte_buffer_copy(buffer.bytes)};
+}
+
+size_t rpc_buffer_size(struct rpc_buffer buffer)
+{
+    return buffer.bytes ? grpc_byte_buffer_length(buffer.bytes) : 0;
+}
+
+gpupool_error *rpc_buffer_read(struct rpc_buffer *buffer, struct iov_reader *out)
+{
+    INVARIANT(buffer->bytes);
     grpc_slice_buffer *slices = &buffer->bytes->data.raw.slice_buffer;
-    free(buffer->parts);
-    buffer->parts = calloc(slices->count + 1, sizeof *buffer->parts);
-    if (!buffer->parts)
+    free(buffer->iovs);
+    buffer->iovs = calloc(slices->count + 1, sizeof *buffer->iovs);
+    if (!buffer->iovs)
         return error_no_memory();
     for (size_t i = 0; i < slices->count; i++)
-        buffer->parts[i] = (struct iovec){GRPC_SLICE_START_PTR(slices->slices[i]),
-                                          GRPC_SLICE_LENGTH(slices->slices[i])};
-    *out = (struct parts){.part = buffer->parts, .left_bytes = slices->length};
+        buffer->iovs[i] = (struct iovec){GRPC_SLICE_START_PTR(slices->slices[i]),
+                                         GRPC_SLICE_LENGTH(slices->slices[i])};
+    *out = (struct iov_reader){.iov = buffer->iovs, .left_bytes = slices->length};
     return NULL;
 }
 
 gpupool_error *rpc_buffer_unpack(struct rpc_buffer *buffer, const ProtobufCMessageDescriptor *type,
                                  void *out)
 {
-    struct parts bytes = {0};
+    struct iov_reader bytes = {0};
     if (!buffer->bytes)
         return error_new(STATUS_INVALID_ARGUMENT, "the call carried no %s", type->name);
     TRY(rpc_buffer_read(buffer, &bytes));
@@ -66,6 +79,6 @@ void rpc_buffer_clear(struct rpc_buffer *buffer)
 {
     if (buffer->bytes)
         grpc_byte_buffer_destroy(buffer->bytes);
-    free(buffer->parts);
+    free(buffer->iovs);
     *buffer = (struct rpc_buffer){0};
 }

@@ -1,6 +1,7 @@
 /* Blocking gRPC calls. Any number of threads may share a channel; a stream belongs to one. */
 #pragma once
 
+#include "common/limits.h"
 #include "common/rpc/buffer.h"
 #include "common/rpc/credentials.h"
 
@@ -31,8 +32,21 @@ struct rpc_unary {
     const void *request;
     const ProtobufCMessageDescriptor *reply_type;
     uint64_t timeout;
-    bool *may_have_arrived; /* Optional. It is set unless the request surely never left. */
 };
+
+/* One sending of a call or a stream. The caller sets the header, and the end sets the rest. */
+struct rpc_attempt {
+    char session_header[SESSION_HEADER_BYTES]; /* Empty outside a session. */
+    bool may_have_arrived;                     /* False only if it surely never left. */
+    bool is_answered;        /* The result is the daemon's own, not gRPC's or a proxy's. */
+    enum status answer;      /* If it is. */
+    bool is_worth_repeating; /* It failed on a connection that had been in use, and is replaced. */
+    size_t reply_bytes;
+};
+
+/* Sends a call just once. A part of its timeout may have been spent already. */
+gpupool_error *rpc_call_once(struct rpc_channel *channel, const struct rpc_unary *call,
+                             uint64_t deadline, struct rpc_attempt *attempt, void *out);
 
 /* A call must be safe to repeat: if a connection that had been in use turns out to be broken, it is
  * sent once more on a new one. The reply goes to *out, which may be NULL, for wire_free. */
@@ -51,12 +65,10 @@ struct rpc_stream *rpc_call_begin_until(struct rpc_channel *channel, const struc
 bool rpc_call_wait(struct rpc_stream *stream, uint64_t until);
 
 /* With a request the server streams, and without one the client does. `patience` is how long any
- * one step may take. */
+ * one step may take. The attempt, which may be NULL, lasts as long as the stream. */
 gpupool_error *rpc_stream_open(struct rpc_channel *channel, const char *path, const void *request,
-                               uint64_t patience, struct rpc_stream **out);
-
-/* Whether the connection had been in use before, so that UNAVAILABLE is worth another try. */
-bool rpc_stream_is_reused(const struct rpc_stream *stream);
+                               uint64_t patience, struct rpc_attempt *attempt,
+                               struct rpc_stream **out);
 
 /* Each is false once the stream has ended; closing it tells why. A send takes the message and
  * returns while it is still on its way. */

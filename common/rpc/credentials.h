@@ -25,8 +25,8 @@ const struct credential_settings *credentials_settings(const struct credentials 
 bool credentials_use_tls(const struct credentials *credentials, const struct address *address);
 
 /* Fails if the token would reach that address in clear text over a network. */
-gpupool_error *credentials_check_route(const struct credentials *credentials,
-                                       const struct address *address);
+gpupool_error *credentials_check_exposure(const struct credentials *credentials,
+                                          const struct address *address);
 
 /* False without a token. */
 bool credentials_copy_token(struct credentials *credentials, char out[MAX_TOKEN_BYTES + 1]);

@@ -2,7 +2,9 @@
  *
  * A handler owns its call until it finishes it, which it does exactly once and from any thread. It
  * has at most one receive or send under way, and does not finish during a send. A receive that it
- * leaves under way still has its callback, which must then leave the call alone. */
+ * leaves under way still has its callback, which must then leave the call alone.
+ *
+ * listener/ accepts the connections and ends their TLS, and server/ serves them with gRPC. */
 #pragma once
 
 #include "common/address.h"
@@ -27,8 +29,8 @@ struct rpc_method {
 
 /* What the guard found out about a caller. */
 struct rpc_pass {
-    void *holder;
-    int rank;
+    void *holder; /* Its tenant, or NULL without an identity. The server only compares it. */
+    int rank;     /* For the guard's own use. */
 };
 
 /* Decides who gets in. Its functions are called from any thread, under any lock. */
@@ -50,6 +52,17 @@ struct rpc_tls {
     const char *certificate, *key, *client_ca;
 };
 
+/* Whether a client could connect to a server with this chain and key, if it trusted their CA. */
+gpupool_error *rpc_tls_try(const char *certificate, const char *key);
+
+/* The server keeps it up to date. */
+struct rpc_connections {
+    _Atomic uint64_t open;
+    _Atomic uint64_t refused; /* For a failed handshake, silence, or a tenant over its share. */
+    _Atomic uint64_t shed;    /* Closed to make room for another. */
+    _Atomic bool is_failing;  /* The process lacks what it takes to serve a new one. */
+};
+
 struct rpc_server_config {
     const struct rpc_method *methods;
     size_t method_count;
@@ -58,6 +71,11 @@ struct rpc_server_config {
     /* Told of each call of a known method as it finishes, with the time since it arrived. */
     void (*observe)(void *context, size_t method_index, enum status status, uint64_t elapsed);
     struct rpc_guard guard;
+    /* If set, it may still refuse a call that the guard let in, before the request is read. */
+    gpupool_error *(*begin)(struct rpc_call *call);
+    struct rpc_connections *connections;
+    /* Told why a connection is not served, from any thread and under any lock. */
+    void (*report_connection)(const char *event, const char *reason, const char *peer);
 };
 
 /* Gives `report` the errors that gRPC would print to stderr itself. */
@@ -65,12 +83,23 @@ void rpc_divert_log(void (*report)(const char *message));
 
 gpupool_error *rpc_server_new(const struct rpc_server_config *config, struct rpc_server **out);
 
-/* Before the first listener, it puts TLS on the TCP ones. Later it replaces the texts for new
+/* Before the start, it puts TLS on the TCP listeners. Later it replaces the texts for new
  * connections; a client CA can then be changed, but neither added nor, with NULL, removed. */
 gpupool_error *rpc_server_set_tls(struct rpc_server *server, const struct rpc_tls *tls);
 
-/* Before the start. A TCP port of 0 becomes the port that was picked. */
-gpupool_error *rpc_server_listen(struct rpc_server *server, struct address *address);
+/* From now on not every caller is trusted, so the server bounds what each sends. It soon closes the
+ * connections on which it cannot. */
+void rpc_server_set_guarded(struct rpc_server *server);
+
+/* What all connections together may take. Each tenant has a share, and so have all the callers
+ * without an identity together. */
+void rpc_server_set_room(struct rpc_server *server, size_t descriptors, uint64_t buffer_bytes);
+
+enum { RPC_MAX_LISTENERS = 64 };
+
+/* Before the start. The socket is non-blocking, listens, and stays the caller's. dup3 may put
+ * another of the same family in its place at any time. */
+void rpc_server_listen(struct rpc_server *server, int fd);
 
 gpupool_error *rpc_server_start(struct rpc_server *server);
 
@@ -80,8 +109,11 @@ void rpc_server_tend(struct rpc_server *server, uint64_t limit);
 /* Asks the guard about every call in progress, and cuts off those that it refuses. */
 void rpc_server_review(struct rpc_server *server);
 
+/* After this the listeners may be closed. */
+void rpc_server_stop_accepting(struct rpc_server *server);
+
 /* Refuses new calls, gives the others `grace` to finish and then cancels them. False if some still
- * do not end, as with a peer that is stopped; the server can then not be freed. */
+ * do not end, as with a driver that hangs; the server can then not be freed. */
 bool rpc_server_stop(struct rpc_server *server, uint64_t grace);
 
 void rpc_server_free(struct rpc_server *server);
@@ -118,6 +150,16 @@ uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total);
 /* Whether the peer has gone, so that nobody will see the answer. */
 bool rpc_call_is_cancelled(const struct rpc_call *call);
 
+/* Hurries a call that is not yet finished to its end, as if its peer had gone. */
+void rpc_call_cancel(struct rpc_call *call);
+
+/* Has the handler's result shown to `on_finish` before it is sent, even if the peer has gone. The
+ * reply is no message after an error. */
+void rpc_call_on_finish(struct rpc_call *call,
+                        void (*on_finish)(void *state, const gpupool_error *error,
+                                          struct rpc_buffer reply),
+                        void *state);
+
 /* The callback takes the message. No message means that the peer has finished or gone. */
 void rpc_call_receive(struct rpc_call *call,
                       void (*on_message)(void *state, struct rpc_buffer message), void *state);
@@ -132,5 +174,8 @@ void rpc_call_finish(struct rpc_call *call, gpupool_error *error, struct rpc_buf
 /* Finishes with the error, or else with the reply, which may be NULL. */
 static inline void rpc_call_reply(struct rpc_call *call, gpupool_error *error, const void *reply)
 {
-    rpc_call_finish(call, error, error || !reply ? (struct rpc_buffer){0} : rpc_buffer_pack(reply));
+    struct rpc_buffer last = {0};
+    if (!error && reply)
+        last = rpc_buffer_pack(reply);
+    rpc_call_finish(call, error, last);
 }

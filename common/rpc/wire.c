@@ -5,27 +5,27 @@
 #include "common/limits.h"
 
 #define UNPACK_BUDGET_BYTES (16 * MIB)
-/* A message's objects are cut from chunks, which is far cheaper than a malloc for each. A checking
- * build gives each its own, so that a sanitizer sees its end. */
+/* A message's objects are cut from an arena's pages, which is far cheaper than a malloc for each. A
+ * checking build gives each its own, so that a sanitizer sees its end. */
 #ifdef GPUPOOL_CHECK_INVARIANTS
-enum { CHUNK_BYTES = 0 };
+enum { ARENA_PAGE_BYTES = 0 };
 #else
-enum { CHUNK_BYTES = 1000 }; /* The most that malloc serves from its thread's cache. */
+enum { ARENA_PAGE_BYTES = 1000 }; /* The most that malloc serves from its thread's cache. */
 #endif
 
 enum { WIRE_VARINT = 0, WIRE_64_BITS = 1, WIRE_BYTES = 2, WIRE_32_BITS = 5 };
 /* The longest that protobuf-c reads: of a key or a length, and of any other varint. */
 enum { SHORT_VARINT_BYTES = 5, LONG_VARINT_BYTES = 10 };
 
-/* The first chunk starts with the message itself. */
-struct chunk {
-    struct chunk *next;
+/* The first page starts with the message itself. */
+struct arena_page {
+    struct arena_page *next;
     size_t size;
     uint64_t bytes[];
 };
 
 struct arena {
-    struct chunk *first;
+    struct arena_page *first;
     char *room;
     size_t room_bytes;
     uint64_t spent_bytes;
@@ -37,99 +37,66 @@ static void *arena_take(void *context, size_t size)
     struct arena *arena = context;
     size_t rounded = round_up(size, sizeof(uint64_t));
     if (rounded <= arena->room_bytes && arena->room) {
-        arena->room_bytes -= rounded;
+        char *object = arena->room;
         arena->room += rounded;
-        return arena->room - rounded;
+        arena->room_bytes -= rounded;
+        return object;
     }
-    size_t chunk_bytes = max_u64(size, CHUNK_BYTES);
-    arena->spent_bytes += chunk_bytes + sizeof(struct chunk);
+    size_t page_bytes = max_u64(size, ARENA_PAGE_BYTES);
+    arena->spent_bytes += page_bytes + sizeof(struct arena_page);
     arena->is_over_budget = arena->spent_bytes > UNPACK_BUDGET_BYTES;
-    struct chunk *chunk = arena->is_over_budget ? NULL : malloc(sizeof *chunk + chunk_bytes);
-    if (!chunk) {
-        arena->has_malloc_failed = !arena->is_over_budget;
+    if (arena->is_over_budget)
+        return NULL;
+    struct arena_page *page = malloc(sizeof *page + page_bytes);
+    if (!page) {
+        arena->has_malloc_failed = true;
         return NULL;
     }
-    struct chunk **link = arena->first ? &arena->first->next : &arena->first;
-    chunk->next = *link;
-    chunk->size = chunk_bytes;
-    *link = chunk;
-    if (chunk_bytes > rounded + arena->room_bytes) {
-        arena->room = (char *)chunk->bytes + rounded;
-        arena->room_bytes = chunk_bytes - rounded;
+    /* The first page stays first. Later objects are cut from whichever page has more room left. */
+    struct arena_page **link = arena->first ? &arena->first->next : &arena->first;
+    page->next = *link;
+    page->size = page_bytes;
+    *link = page;
+    if (page_bytes > rounded + arena->room_bytes) {
+        arena->room = (char *)page->bytes + rounded;
+        arena->room_bytes = page_bytes - rounded;
     }
-    return chunk->bytes;
+    return page->bytes;
 }
 
-static void arena_keep(void *context, void *block)
+/* Single objects are never freed: wire_free frees all the pages. */
+static void arena_keep(void *context, void *object)
 {
-    (void)context, (void)block;
+    (void)context;
+    (void)object;
 }
 
 void wire_free(void *message)
 {
-    for (struct chunk *chunk = message ? CONTAINER_OF(message, struct chunk, bytes) : NULL, *next;
-         chunk; chunk = next) {
-        next = chunk->next;
-        free(chunk);
+    if (!message)
+        return;
+    struct arena_page *page = CONTAINER_OF(message, struct arena_page, bytes);
+    while (page) {
+        struct arena_page *next = page->next;
+        free(page);
+        page = next;
     }
 }
 
 size_t wire_footprint(const void *message)
 {
     size_t size = 0;
-    for (struct chunk *chunk = CONTAINER_OF(message, struct chunk, bytes); chunk;
-         chunk = chunk->next)
-        size += sizeof *chunk + chunk->size;
+    for (struct arena_page *page = CONTAINER_OF(message, struct arena_page, bytes); page;
+         page = page->next)
+        size += sizeof *page + page->size;
     return size;
 }
 
-static gpupool_error *malformed(const ProtobufCMessageDescriptor *type)
-{
-    return error_new(STATUS_INVALID_ARGUMENT, "the message is not a valid %s", type->name);
-}
-
-gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
-                                const ProtobufCMessageDescriptor *type, void *out)
-{
-    struct arena arena = {0};
-    ProtobufCAllocator allocator = {arena_take, arena_keep, &arena};
-    void *message = arena_take(&arena, type->sizeof_message);
-    void *unpacked = message ? protobuf_c_message_unpack(type, &allocator, size, bytes) : NULL;
-    if (unpacked) {
-        memcpy(message, unpacked, type->sizeof_message);
-        memcpy(out, &message, sizeof message);
-        return NULL;
-    }
-    wire_free(message);
-    if (arena.is_over_budget)
-        return error_new(STATUS_INVALID_ARGUMENT,
-                         "the %s has too many items; a batch is at most %d", type->name,
-                         MAX_BATCH_ITEMS);
-    return arena.has_malloc_failed ? error_no_memory() : malformed(type);
-}
-
-gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor *type, void *out)
-{
-    size_t size = bytes.left_bytes;
-    struct parts peek = bytes;
-    struct iovec first = size ? parts_next(&peek, size) : (struct iovec){"", 0};
-    if (first.iov_len == size)
-        return wire_unpack_flat(first.iov_base, size, type, out);
-
-    void *flat = malloc(size);
-    if (!flat)
-        return error_no_memory();
-    parts_read(&bytes, flat, size);
-    gpupool_error *error = wire_unpack_flat(flat, size, type, out);
-    free(flat);
-    return error;
-}
-
-static bool read_varint(struct parts *bytes, unsigned most_bytes, uint64_t *out)
+static bool read_varint(struct iov_reader *bytes, unsigned most_bytes, uint64_t *out)
 {
     *out = 0;
     for (unsigned shift = 0; shift < 7 * most_bytes && bytes->left_bytes; shift += 7) {
-        uint8_t byte = *(const uint8_t *)parts_next(bytes, 1).iov_base;
+        uint8_t byte = *(const uint8_t *)iov_reader_next(bytes, 1).iov_base;
         *out |= (uint64_t)(byte & 0x7F) << shift;
         if (!(byte & 0x80))
             return true;
@@ -137,8 +104,8 @@ static bool read_varint(struct parts *bytes, unsigned most_bytes, uint64_t *out)
     return false;
 }
 
-/* Steps over one field, and notes its value if that is a run of bytes. */
-static bool read_field(struct parts *bytes, uint64_t *out_key, struct parts *out_value)
+/* Steps over one field, and notes its value if that has a length. */
+static bool read_field(struct iov_reader *bytes, uint64_t *out_key, struct iov_reader *out_value)
 {
     uint64_t size = 0, ignored;
     if (!read_varint(bytes, SHORT_VARINT_BYTES, out_key))
@@ -163,19 +130,117 @@ static bool read_field(struct parts *bytes, uint64_t *out_key, struct parts *out
         return false;
     *out_value = *bytes;
     out_value->left_bytes = size;
-    parts_read(bytes, NULL, size);
+    iov_reader_read(bytes, NULL, size);
     return true;
+}
+
+static bool has_nul(struct iov_reader bytes)
+{
+    while (bytes.left_bytes) {
+        struct iovec next = iov_reader_next(&bytes, bytes.left_bytes);
+        if (memchr(next.iov_base, '\0', next.iov_len))
+            return true;
+    }
+    return false;
+}
+
+/* protobuf-c gives text as C strings, which would end at a NUL and so mean something else. The
+ * bytes are those of a valid message, and no type contains itself. */
+static gpupool_error *refuse_nul_in_text(struct iov_reader bytes,
+                                         const ProtobufCMessageDescriptor *type)
+{
+    uint64_t key;
+    struct iov_reader value;
+    while (read_field(&bytes, &key, &value)) {
+        if ((key & 7) != WIRE_BYTES || value.left_bytes == 0)
+            continue;
+        const ProtobufCFieldDescriptor *field =
+            protobuf_c_message_descriptor_get_field(type, (unsigned)(key >> 3));
+        if (field && field->type == PROTOBUF_C_TYPE_MESSAGE)
+            TRY(refuse_nul_in_text(value, field->descriptor));
+        if (field && field->type == PROTOBUF_C_TYPE_STRING && has_nul(value))
+            return error_new(STATUS_INVALID_ARGUMENT, "the text in %s.%s must not contain a NUL",
+                             type->name, field->name);
+    }
+    return NULL;
+}
+
+static gpupool_error *malformed(const ProtobufCMessageDescriptor *type)
+{
+    return error_new(STATUS_INVALID_ARGUMENT, "the message is not a valid %s", type->name);
+}
+
+static gpupool_error *unpack(const void *bytes, size_t size, const ProtobufCMessageDescriptor *type,
+                             void **out)
+{
+    struct arena arena = {0};
+    ProtobufCAllocator allocator = {arena_take, arena_keep, &arena};
+    void *message = arena_take(&arena, type->sizeof_message);
+    if (!message)
+        return error_no_memory();
+    void *unpacked = protobuf_c_message_unpack(type, &allocator, size, bytes);
+    if (unpacked) {
+        memcpy(message, unpacked, type->sizeof_message);
+        *out = message;
+        return NULL;
+    }
+    wire_free(message);
+    if (arena.is_over_budget)
+        return error_new(STATUS_INVALID_ARGUMENT,
+                         "the %s has too many items; a batch is at most %d", type->name,
+                         MAX_BATCH_ITEMS);
+    if (arena.has_malloc_failed)
+        return error_no_memory();
+    return malformed(type);
+}
+
+gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
+                                const ProtobufCMessageDescriptor *type, void *out)
+{
+    struct iovec whole = {(void *)bytes, size};
+    struct iov_reader all = {.iov = &whole, .left_bytes = size};
+    void *message = NULL;
+    TRY(unpack(bytes, size, type, &message));
+    /* Most messages have no zero byte at all, and are spared a second reading. */
+    gpupool_error *error = NULL;
+    if (has_nul(all))
+        error = refuse_nul_in_text(all, type);
+    if (error)
+        wire_free(message);
+    else
+        memcpy(out, &message, sizeof message);
+    return error;
+}
+
+gpupool_error *wire_unpack(struct iov_reader bytes, const ProtobufCMessageDescriptor *type,
+                           void *out)
+{
+    size_t size = bytes.left_bytes;
+    if (size == 0)
+        return wire_unpack_flat("", 0, type, out);
+    struct iov_reader peek = bytes;
+    struct iovec first = iov_reader_next(&peek, size);
+    if (first.iov_len == size)
+        return wire_unpack_flat(first.iov_base, size, type, out);
+
+    void *flat = malloc(size);
+    if (!flat)
+        return error_no_memory();
+    iov_reader_read(&bytes, flat, size);
+    gpupool_error *error = wire_unpack_flat(flat, size, type, out);
+    free(flat);
+    return error;
 }
 
 /* Copies every field but the payload to `rest`, which may be NULL, and gives their size. As in any
  * protobuf parser, the last of several payloads counts. */
-static bool split(struct parts bytes, uint32_t field, uint8_t *rest, size_t *out_rest_bytes,
-                  struct parts *out_payload)
+static bool split(struct iov_reader bytes, uint32_t field, uint8_t *rest, size_t *out_rest_bytes,
+                  struct iov_reader *out_payload)
 {
     *out_rest_bytes = 0;
-    *out_payload = (struct parts){0};
+    *out_payload = (struct iov_reader){0};
     while (bytes.left_bytes) {
-        struct parts start = bytes, value;
+        struct iov_reader start = bytes, value;
         uint64_t key;
         if (!read_field(&bytes, &key, &value))
             return false;
@@ -185,14 +250,14 @@ static bool split(struct parts bytes, uint32_t field, uint8_t *rest, size_t *out
         }
         size_t size = start.left_bytes - bytes.left_bytes;
         if (rest)
-            parts_read(&start, rest + *out_rest_bytes, size);
+            iov_reader_read(&start, rest + *out_rest_bytes, size);
         *out_rest_bytes += size;
     }
     return true;
 }
 
-gpupool_error *wire_unpack_bulk(struct parts bytes, const ProtobufCMessageDescriptor *type,
-                                uint32_t field, void *out, struct parts *out_payload)
+gpupool_error *wire_unpack_bulk(struct iov_reader bytes, const ProtobufCMessageDescriptor *type,
+                                uint32_t field, void *out, struct iov_reader *out_payload)
 {
     size_t rest_bytes;
     if (!split(bytes, field, NULL, &rest_bytes, out_payload))

@@ -4,16 +4,18 @@
 #include <protobuf-c/protobuf-c.h>
 
 #include "common/error.h"
-#include "common/parts.h"
+#include "common/iov_reader.h"
 
-/* Unpacks within a memory budget, since a small message can describe a great many objects. */
-gpupool_error *wire_unpack(struct parts bytes, const ProtobufCMessageDescriptor *type, void *out);
+/* Unpacks within a memory budget, since a small message can describe a great many objects.
+ * Text with a NUL in it is refused. */
+gpupool_error *wire_unpack(struct iov_reader bytes, const ProtobufCMessageDescriptor *type,
+                           void *out);
 gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
                                 const ProtobufCMessageDescriptor *type, void *out);
 
 /* The same, but the bytes field `field` stays where it is and *out_payload reads it there. */
-gpupool_error *wire_unpack_bulk(struct parts bytes, const ProtobufCMessageDescriptor *type,
-                                uint32_t field, void *out, struct parts *out_payload);
+gpupool_error *wire_unpack_bulk(struct iov_reader bytes, const ProtobufCMessageDescriptor *type,
+                                uint32_t field, void *out, struct iov_reader *out_payload);
 
 /* The memory that one takes. */
 size_t wire_footprint(const void *message);

@@ -29,3 +29,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Clients of {{ $labels.instance }} keep dying or losing touch. gpupool events says which."
+      - alert: GpupoolJobOverrun
+        expr: increase(gpupool_num_overruns_total[10m]) > 0 or gpupool_overrun_bytes > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A job uses more of device {{ $labels.device }} of {{ $labels.instance }} than it reserved. gpupool events says which."

@@ -1,13 +1,13 @@
-/* A backend is one device's driver. Addresses lie in a range that it reserved, or in a slab. Every
- * operation has finished when it returns. Those that move bytes may overlap with any other; the
- * rest are called by one thread at a time.
+/* A backend is one device's driver. Its addresses are ones that it reserved for a pool, or those of
+ * dedicated memory. Every operation has finished when it returns. Those that move bytes may overlap
+ * with any other; the rest are called by one thread at a time.
  *
  * An error with the status DEVICE_FAILED means that the device is lost for good. */
 #pragma once
 
 #include "common/counters.h"
 #include "common/error.h"
-#include "common/parts.h"
+#include "common/iov_reader.h"
 #include "common/properties.h"
 #include "common/uuid.h"
 
@@ -28,58 +28,75 @@ struct properties {
     FLAG_PROPERTIES(FLAG_MEMBER)
 };
 
-struct segment {
+/* Adjacent addresses of the backend's. */
+struct backend_interval {
     uint64_t address, size;
     enum heap_kind heap;
-    bool is_in_slab;
+    bool is_dedicated;
 };
 
-/* Memory of its own that another process can map, or has given. */
-struct backend_slab {
-    struct segment where;
+/* One allocation's own memory, which another process can map or has given. */
+struct backend_dedicated {
+    struct backend_interval where;
     uint64_t handle;
+};
+
+enum { MAX_OTHER_PROCESSES = 5 };
+
+/* The other processes that use the most of a GPU, the biggest first. */
+struct other_processes {
+    size_t count;
+    struct other_process {
+        uint32_t pid;
+        char name[64]; /* Fit to print. */
+        uint64_t used_bytes;
+    } items[MAX_OTHER_PROCESSES];
 };
 
 struct sample {
     uint64_t free_bytes;
     uint64_t bar1_free_bytes; /* 0 where it is unknown. */
+    struct other_processes other_processes;
 };
 
 struct backend;
 
 struct backend_ops {
-    /* A range for one pool. The device heap may have many, and each of the others has one. */
+    /* Addresses for one pool. The device heap may have many pools, and the others have one each. */
     gpupool_error *(*reserve_addresses)(struct backend *self, enum heap_kind heap, uint64_t size,
                                         uint64_t *out_base);
-    /* A range of the device heap in which nothing is mapped. */
+    /* Those of a pool of the device heap, in which nothing is mapped. */
     gpupool_error *(*free_addresses)(struct backend *self, uint64_t base, uint64_t size);
     gpupool_error *(*sample)(struct backend *self, struct sample *out);
 
+    /* These four act on one extent of a pool. */
     gpupool_error *(*create)(struct backend *self, enum heap_kind heap, uint64_t size,
                              uint64_t *out_handle);
     gpupool_error *(*release)(struct backend *self, enum heap_kind heap, uint64_t size,
                               uint64_t handle);
-    gpupool_error *(*map)(struct backend *self, struct segment where, uint64_t handle);
+    gpupool_error *(*map)(struct backend *self, struct backend_interval where, uint64_t handle);
     /* Only memory that is all zero, or that will be released, is unmapped. */
-    gpupool_error *(*unmap)(struct backend *self, struct segment where);
+    gpupool_error *(*unmap)(struct backend *self, struct backend_interval where);
 
-    /* The caller fills in the heap and the size, in whole granules. A new slab is all zero. An
+    /* The caller fills in the heap and the size, in whole granules. New memory is all zero. An
      * import leaves the descriptor open, and only its first `used_bytes` will be touched. */
-    gpupool_error *(*create_slab)(struct backend *self, struct backend_slab *slab);
-    gpupool_error *(*import_slab)(struct backend *self, struct backend_slab *slab, int descriptor,
-                                  uint64_t used_bytes);
+    gpupool_error *(*create_dedicated)(struct backend *self, struct backend_dedicated *dedicated);
+    gpupool_error *(*import_dedicated)(struct backend *self, struct backend_dedicated *dedicated,
+                                       int descriptor, uint64_t used_bytes);
     /* A new descriptor for one that was created. */
-    gpupool_error *(*export_slab)(struct backend *self, struct backend_slab slab, int *out);
-    gpupool_error *(*release_slab)(struct backend *self, struct backend_slab slab);
+    gpupool_error *(*export_dedicated)(struct backend *self, struct backend_dedicated dedicated,
+                                       int *out);
+    gpupool_error *(*release_dedicated)(struct backend *self, struct backend_dedicated dedicated);
 
-    /* For write and read the segments total at most PIECE_BYTES. */
-    gpupool_error *(*write)(struct backend *self, const struct segment *targets, size_t count,
-                            struct parts *source);
-    gpupool_error *(*read)(struct backend *self, void *target, const struct segment *sources,
-                           size_t count);
-    gpupool_error *(*fill)(struct backend *self, const struct segment *targets, size_t count,
-                           uint8_t value);
-    gpupool_error *(*copy)(struct backend *self, struct segment target, struct segment source);
+    /* For write and read the intervals total at most PIECE_BYTES. */
+    gpupool_error *(*write)(struct backend *self, const struct backend_interval *targets,
+                            size_t count, struct iov_reader *source);
+    gpupool_error *(*read)(struct backend *self, void *target,
+                           const struct backend_interval *sources, size_t count);
+    gpupool_error *(*fill)(struct backend *self, const struct backend_interval *targets,
+                           size_t count, uint8_t value);
+    gpupool_error *(*copy)(struct backend *self, struct backend_interval target,
+                           struct backend_interval source);
 
     /* Extents and addresses that a failure has left behind stay until the process ends. */
     void (*close)(struct backend *self);
@@ -95,15 +112,18 @@ struct backend {
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
 };
 
+/* Whether dedicated memory on that heap is a memfd, and not the GPU driver's. */
+static inline bool backend_uses_memfd(const struct backend *backend, enum heap_kind heap)
+{
+    return heap != HEAP_DEVICE || backend->properties.kind == DEVICE_KIND_CPU;
+}
+
 /* `identity` is what the UUID derives from. */
 gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, struct backend **out);
 
 /* Half of RAM, or of the cgroup's limit. */
 uint64_t host_backend_default_bytes(void);
 
-/* One backend for each GPU. NOT_FOUND if there is no driver or no GPU. A driver that is present
- * but failing gives one unavailable device. */
+/* One backend for each GPU. NOT_FOUND if there is no driver or no GPU. UNAVAILABLE if the
+ * driver is not ready yet. One that is present but failing gives one unavailable device. */
 gpupool_error *cuda_backends_open(struct backend *out[MAX_DEVICES], size_t *out_count);
-
-/* Refuses a new descriptor, or -1, unless it leaves a quarter of them for gRPC's connections. */
-gpupool_error *descriptor_check_spare(int descriptor);

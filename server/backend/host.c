@@ -4,15 +4,15 @@
  * therefore just a charge against the device's size, and unmapping drops the pages. */
 #include <errno.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <uv.h>
 
 #include "common/units.h"
+#include "server/backend/cgroup.h"
 #include "server/backend/memfd.h"
-#include "server/digest.h"
+#include "server/base/digest.h"
 
 #define GRANULE_BYTES (2 * MIB)
 /* From this size zeroing drops the pages. Writing zeros would make untouched ones cost RAM. */
@@ -80,20 +80,23 @@ static gpupool_error *host_create(struct backend *self, enum heap_kind heap, uin
 static gpupool_error *host_release(struct backend *self, enum heap_kind heap, uint64_t size,
                                    uint64_t handle)
 {
-    (void)heap, (void)handle;
-    host_of(self)->created_bytes -= size;
+    (void)heap;
+    (void)handle;
+    SUBTRACT(host_of(self)->created_bytes, size);
     return NULL;
 }
 
-static gpupool_error *host_map(struct backend *self, struct segment where, uint64_t handle)
-{
-    (void)self, (void)where, (void)handle;
-    return NULL;
-}
-
-static gpupool_error *drop_pages(struct backend *self, struct segment where)
+static gpupool_error *host_map(struct backend *self, struct backend_interval where, uint64_t handle)
 {
     (void)self;
+    (void)where;
+    (void)handle;
+    return NULL;
+}
+
+static gpupool_error *drop_pages(struct backend *self, struct backend_interval where)
+{
+    INVARIANT(!where.is_dedicated && where.address % host_of(self)->page_bytes == 0);
     for (uint64_t done = 0; done < where.size; done += DROP_AT_ONCE_BYTES)
         if (madvise(bytes_at(where.address + done), min_u64(where.size - done, DROP_AT_ONCE_BYTES),
                     MADV_DONTNEED) != 0)
@@ -101,30 +104,33 @@ static gpupool_error *drop_pages(struct backend *self, struct segment where)
     return NULL;
 }
 
-static gpupool_error *host_create_slab(struct backend *self, struct backend_slab *slab)
+static gpupool_error *host_create_dedicated(struct backend *self,
+                                            struct backend_dedicated *dedicated)
 {
-    TRY(memfd_create_slab(self, slab));
-    host_of(self)->created_bytes += slab->where.size;
+    TRY(memfd_create_dedicated(self, dedicated));
+    host_of(self)->created_bytes += dedicated->where.size;
     return NULL;
 }
 
-static gpupool_error *host_release_slab(struct backend *self, struct backend_slab slab)
+static gpupool_error *host_release_dedicated(struct backend *self,
+                                             struct backend_dedicated dedicated)
 {
-    host_of(self)->created_bytes -= slab.handle == IMPORTED_MEMFD ? 0 : slab.where.size;
-    return memfd_release_slab(self, slab);
+    if (dedicated.handle != IMPORTED_MEMFD)
+        SUBTRACT(host_of(self)->created_bytes, dedicated.where.size);
+    return memfd_release_dedicated(self, dedicated);
 }
 
-static gpupool_error *host_write(struct backend *self, const struct segment *targets, size_t count,
-                                 struct parts *source)
+static gpupool_error *host_write(struct backend *self, const struct backend_interval *targets,
+                                 size_t count, struct iov_reader *source)
 {
     (void)self;
     for (size_t i = 0; i < count; i++)
-        parts_read(source, bytes_at(targets[i].address), targets[i].size);
+        iov_reader_read(source, bytes_at(targets[i].address), targets[i].size);
     return NULL;
 }
 
-static gpupool_error *host_read(struct backend *self, void *target, const struct segment *sources,
-                                size_t count)
+static gpupool_error *host_read(struct backend *self, void *target,
+                                const struct backend_interval *sources, size_t count)
 {
     (void)self;
     for (size_t i = 0; i < count; i++)
@@ -132,18 +138,19 @@ static gpupool_error *host_read(struct backend *self, void *target, const struct
     return NULL;
 }
 
-static gpupool_error *host_fill(struct backend *self, const struct segment *targets, size_t count,
-                                uint8_t value)
+static gpupool_error *host_fill(struct backend *self, const struct backend_interval *targets,
+                                size_t count, uint8_t value)
 {
     struct host *host = host_of(self);
     for (size_t i = 0; i < count; i++) {
         uint64_t start = targets[i].address, end = start + targets[i].size;
         /* Dropping shared pages would not zero them. */
-        if (value == 0 && !targets[i].is_in_slab &&
+        if (value == 0 && !targets[i].is_dedicated &&
             targets[i].size >= DROP_PAGES_FROM_BYTES + 2 * host->page_bytes) {
             uint64_t first = round_up(start, host->page_bytes);
             uint64_t last = round_down(end, host->page_bytes);
-            TRY(drop_pages(self, (struct segment){.address = first, .size = last - first}));
+            TRY(drop_pages(self,
+                           (struct backend_interval){.address = first, .size = last - first}));
             memset(bytes_at(start), 0, first - start);
             start = last;
         }
@@ -152,7 +159,8 @@ static gpupool_error *host_fill(struct backend *self, const struct segment *targ
     return NULL;
 }
 
-static gpupool_error *host_copy(struct backend *self, struct segment target, struct segment source)
+static gpupool_error *host_copy(struct backend *self, struct backend_interval target,
+                                struct backend_interval source)
 {
     (void)self;
     memcpy(bytes_at(target.address), bytes_at(source.address), source.size);
@@ -172,10 +180,10 @@ static const struct backend_ops host_ops = {
     .release = host_release,
     .map = host_map,
     .unmap = drop_pages,
-    .create_slab = host_create_slab,
-    .import_slab = memfd_import_slab,
-    .export_slab = memfd_export_slab,
-    .release_slab = host_release_slab,
+    .create_dedicated = host_create_dedicated,
+    .import_dedicated = memfd_import_dedicated,
+    .export_dedicated = memfd_export_dedicated,
+    .release_dedicated = host_release_dedicated,
     .write = host_write,
     .read = host_read,
     .fill = host_fill,
@@ -208,38 +216,8 @@ gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, stru
     return NULL;
 }
 
-/* libuv 1.44 reads only the limit of version 1 cgroups. */
-static uint64_t cgroup2_limit(void)
-{
-    char line[4096], path[4200];
-    uint64_t limit = UINT64_MAX;
-    FILE *file = fopen("/proc/self/cgroup", "re");
-    if (!file)
-        return limit;
-    bool found = false;
-    while (!found && fgets(line, sizeof line, file))
-        found = strncmp(line, "0::/", 4) == 0;
-    (void)fclose(file);
-
-    /* Any ancestor's limit binds too. */
-    for (char *end = found ? strchrnul(line, '\n') : NULL; end; end = strrchr(line, '/')) {
-        *end = '\0';
-        (void)snprintf(path, sizeof path, "/sys/fs/cgroup%s/memory.max", line + 3);
-        if (!(file = fopen(path, "re")))
-            continue;
-        uint64_t value;
-        if (fgets(path, sizeof path, file) && parse_u64(path, &value))
-            limit = min_u64(limit, value);
-        (void)fclose(file);
-    }
-    return limit;
-}
-
 uint64_t host_backend_default_bytes(void)
 {
-    uint64_t limit = min_u64(uv_get_total_memory(), cgroup2_limit());
-    uint64_t constrained = uv_get_constrained_memory();
-    if (constrained)
-        limit = min_u64(limit, constrained);
+    uint64_t limit = min_u64(uv_get_total_memory(), cgroup_memory_limit());
     return max_u64(round_down(limit / 2, GRANULE_BYTES), GRANULE_BYTES);
 }

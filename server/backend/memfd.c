@@ -4,55 +4,59 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
-gpupool_error *descriptor_check_spare(int descriptor)
+static gpupool_error *no_descriptor(void)
 {
-    /* A new descriptor is the lowest that is free, so its number tells how many are taken. */
-    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
-    (void)getrlimit(RLIMIT_NOFILE, &files);
-    if (descriptor >= 0 && (uint64_t)descriptor < files.rlim_cur / 4 * 3)
-        return NULL;
     return error_new(STATUS_LIMIT_EXCEEDED,
-                     "the daemon has too few of its %" PRIu64
-                     " descriptors left; map fewer and larger blocks, or raise its ulimit -n",
-                     (uint64_t)files.rlim_cur);
+                     "the daemon cannot open more descriptors: %s; raise its ulimit -n",
+                     strerror(errno));
 }
 
-static gpupool_error *map_shared(struct backend_slab *slab, int descriptor)
+static gpupool_error *map_shared(struct backend_dedicated *dedicated, int descriptor)
 {
-    void *base = mmap(NULL, slab->where.size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    void *base =
+        mmap(NULL, dedicated->where.size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (base == MAP_FAILED)
         return error_new(errno == ENOMEM ? STATUS_OUT_OF_HOST_MEMORY : STATUS_INVALID_ARGUMENT,
                          "cannot map the memfd for reading and writing: %s", strerror(errno));
     /* A core dump must not hold clients' data. */
-    (void)madvise(base, slab->where.size, MADV_DONTDUMP);
-    slab->where.address = (uintptr_t)base;
+    (void)madvise(base, dedicated->where.size, MADV_DONTDUMP);
+    dedicated->where.address = (uintptr_t)base;
     return NULL;
 }
 
-gpupool_error *memfd_create_slab(struct backend *self, struct backend_slab *slab)
+static gpupool_error *fix_size(int descriptor, uint64_t size)
+{
+    /* Whoever could shrink it could make the daemon fault. */
+    if (ftruncate(descriptor, (off_t)size) == 0 &&
+        fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+        return NULL;
+    if (errno == EFBIG)
+        return error_new(STATUS_LIMIT_EXCEEDED,
+                         "a mappable allocation cannot be larger than the daemon's ulimit -f");
+    return error_new(STATUS_INTERNAL, "cannot size a memfd: %s", strerror(errno));
+}
+
+gpupool_error *memfd_create_dedicated(struct backend *self, struct backend_dedicated *dedicated)
 {
     (void)self;
     int descriptor = memfd_create("gpupool", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    gpupool_error *error = descriptor_check_spare(descriptor);
-    /* Whoever could shrink it could make the daemon fault. */
-    if (!error && (ftruncate(descriptor, (off_t)slab->where.size) != 0 ||
-                   fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0))
-        error = error_new(STATUS_INTERNAL, "cannot size a memfd: %s", strerror(errno));
+    if (descriptor < 0)
+        return no_descriptor();
+    gpupool_error *error = fix_size(descriptor, dedicated->where.size);
     if (!error)
-        error = map_shared(slab, descriptor);
-    if (error && descriptor >= 0)
+        error = map_shared(dedicated, descriptor);
+    if (error)
         close(descriptor);
-    slab->handle = (uint64_t)descriptor;
+    dedicated->handle = (uint64_t)descriptor;
     return error;
 }
 
-gpupool_error *memfd_import_slab(struct backend *self, struct backend_slab *slab, int descriptor,
-                                 uint64_t used_bytes)
+gpupool_error *memfd_import_dedicated(struct backend *self, struct backend_dedicated *dedicated,
+                                      int descriptor, uint64_t used_bytes)
 {
     (void)self;
     struct stat file;
@@ -70,22 +74,26 @@ gpupool_error *memfd_import_slab(struct backend *self, struct backend_slab *slab
     if ((uint64_t)file.st_size < used_bytes)
         return error_new(STATUS_INVALID_ARGUMENT, "the memfd has %" PRIu64 " bytes, not %" PRIu64,
                          (uint64_t)file.st_size, used_bytes);
-    slab->handle = IMPORTED_MEMFD;
-    return map_shared(slab, descriptor);
+    dedicated->handle = IMPORTED_MEMFD;
+    return map_shared(dedicated, descriptor);
 }
 
-gpupool_error *memfd_export_slab(struct backend *self, struct backend_slab slab, int *out)
+gpupool_error *memfd_export_dedicated(struct backend *self, struct backend_dedicated dedicated,
+                                      int *out)
 {
+    INVARIANT(dedicated.handle != IMPORTED_MEMFD);
     (void)self;
-    *out = fcntl((int)slab.handle, F_DUPFD_CLOEXEC, 0);
-    return *out < 0 ? descriptor_check_spare(*out) : NULL;
+    *out = fcntl((int)dedicated.handle, F_DUPFD_CLOEXEC, 0);
+    if (*out < 0)
+        return no_descriptor();
+    return NULL;
 }
 
-gpupool_error *memfd_release_slab(struct backend *self, struct backend_slab slab)
+gpupool_error *memfd_release_dedicated(struct backend *self, struct backend_dedicated dedicated)
 {
     (void)self;
-    munmap((void *)(uintptr_t)slab.where.address, slab.where.size);
-    if (slab.handle != IMPORTED_MEMFD)
-        close((int)slab.handle);
+    munmap((void *)(uintptr_t)dedicated.where.address, dedicated.where.size);
+    if (dedicated.handle != IMPORTED_MEMFD)
+        close((int)dedicated.handle);
     return NULL;
 }

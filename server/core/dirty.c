@@ -4,6 +4,7 @@
 
 void dirty_mark(struct dirty *dirty, struct interval added)
 {
+    INVARIANT(added.start <= added.end);
     if (added.start == added.end)
         return;
 
@@ -31,4 +32,16 @@ void dirty_mark(struct dirty *dirty, struct interval added)
     }
     memcpy(dirty->intervals, all, count * sizeof *all);
     dirty->count = count;
+}
+
+struct interval dirty_take(struct dirty *dirty, uint64_t most_bytes)
+{
+    INVARIANT(dirty->count > 0);
+    struct interval *last = &dirty->intervals[dirty->count - 1];
+    struct interval taken = {last->start,
+                             last->start + min_u64(last->end - last->start, most_bytes)};
+    last->start = taken.end;
+    if (last->start == last->end)
+        dirty->count--;
+    return taken;
 }

@@ -1,16 +1,18 @@
-/* The history of refusals and lost leases, and who holds the most. */
+#include "server/core/events.h"
+
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
 #include "common/units.h"
-#include "server/core/trees.h"
+#include "server/core/internal.h"
 
 /* Three leases' labels must leave room in one error message. */
 enum { DESCRIBED_LABEL_BYTES = 160 };
 
-/* Puts a holder into its place in a sorted list, unless that is full of bigger ones. */
-static bool rank(struct holder *list, size_t *count, size_t most, struct holder holder)
+bool holders_rank(struct holder_summary *list, size_t *count, size_t most,
+                  struct holder_summary holder)
 {
     size_t at = *count;
     for (; at > 0 && list[at - 1].bytes < holder.bytes; at--)
@@ -19,22 +21,23 @@ static bool rank(struct holder *list, size_t *count, size_t most, struct holder 
     if (at == most)
         return false;
     list[at] = holder;
-    *count += *count < most;
+    if (*count < most)
+        (*count)++;
     return true;
 }
 
-size_t books_biggest_holders(struct books *books, const struct tenant *viewer, enum heap_kind heap,
-                             struct holder *out, size_t most)
+size_t ledger_biggest_holders(struct ledger *ledger, const struct tenant *scope,
+                              enum heap_kind heap, struct holder_summary *out, size_t most)
 {
     size_t count = 0;
-    struct share *share;
-    SLIST_FOREACH(share, &books->shares, in_books)
-    {
-        struct holding *holding =
-            viewer_sees(viewer, share->tenant) ? RB_MIN(holdings, &share->rankings[heap]) : NULL;
-        while (holding &&
-               rank(out, &count, most, holder_of(holding->lease, holding->usage.active_bytes)))
-            holding = RB_NEXT(holdings, NULL, holding);
+    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
+         account = SLIST_NEXT(account, in_ledger)) {
+        if (!scope_includes(scope, account->tenant))
+            continue;
+        struct lease_heap_usage *next = RB_MIN(heap_usages, &account->rankings[heap]);
+        while (next &&
+               holders_rank(out, &count, most, holder_of(next->lease, next->usage.active_bytes)))
+            next = RB_NEXT(heap_usages, NULL, next);
     }
     return count;
 }
@@ -44,14 +47,17 @@ static void describe_labels(const struct labels *labels, char out[DESCRIBED_LABE
 {
     char text[DESCRIBED_LABEL_BYTES];
     labels_describe(labels, text, sizeof text);
-    text_copy(out, DESCRIBED_LABEL_BYTES, *text ? text_escaped(text).text : "no labels");
+    if (*text)
+        text_copy(out, DESCRIBED_LABEL_BYTES, text_escaped(text).text);
+    else
+        text_copy(out, DESCRIBED_LABEL_BYTES, "no labels");
 }
 
-void books_describe_holders(struct books *books, const struct tenant *viewer, enum heap_kind heap,
-                            char *out, size_t size)
+void ledger_describe_holders(struct ledger *ledger, const struct tenant *scope, enum heap_kind heap,
+                             char *out, size_t size)
 {
-    struct holder holders[EVENT_HOLDERS];
-    size_t count = books_biggest_holders(books, viewer, heap, holders, EVENT_HOLDERS);
+    struct holder_summary holders[EVENT_HOLDERS];
+    size_t count = ledger_biggest_holders(ledger, scope, heap, holders, EVENT_HOLDERS);
     *out = '\0';
     for (size_t i = 0, used = 0; i < count && used < size; i++) {
         char labels[DESCRIBED_LABEL_BYTES];
@@ -68,40 +74,113 @@ static void event_clear(struct event *event)
     labels_drop(event->subject.labels);
     for (size_t i = 0; i < event->holder_count; i++)
         labels_drop(event->holders[i].labels);
+    for (size_t i = 0; i < event->unheld_count; i++)
+        free(event->unheld[i].text);
+    free(event->name);
     *event = (struct event){0};
 }
 
-gpupool_error *event_record(struct books *books, enum event_kind kind, struct holder subject,
-                            enum heap_kind heap, gpupool_error *error)
+static void add_unheld(struct ledger *ledger, struct event *event)
 {
-    struct event *event = &books->events[books->event_count++ % MAX_EVENTS];
+    size_t count =
+        unheld_names_biggest(ledger, ALL_TENANTS, event->heap, event->unheld, EVENT_HOLDERS);
+    for (size_t i = 0; i < count; i++) {
+        event->unheld[i].text = strdup(event->unheld[i].text);
+        if (!event->unheld[i].text)
+            break;
+        event->unheld_count++;
+    }
+    event->unheld_bytes = unheld_bytes(ledger, ALL_TENANTS, event->heap);
+}
+
+/* It takes the error. */
+static struct event *add_event(struct ledger *ledger, enum event_kind kind,
+                               struct holder_summary subject, enum heap_kind heap,
+                               gpupool_error *error)
+{
+    struct tenant_account *account = account_find(ledger, subject.tenant);
+    INVARIANT(account);
+    struct event *event = &account->events[account->event_count++ % MAX_EVENTS];
+    ledger->event_count++;
     event_clear(event);
     *event = (struct event){
-        .id = books->event_count * books->config.device_count + books->config.device_index,
-        .time = books->wall_now,
+        .id = ledger->event_count * ledger->config.device_count + ledger->config.device_index,
+        .time = ledger->wall_now,
         .kind = kind,
-        .error = error_copy(error),
+        .error = error,
         .heap = heap,
-        .subject = {subject.id, subject.bytes, labels_share(subject.labels), subject.tenant},
+        .subject = {subject.id, subject.bytes, labels_retain(subject.labels), subject.tenant},
     };
-    event->holder_count = books_biggest_holders(books, ANYONE, heap, event->holders, EVENT_HOLDERS);
+    event->holder_count =
+        ledger_biggest_holders(ledger, ALL_TENANTS, heap, event->holders, EVENT_HOLDERS);
     for (size_t i = 0; i < event->holder_count; i++)
-        labels_share(event->holders[i].labels);
+        labels_retain(event->holders[i].labels);
+    if (kind == EVENT_REFUSED)
+        add_unheld(ledger, event);
+    return event;
+}
+
+gpupool_error *event_record(struct ledger *ledger, enum event_kind kind,
+                            struct holder_summary subject, enum heap_kind heap,
+                            gpupool_error *error)
+{
+    add_event(ledger, kind, subject, heap, error_copy(error));
     return error;
 }
 
-const struct event *event_after(const struct books *books, const struct tenant *viewer, uint64_t id)
+gpupool_error *event_record_shortage(struct ledger *ledger, const struct tenant *scope,
+                                     struct holder_summary subject, enum heap_kind heap,
+                                     gpupool_error *error)
 {
-    uint64_t next =
-        max_u64(id / books->config.device_count, subtract_floor(books->event_count, MAX_EVENTS));
-    while (next < books->event_count &&
-           !viewer_sees(viewer, books->events[next % MAX_EVENTS].subject.tenant))
-        next++;
-    return next < books->event_count ? &books->events[next % MAX_EVENTS] : NULL;
+    uint64_t bytes = unheld_bytes(ledger, ALL_TENANTS, heap);
+    add_event(ledger, EVENT_REFUSED, subject, heap,
+              unheld_names_explain(ledger, subject.tenant, heap, bytes, error));
+    gpupool_error *explained = unheld_names_explain(ledger, scope, heap, bytes, error);
+    error_free(error);
+    return explained;
 }
 
-void events_clear(struct books *books)
+void event_record_eviction(struct ledger *ledger, const struct name *name, gpupool_error *why)
 {
-    for (size_t i = 0; i < MAX_EVENTS; i++)
-        event_clear(&books->events[i]);
+    struct holder_summary subject = {name->writer_id, name_active_bytes(name), name->labels,
+                                     name->account->tenant};
+    struct event *event =
+        add_event(ledger, EVENT_EVICTED, subject, name->allocations[0]->spec.heap, why);
+    event->name = strdup(name->text);
+}
+
+static const struct event *event_after_in(const struct tenant_account *account, uint64_t id)
+{
+    uint64_t low = subtract_floor(account->event_count, MAX_EVENTS), high = account->event_count;
+    while (low < high) {
+        uint64_t middle = low + (high - low) / 2;
+        if (account->events[middle % MAX_EVENTS].id > id)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    if (low == account->event_count)
+        return NULL;
+    return &account->events[low % MAX_EVENTS];
+}
+
+const struct event *event_after(const struct ledger *ledger, const struct tenant *scope,
+                                uint64_t id)
+{
+    const struct event *first = NULL;
+    for (const struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
+         account = SLIST_NEXT(account, in_ledger)) {
+        if (!scope_includes(scope, account->tenant))
+            continue;
+        const struct event *own = event_after_in(account, id);
+        if (own && (!first || own->id < first->id))
+            first = own;
+    }
+    return first;
+}
+
+void events_clear(struct tenant_account *account)
+{
+    for (size_t i = 0; i < min_u64(account->event_count, MAX_EVENTS); i++)
+        event_clear(&account->events[i]);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/invariant.h"
 #include "common/text.h"
 
 static int compare_keys(const void *a, const void *b)
@@ -52,7 +53,7 @@ void labels_describe(const struct labels *labels, char *out, size_t size)
     text_drop_partial_character(out);
 }
 
-struct labels *labels_share(struct labels *labels)
+struct labels *labels_retain(struct labels *labels)
 {
     if (labels)
         labels->references++;
@@ -61,6 +62,9 @@ struct labels *labels_share(struct labels *labels)
 
 void labels_drop(struct labels *labels)
 {
-    if (labels && --labels->references == 0)
+    if (!labels)
+        return;
+    SUBTRACT(labels->references, 1);
+    if (labels->references == 0)
         free(labels);
 }

@@ -1,4 +1,5 @@
-/* A lease's labels: one block of memory, sorted by key. Events share them, under the same lock. */
+/* A lease's labels: one block of memory, sorted by key. Events, names and mappings refer to them
+ * too, and the device's lock guards the count. */
 #pragma once
 
 #include <stddef.h>
@@ -21,5 +22,5 @@ const char *labels_get(const struct labels *labels, const char *key);
 /* "key=value,...", cut to fit. */
 void labels_describe(const struct labels *labels, char *out, size_t size);
 /* Both take NULL. */
-struct labels *labels_share(struct labels *labels);
+struct labels *labels_retain(struct labels *labels);
 void labels_drop(struct labels *labels);

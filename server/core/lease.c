@@ -1,6 +1,8 @@
+#include "server/core/lease.h"
+
 #include <stdlib.h>
 
-#include "server/core/trees.h"
+#include "server/core/internal.h"
 
 /* A lease with no more allocations than this is reclaimed as it ends. */
 enum { RECLAIMED_AT_ONCE = 256 };
@@ -12,98 +14,106 @@ static gpupool_error *no_such_lease(const char *context, uint64_t id)
                      context, id);
 }
 
-/* Sets the lease's parent and share. */
-static gpupool_error *find_home(struct books *books, const struct lease_terms *terms,
-                                struct lease *lease)
+/* Sets the lease's parent, its account and the reservation that it inherits. */
+static gpupool_error *find_parent_and_account(struct ledger *ledger,
+                                              const struct lease_terms *terms, struct lease *lease)
 {
     if (!terms->parent_id)
-        return share_require(books, terms->tenant, &lease->share);
-    if (!(lease->parent = lease_find(books, terms->viewer, terms->parent_id)))
+        return account_require(ledger, terms->tenant, &lease->account);
+    lease->parent = lease_find(ledger, terms->scope, terms->parent_id);
+    if (!lease->parent)
         return no_such_lease("the parent: ", terms->parent_id);
     if (lease->parent->parent)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "lease %" PRIu64 " is a child, and cannot be a parent too",
                          terms->parent_id);
-    if (terms->tenant && terms->tenant != lease->parent->share->tenant)
+    if (terms->tenant && terms->tenant != lease->parent->account->tenant)
         return error_new(STATUS_INVALID_ARGUMENT, "the parent is not a lease of tenant \"%s\"",
                          terms->tenant->name);
-    lease->share = lease->parent->share;
+    lease->account = lease->parent->account;
     lease->reservation = lease->parent->reservation;
     return NULL;
 }
 
-static gpupool_error *admit(struct books *books, const struct lease_terms *terms,
+static gpupool_error *admit(struct ledger *ledger, const struct lease_terms *terms,
                             struct lease *lease)
 {
-    TRY(books_require_working(books));
-    TRY(find_home(books, terms, lease));
-    struct tenant *tenant = lease->share->tenant;
+    TRY(ledger_require_working(ledger));
+    TRY(find_parent_and_account(ledger, terms, lease));
+    struct tenant *tenant = lease->account->tenant;
     if (!tenant_charge(&tenant->leases, 1, MAX_LEASES))
-        return event_record(books, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE,
+        return event_record(ledger, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE,
                             error_new(STATUS_LIMIT_EXCEEDED,
                                       "there are %d leases, the limit; release one first",
                                       MAX_LEASES));
-    gpupool_error *error = terms->reserve_bytes ? reservation_open(books, lease, terms) : NULL;
-    tenant->leases -= error != NULL;
+    if (terms->reserve_bytes == 0)
+        return NULL;
+    gpupool_error *error = reservation_open(ledger, lease, terms);
+    if (error)
+        SUBTRACT(tenant->leases, 1);
     return error;
 }
 
-gpupool_error *lease_acquire(struct books *books, const struct lease_terms *terms,
+gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *terms,
                              struct lease **out)
 {
     struct lease *lease = malloc(sizeof *lease);
     if (!lease)
         return error_no_memory();
     *lease = (struct lease){.ttl = terms->ttl,
-                            .deadline = books->now + terms->ttl,
-                            .created_at = books->wall_now,
+                            .deadline = ledger->now + terms->ttl,
+                            .created_at = ledger->wall_now,
                             .labels = terms->labels,
                             .limit_bytes = terms->limit_bytes};
-    gpupool_error *error = admit(books, terms, lease);
+    gpupool_error *error = admit(ledger, terms, lease);
     if (error) {
         free(lease);
         return error;
     }
 
-    labels_share(lease->labels);
+    labels_retain(lease->labels);
     for (size_t i = 0; i < HEAP_COUNT; i++)
-        lease->holdings[i].lease = lease;
-    books->activity.leases_granted++;
-    books->activity.live_leases++;
-    lease->share->live_leases++;
+        lease->heap_usages[i].lease = lease;
+    ledger->activity.leases_granted++;
+    ledger->activity.live_leases++;
+    lease->account->live_leases++;
     do
-        lease->id = books_random_id(books);
-    while (RB_INSERT(leases_by_id, &books->leases, lease));
-    RB_INSERT(leases_by_deadline, &books->deadlines, lease);
-    RB_INSERT(leases_in_share, &lease->share->leases, lease);
+        lease->id = ledger_random_id(ledger);
+    while (RB_INSERT(leases_by_id, &ledger->leases, lease));
+    RB_INSERT(leases_by_deadline, &ledger->deadlines, lease);
+    RB_INSERT(leases_in_account, &lease->account->leases, lease);
     if (lease->parent)
         LIST_INSERT_HEAD(&lease->parent->children, lease, in_parent);
     *out = lease;
     return NULL;
 }
 
-struct lease *lease_find(struct books *books, const struct tenant *viewer, uint64_t id)
+struct lease *lease_find(struct ledger *ledger, const struct tenant *scope, uint64_t id)
 {
     struct lease key;
     key.id = id;
-    struct lease *lease = RB_FIND(leases_by_id, &books->leases, &key);
-    return lease && viewer_sees(viewer, lease->share->tenant) ? lease : NULL;
+    struct lease *lease = RB_FIND(leases_by_id, &ledger->leases, &key);
+    if (!lease || !scope_includes(scope, lease->account->tenant))
+        return NULL;
+    return lease;
 }
 
-struct lease *lease_after(struct books *books, const struct tenant *viewer, uint64_t id)
+struct lease *lease_after(struct ledger *ledger, const struct tenant *scope, uint64_t id)
 {
     struct lease key = {.id = add_ceiling(id, 1)};
-    if (viewer == ANYONE)
-        return RB_NFIND(leases_by_id, &books->leases, &key);
-    struct share *share = share_find(books, viewer);
-    return share ? RB_NFIND(leases_in_share, &share->leases, &key) : NULL;
+    if (scope == ALL_TENANTS)
+        return RB_NFIND(leases_by_id, &ledger->leases, &key);
+    struct tenant_account *account = account_find(ledger, scope);
+    if (!account)
+        return NULL;
+    return RB_NFIND(leases_in_account, &account->leases, &key);
 }
 
-gpupool_error *lease_require(struct books *books, const struct tenant *viewer, uint64_t id,
+gpupool_error *lease_require(struct ledger *ledger, const struct tenant *scope, uint64_t id,
                              struct lease **out)
 {
-    TRY(books_require_working(books));
-    struct lease *lease = lease_find(books, viewer, id);
+    TRY(ledger_require_working(ledger));
+    struct lease *lease = lease_find(ledger, scope, id);
     if (!lease)
         return no_such_lease("", id);
     *out = lease;
@@ -114,120 +124,134 @@ struct usage lease_usage(const struct lease *lease)
 {
     struct usage total = {0};
     for (size_t i = 0; i < HEAP_COUNT; i++)
-        usage_add(&total, lease->holdings[i].usage);
+        usage_change(&total, LEDGER_ADD, lease->heap_usages[i].usage);
     return total;
 }
 
-void lease_count_in(struct lease *lease, const struct allocation *allocation, bool is_added)
+void lease_count_in(struct lease *lease, const struct allocation *allocation,
+                    enum ledger_change change)
 {
-    struct holding *holding = &lease->holdings[allocation->spec.heap];
-    struct holdings *ranking = lease->ended ? NULL : &lease->share->rankings[allocation->spec.heap];
-    if (ranking && holding->usage.active_bytes)
-        RB_REMOVE(holdings, ranking, holding);
-    (is_added ? usage_add : usage_subtract)(&holding->usage, usage_of(allocation));
-    if (!ranking)
+    struct lease_heap_usage *own = &lease->heap_usages[allocation->spec.heap];
+    if (lease->ended) {
+        /* discharge_plain has taken it off every other figure already. */
+        INVARIANT(change == LEDGER_REMOVE);
+        usage_change(&own->usage, change, usage_of(allocation));
         return;
-    if (holding->usage.active_bytes)
-        RB_INSERT(holdings, ranking, holding);
+    }
+    struct heap_usages *ranking = &lease->account->rankings[allocation->spec.heap];
+    if (own->usage.active_bytes)
+        RB_REMOVE(heap_usages, ranking, own);
+    usage_change(&own->usage, change, usage_of(allocation));
+    if (own->usage.active_bytes)
+        RB_INSERT(heap_usages, ranking, own);
 
-    uint64_t bytes = (is_added ? 1 : UINT64_MAX) * usage_of(allocation).active_bytes;
-    lease->drawing_bytes += allocation->reservation && !allocation->sharing ? bytes : 0;
-    lease->held_bytes += lease->parent ? bytes : 0;
-    if (!allocation->sharing || !family_has_hold(head_of(lease), allocation->id))
-        head_of(lease)->held_bytes += bytes;
+    uint64_t bytes = usage_of(allocation).active_bytes;
+    if (allocation->reservation && !allocation->shared_owners)
+        count_change(&lease->drawing_bytes, change, bytes);
+    if (lease->parent)
+        count_change(&lease->held_bytes, change, bytes);
+    if (!allocation->shared_owners || !family_has_hold(head_of(lease), allocation->id))
+        count_change(&head_of(lease)->held_bytes, change, bytes);
 }
 
-void lease_renew(struct books *books, struct lease *lease)
+void lease_renew(struct ledger *ledger, struct lease *lease)
 {
-    RB_REMOVE(leases_by_deadline, &books->deadlines, lease);
-    lease->deadline = books->now + lease->ttl;
-    RB_INSERT(leases_by_deadline, &books->deadlines, lease);
+    INVARIANT(!lease->ended);
+    RB_REMOVE(leases_by_deadline, &ledger->deadlines, lease);
+    lease->deadline = ledger->now + lease->ttl;
+    RB_INSERT(leases_by_deadline, &ledger->deadlines, lease);
 }
 
-static void retire_some(struct books *books, struct lease *lease, uint64_t count)
+static void retire_some(struct ledger *ledger, struct lease *lease, uint64_t count)
 {
+    INVARIANT(lease->ended);
     for (uint64_t i = 0; i < count; i++)
-        allocation_retire(books, lease->share, RB_MIN(allocations_in_lease, &lease->allocations));
-    books->unreclaimed_count -= count;
+        allocation_retire(ledger, lease->account,
+                          RB_MIN(allocations_in_lease, &lease->allocations));
+    SUBTRACT(ledger->unreclaimed_count, count);
 }
 
-static void retire_rest(struct books *books, struct lease *lease)
+static void retire_rest(struct ledger *ledger, struct lease *lease)
 {
-    retire_some(books, lease, lease_usage(lease).count);
+    retire_some(ledger, lease, lease_usage(lease).count);
     labels_drop(lease->labels);
     free(lease);
 }
 
 /* Counts all of its plain allocations as freed, without a look at any. */
-static void discharge_plain(struct books *books, struct lease *lease)
+static void discharge_plain(struct ledger *ledger, struct lease *lease)
 {
+    INVARIANT(RB_EMPTY(&lease->holds));
     struct usage total = lease_usage(lease);
     for (size_t i = 0; i < HEAP_COUNT; i++) {
-        usage_subtract(&books->heaps[i].usage, lease->holdings[i].usage);
-        if (lease->holdings[i].usage.active_bytes)
-            RB_REMOVE(holdings, &lease->share->rankings[i], &lease->holdings[i]);
+        usage_change(&ledger->heaps[i].usage, LEDGER_REMOVE, lease->heap_usages[i].usage);
+        if (lease->heap_usages[i].usage.active_bytes)
+            RB_REMOVE(heap_usages, &lease->account->rankings[i], &lease->heap_usages[i]);
     }
-    books->heaps[HEAP_DEVICE].outer_active_bytes -= lease->drawing_bytes;
+    SUBTRACT(ledger->heaps[HEAP_DEVICE].outer_active_bytes, lease->drawing_bytes);
     if (lease->reservation)
-        lease->reservation->active_bytes -= lease->drawing_bytes;
+        SUBTRACT(lease->reservation->active_bytes, lease->drawing_bytes);
     if (lease->parent)
-        lease->parent->held_bytes -= total.active_bytes;
-    lease->share->used_bytes -= total.active_bytes - lease->drawing_bytes;
-    lease->share->tenant->allocations -= total.count;
-    books->unreclaimed_count += total.count;
+        SUBTRACT(lease->parent->held_bytes, total.active_bytes);
+    SUBTRACT(lease->account->used_bytes, total.active_bytes - lease->drawing_bytes);
+    SUBTRACT(lease->account->tenant->allocations, total.count);
+    ledger->unreclaimed_count += total.count;
 }
 
-void lease_end(struct books *books, struct lease *lease)
+void lease_end(struct ledger *ledger, struct lease *lease)
 {
+    INVARIANT(!lease->ended);
     for (struct lease *child = LIST_FIRST(&lease->children), *next; child; child = next) {
         next = LIST_NEXT(child, in_parent);
-        lease_lose(books, child, LEASE_LOST,
+        lease_lose(ledger, child, LEASE_LOST,
                    error_new(STATUS_LEASE_LOST, "its parent, lease %" PRIu64 ", ended", lease->id));
     }
     while (!LIST_EMPTY(&lease->drafts))
-        name_delete(books, LIST_FIRST(&lease->drafts));
+        name_delete(ledger, LIST_FIRST(&lease->drafts));
     while (!RB_EMPTY(&lease->holds))
-        hold_drop(books, RB_ROOT(&lease->holds));
-    discharge_plain(books, lease);
+        hold_drop(ledger, RB_ROOT(&lease->holds));
+    discharge_plain(ledger, lease);
     if (lease->parent)
         LIST_REMOVE(lease, in_parent);
     else if (lease->reservation)
-        reservation_end(books, lease->reservation);
+        reservation_end(ledger, lease->reservation);
 
-    RB_REMOVE(leases_by_id, &books->leases, lease);
-    RB_REMOVE(leases_by_deadline, &books->deadlines, lease);
-    RB_REMOVE(leases_in_share, &lease->share->leases, lease);
+    RB_REMOVE(leases_by_id, &ledger->leases, lease);
+    RB_REMOVE(leases_by_deadline, &ledger->deadlines, lease);
+    RB_REMOVE(leases_in_account, &lease->account->leases, lease);
     lease->ended = true;
     lease->parent = NULL;
     lease->reservation = NULL;
-    books->activity.live_leases--;
-    lease->share->live_leases--;
-    lease->share->tenant->leases -= 1;
+    SUBTRACT(ledger->activity.live_leases, 1);
+    SUBTRACT(lease->account->live_leases, 1);
+    SUBTRACT(lease->account->tenant->leases, 1);
     if (lease_usage(lease).count <= RECLAIMED_AT_ONCE)
-        retire_rest(books, lease);
+        retire_rest(ledger, lease);
     else
-        STAILQ_INSERT_TAIL(&books->ended, lease, in_ended);
+        STAILQ_INSERT_TAIL(&ledger->ended, lease, in_ended);
 }
 
-void lease_lose(struct books *books, struct lease *lease, enum lease_fate fate, gpupool_error *why)
+void lease_lose(struct ledger *ledger, struct lease *lease, enum lease_fate fate,
+                gpupool_error *why)
 {
-    if (books->config.on_loss)
-        books->config.on_loss(&books->config, lease, fate, why);
-    error_free(event_record(books, EVENT_LEASE_LOST,
+    if (ledger->config.on_loss)
+        ledger->config.on_loss(&ledger->config, lease, fate, why);
+    error_free(event_record(ledger, EVENT_LEASE_LOST,
                             holder_of(lease, lease_usage(lease).active_bytes), HEAP_DEVICE, why));
-    lease_end(books, lease);
+    lease_end(ledger, lease);
 }
 
-void lease_reclaim(struct books *books, uint64_t most)
+void lease_reclaim(struct ledger *ledger, uint64_t most)
 {
-    for (struct lease *lease; most && (lease = STAILQ_FIRST(&books->ended));) {
+    while (most && !STAILQ_EMPTY(&ledger->ended)) {
+        struct lease *lease = STAILQ_FIRST(&ledger->ended);
         uint64_t count = lease_usage(lease).count;
         if (count > most) {
-            retire_some(books, lease, most);
+            retire_some(ledger, lease, most);
             return;
         }
-        STAILQ_REMOVE_HEAD(&books->ended, in_ended);
-        retire_rest(books, lease);
+        STAILQ_REMOVE_HEAD(&ledger->ended, in_ended);
+        retire_rest(ledger, lease);
         most -= count;
     }
 }

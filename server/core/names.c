@@ -1,91 +1,121 @@
+#include "server/core/names.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/text.h"
 #include "common/units.h"
-#include "server/core/trees.h"
+#include "server/core/eviction.h"
+#include "server/core/internal.h"
 
 /* The reply that opens a name has all of it, and must fit a stock client's 4 MiB. */
 #define MAX_DESCRIPTION_BYTES (7 * MIB / 2)
 enum { DESCRIPTION_BYTES_EACH = 128 };
 
-struct name *name_find(struct share *share, const char *text)
+struct name *name_find(struct tenant_account *account, const char *text)
 {
-    return share ? RB_FIND(names_by_text, &share->names_by_text, &(struct name){.text = text})
-                 : NULL;
+    if (!account)
+        return NULL;
+    return RB_FIND(names_by_text, &account->names_by_text, &(struct name){.text = text});
 }
 
-struct name *name_after(struct books *books, const struct tenant *viewer, uint64_t id)
+struct name *name_after(struct ledger *ledger, const struct tenant *scope, uint64_t id)
 {
     struct name key = {.id = add_ceiling(id, 1)}, *first = NULL;
-    struct share *share;
-    SLIST_FOREACH(share, &books->shares, in_books)
-    {
-        struct name *next =
-            viewer_sees(viewer, share->tenant) ? RB_NFIND(names_by_id, &share->names, &key) : NULL;
+    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
+         account = SLIST_NEXT(account, in_ledger)) {
+        if (!scope_includes(scope, account->tenant))
+            continue;
+        struct name *next = RB_NFIND(names_by_id, &account->names, &key);
         if (next && (!first || next->id < first->id))
             first = next;
     }
     return first;
 }
 
-void name_review(struct books *books, struct name *name, bool was_used)
+static void review_eviction(struct ledger *ledger, struct name *name, bool was_used)
 {
-    if (name->is_lingering)
-        RB_REMOVE(names_by_deadline, &books->lingering, name);
-    if (was_used)
-        name->deadline = books->now + name->linger;
-    if ((name->is_lingering = !name->is_kept && name->hold_count == 0))
-        RB_INSERT(names_by_deadline, &books->lingering, name);
+    if (name->is_evictable)
+        evictable_review(ledger, &name->evictable, name_is_unused(name), was_used);
 }
 
-static gpupool_error *begin_draft(struct books *books, struct lease *lease, const char *text,
+void name_note_unmapping(struct ledger *ledger, struct name *name)
+{
+    SUBTRACT(name->mapping_count, 1);
+    review_eviction(ledger, name, true);
+}
+
+void name_review(struct ledger *ledger, struct name *name, bool was_used)
+{
+    INVARIANT(!name->writer);
+    if (name->is_lingering)
+        RB_REMOVE(names_by_deadline, &ledger->lingering, name);
+    if (was_used)
+        name->deadline = ledger->now + name->linger;
+    name->is_lingering = !name->is_kept && name->hold_count == 0;
+    if (name->is_lingering)
+        RB_INSERT(names_by_deadline, &ledger->lingering, name);
+    unheld_names_review(name, name->hold_count == 0);
+    review_eviction(ledger, name, was_used);
+}
+
+static void evict(struct ledger *ledger, struct evictable *evictable, gpupool_error *why)
+{
+    struct name *name = CONTAINER_OF(evictable, struct name, evictable);
+    INVARIANT(name_is_unused(name));
+    if (ledger->config.on_eviction)
+        ledger->config.on_eviction(&ledger->config, name, why);
+    event_record_eviction(ledger, name, why);
+    name_delete(ledger, name);
+}
+
+static gpupool_error *begin_draft(struct ledger *ledger, struct lease *lease, const char *text,
                                   struct name **out)
 {
     size_t size = strlen(text) + 1;
     struct name *name = malloc(sizeof *name + size);
     if (!name)
         return error_no_memory();
-    if (!tenant_charge(&lease->share->tenant->names, 1, MAX_NAMES)) {
+    if (!tenant_charge(&lease->account->tenant->names, 1, MAX_NAMES)) {
         free(name);
-        return event_record(books, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE,
+        return event_record(ledger, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE,
                             error_new(STATUS_LIMIT_EXCEEDED,
                                       "there are %d names, the limit; delete one first",
                                       MAX_NAMES));
     }
     *name = (struct name){.text = memcpy(name + 1, text, size),
-                          .share = lease->share,
+                          .account = lease->account,
                           .writer = lease,
                           .writer_id = lease->id,
-                          .created_at = books->wall_now,
-                          .labels = labels_share(lease->labels)};
+                          .created_at = ledger->wall_now,
+                          .labels = labels_retain(lease->labels)};
     do
-        name->id = books_random_id(books);
-    while (RB_INSERT(names_by_id, &name->share->names, name));
-    RB_INSERT(names_by_text, &name->share->names_by_text, name);
+        name->id = ledger_random_id(ledger);
+    while (RB_INSERT(names_by_id, &name->account->names, name));
+    RB_INSERT(names_by_text, &name->account->names_by_text, name);
     LIST_INSERT_HEAD(&lease->drafts, name, in_writer);
-    books->name_count++;
+    ledger->name_count++;
     *out = name;
     return NULL;
 }
 
-gpupool_error *name_open(struct books *books, struct lease *lease, const char *text,
+gpupool_error *name_open(struct ledger *ledger, struct lease *lease, const char *text,
                          bool may_create, struct name **out)
 {
-    struct name *name = name_find(lease->share, text);
+    struct name *name = name_find(lease->account, text);
     if (!name && may_create)
-        return begin_draft(books, lease, text, out);
+        return begin_draft(ledger, lease, text, out);
     if (!name)
         return error_new(STATUS_NOT_FOUND, "there is no name \"%s\" on device %u",
-                         text_escaped(text).text, books->config.device_index);
+                         text_escaped(text).text, ledger->config.device_index);
     if (name->writer && !(may_create && name->writer == lease))
         return error_new(STATUS_NOT_FOUND,
                          "the name \"%s\" is not sealed yet: lease %" PRIu64 " is writing it",
                          text_escaped(text).text, name->writer_id);
     if (!name->writer) {
-        TRY(lease_hold(books, lease, name->allocations, name->count));
+        TRY(lease_hold(ledger, lease, name->allocations, name->count));
         /* Nobody can hold one without allocations, so opening it starts its linger afresh. */
-        name_review(books, name, true);
+        name_review(ledger, name, true);
     }
     *out = name;
     return NULL;
@@ -103,32 +133,53 @@ static bool is_repeat(const struct name *name, const struct name_contents *conte
 }
 
 /* Marks an allocation as the name's, so that one that is listed twice is noticed. */
-static gpupool_error *claim(struct books *books, struct name *name, uint64_t id,
+static gpupool_error *claim(struct ledger *ledger, struct name *name, uint64_t id,
                             struct allocation **out)
 {
-    TRY(allocation_resolve(books, &(struct range){.lease_id = name->writer_id, .allocation_id = id},
-                           out));
-    TRY(sharing_begin(books, *out));
-    struct sharing *sharing = (*out)->sharing;
-    if (sharing->name == name)
+    TRY(allocation_resolve(
+        ledger, &(struct alloc_range){.lease_id = name->writer_id, .allocation_id = id}, out));
+    TRY(allocation_make_shared(ledger, *out));
+    struct shared_owners *owners = (*out)->shared_owners;
+    if (owners->name == name)
         return error_new(STATUS_INVALID_ARGUMENT, "allocation %" PRIu64 " is listed twice", id);
-    if (sharing->name)
+    if (owners->name)
         return error_new(STATUS_SEALED, "allocation %" PRIu64 " already belongs to the name \"%s\"",
-                         id, text_escaped(sharing->name->text).text);
+                         id, text_escaped(owners->name->text).text);
     if ((*out)->write_pins)
         return error_new(STATUS_WRONG_STATE, "a write to allocation %" PRIu64 " is still under way",
                          id);
-    sharing->name = name;
+    owners->name = name;
     return NULL;
 }
 
-static gpupool_error *claim_all(struct books *books, struct name *name,
+static gpupool_error *charge_contents(struct name *name, const struct name_contents *contents,
+                                      struct allocation **list)
+{
+    struct tenant *tenant = name->account->tenant;
+    if (!tenant_charge(&tenant->metadata_bytes, contents->metadata_bytes,
+                       MAX_TENANT_METADATA_BYTES))
+        return error_new(STATUS_LIMIT_EXCEEDED,
+                         "the metadata of all names would pass the limit of %s",
+                         format_size(MAX_TENANT_METADATA_BYTES).text);
+    name->evictable = (struct evictable){
+        .account = name->account, .allocations = list, .count = contents->count, .evict = evict};
+    if (!contents->is_evictable)
+        return NULL;
+    gpupool_error *error = evictable_begin(&name->evictable);
+    if (error)
+        SUBTRACT(tenant->metadata_bytes, contents->metadata_bytes);
+    return error;
+}
+
+static gpupool_error *claim_all(struct ledger *ledger, struct name *name,
                                 const struct name_contents *contents, struct allocation **list)
 {
     gpupool_error *error = NULL;
     size_t claimed = 0, description_bytes = contents->metadata_bytes;
-    while (claimed < contents->count &&
-           !(error = claim(books, name, contents->allocation_ids[claimed], &list[claimed]))) {
+    while (claimed < contents->count) {
+        error = claim(ledger, name, contents->allocation_ids[claimed], &list[claimed]);
+        if (error)
+            break;
         const struct allocation_spec *spec = &list[claimed++]->spec;
         description_bytes +=
             DESCRIPTION_BYTES_EACH + strlen(spec->label) + strlen(spec->element_type);
@@ -138,25 +189,23 @@ static gpupool_error *claim_all(struct books *books, struct name *name,
             STATUS_INVALID_ARGUMENT,
             "the metadata and the allocations' labels take %s together, and the limit is %s",
             format_size(description_bytes).text, format_size(MAX_DESCRIPTION_BYTES).text);
-    if (!error && !tenant_charge(&name->share->tenant->metadata_bytes, contents->metadata_bytes,
-                                 MAX_TENANT_METADATA_BYTES))
-        error =
-            error_new(STATUS_LIMIT_EXCEEDED, "the metadata of all names would pass the limit of %s",
-                      format_size(MAX_TENANT_METADATA_BYTES).text);
+    if (!error)
+        error = charge_contents(name, contents, list);
     while (error && claimed)
-        list[--claimed]->sharing->name = NULL;
+        list[--claimed]->shared_owners->name = NULL;
     return error;
 }
 
-gpupool_error *name_seal(struct books *books, struct lease *lease, const char *text,
+gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char *text,
                          const struct name_contents *contents)
 {
-    struct name *name = name_find(lease->share, text);
-    if (name && !name->writer)
-        return name->writer_id == lease->id && is_repeat(name, contents)
-                   ? NULL
-                   : error_new(STATUS_SEALED, "the name \"%s\" is sealed already",
-                               text_escaped(text).text);
+    struct name *name = name_find(lease->account, text);
+    if (name && !name->writer) {
+        if (name->writer_id == lease->id && is_repeat(name, contents))
+            return NULL;
+        return error_new(STATUS_SEALED, "the name \"%s\" is sealed already",
+                         text_escaped(text).text);
+    }
     if (!name || name->writer != lease)
         return error_new(STATUS_WRONG_STATE,
                          "lease %" PRIu64 " is not the writer of \"%s\": it did not open the name "
@@ -165,7 +214,9 @@ gpupool_error *name_seal(struct books *books, struct lease *lease, const char *t
 
     struct allocation **list =
         malloc(contents->count * sizeof(void *) + contents->metadata_bytes + 1);
-    gpupool_error *error = list ? claim_all(books, name, contents, list) : error_no_memory();
+    if (!list)
+        return error_no_memory();
+    gpupool_error *error = claim_all(ledger, name, contents, list);
     if (error) {
         free(list);
         return error;
@@ -176,31 +227,40 @@ gpupool_error *name_seal(struct books *books, struct lease *lease, const char *t
     name->count = contents->count;
     name->linger = contents->linger;
     name->is_kept = contents->is_kept;
-    if ((name->metadata_bytes = contents->metadata_bytes))
+    name->is_evictable = contents->is_evictable;
+    name->metadata_bytes = contents->metadata_bytes;
+    if (name->metadata_bytes)
         memcpy(name_metadata(name), contents->metadata, name->metadata_bytes);
     for (size_t i = 0; i < name->count; i++) {
-        list[i]->sharing->is_sealed = true;
-        name->hold_count += list[i]->sharing->hold_count;
+        list[i]->shared_owners->is_sealed = true;
+        name->hold_count += list[i]->shared_owners->hold_count;
+        name->mapping_count += list[i]->shared_owners->mapping_count;
+        name->heap_usages[list[i]->spec.heap].name = name;
+        name->heap_usages[list[i]->spec.heap].bytes += usage_of(list[i]).active_bytes;
     }
-    name_review(books, name, true);
+    name_review(ledger, name, true);
     return NULL;
 }
 
-void name_delete(struct books *books, struct name *name)
+void name_delete(struct ledger *ledger, struct name *name)
 {
     if (name->writer)
         LIST_REMOVE(name, in_writer);
     if (name->is_lingering)
-        RB_REMOVE(names_by_deadline, &books->lingering, name);
-    RB_REMOVE(names_by_id, &name->share->names, name);
-    RB_REMOVE(names_by_text, &name->share->names_by_text, name);
+        RB_REMOVE(names_by_deadline, &ledger->lingering, name);
+    if (name->is_evictable)
+        evictable_end(ledger, &name->evictable);
+    unheld_names_review(name, false);
+    RB_REMOVE(names_by_id, &name->account->names, name);
+    RB_REMOVE(names_by_text, &name->account->names_by_text, name);
     for (size_t i = 0; i < name->count; i++) {
-        name->allocations[i]->sharing->name = NULL;
-        sharing_review(books, name->allocations[i]);
+        INVARIANT(name->allocations[i]->shared_owners->name == name);
+        name->allocations[i]->shared_owners->name = NULL;
+        shared_owners_review(ledger, name->allocations[i]);
     }
-    books->name_count--;
-    name->share->tenant->names -= 1;
-    name->share->tenant->metadata_bytes -= name->metadata_bytes;
+    SUBTRACT(ledger->name_count, 1);
+    SUBTRACT(name->account->tenant->names, 1);
+    SUBTRACT(name->account->tenant->metadata_bytes, name->metadata_bytes);
     labels_drop(name->labels);
     free(name->allocations);
     free(name);

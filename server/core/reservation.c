@@ -1,65 +1,83 @@
+#include "server/core/reservation.h"
+
 #include <stdlib.h>
 
 #include "common/units.h"
-#include "server/core/trees.h"
+#include "server/core/internal.h"
 
-/* The unused parts of the extents that outlive a tenant's reservations. Were they free of charge, a
- * tiny named block from each of many reservations could take the whole device. */
-static uint64_t stranded_bytes(struct books *books, const struct share *share)
+uint64_t reservation_stranded_bytes(struct ledger *ledger, const struct tenant_account *account)
 {
     uint64_t bytes = 0;
     struct reservation *ended;
-    RB_FOREACH (ended, reservations, &books->reservations)
-        if (ended->share == share && !ended->lease && ended->active_bytes)
+    RB_FOREACH (ended, reservations, &ledger->reservations)
+        if (ended->account == account && !ended->lease && ended->active_bytes)
             bytes += reservation_drawn_bytes(ended) - ended->active_bytes;
     return bytes;
 }
 
-gpupool_error *reservation_check(struct books *books, const struct lease_terms *terms)
+gpupool_error *reservation_find_lacks(struct ledger *ledger, const struct lease_terms *terms,
+                                      unsigned *out)
 {
-    struct holder subject = {0, terms->reserve_bytes, terms->labels, terms->tenant};
-    struct share *share = NULL;
-    TRY(books_require_working(books));
-    TRY(share_require(books, terms->tenant, &share));
-    uint64_t stranded = terms->tenant->quota_bytes == NO_QUOTA ? 0 : stranded_bytes(books, share);
-    gpupool_error *error =
-        share_check_quota(books, share, subject, terms->reserve_bytes + stranded);
-    if (error)
-        return stranded
-                   ? error_wrap(error,
-                                "with the %s that blocks of ended reservations keep from all use",
-                                format_size(stranded).text)
-                   : error;
-    if (terms->reserve_bytes <= books_whole_bytes(books, HEAP_DEVICE))
-        return NULL;
-
-    struct counters counters;
-    char holders[DESCRIBED_HOLDERS_BYTES];
-    books->heaps[HEAP_DEVICE].num_oom++;
-    books_read_counters(books, &counters);
-    books_describe_holders(books, terms->tenant, HEAP_DEVICE, holders, sizeof holders);
-    return event_record(books, EVENT_REFUSED, subject, HEAP_DEVICE,
-                        error_new(STATUS_OUT_OF_MEMORY,
-                                  "cannot reserve %s on device %u: %s of %s can be reserved, with "
-                                  "%s allocated and %s promised%s",
-                                  format_size(terms->reserve_bytes).text,
-                                  books->config.device_index,
-                                  format_size(counters.reservable_bytes).text,
-                                  format_size(counters.device_total_bytes).text,
-                                  format_size(counters.active_bytes).text,
-                                  format_size(counters.promised_bytes).text, holders));
+    struct tenant_account *account = NULL;
+    TRY(ledger_require_working(ledger));
+    TRY(account_require(ledger, terms->tenant, &account));
+    uint64_t stranded = 0;
+    if (terms->tenant->quota_bytes != NO_QUOTA)
+        stranded = reservation_stranded_bytes(ledger, account);
+    if (!account_has_quota(account, terms->reserve_bytes + stranded))
+        *out = LACK_OF_QUOTA;
+    else if (terms->reserve_bytes > ledger_whole_bytes(ledger, HEAP_DEVICE))
+        *out = lack_of_memory(HEAP_DEVICE);
+    else
+        *out = 0;
+    return NULL;
 }
 
-gpupool_error *reservation_open(struct books *books, struct lease *lease,
+static gpupool_error *refuse_at_quota(struct ledger *ledger, const struct lease_terms *terms)
+{
+    struct tenant_account *account = account_find(ledger, terms->tenant);
+    uint64_t stranded = reservation_stranded_bytes(ledger, account);
+    gpupool_error *error = account_refuse(ledger, account, reservation_subject(terms),
+                                          terms->reserve_bytes + stranded);
+    if (!stranded)
+        return error;
+    return error_wrap(error, "with the %s that blocks of ended reservations keep from all use",
+                      format_size(stranded).text);
+}
+
+gpupool_error *reservation_refuse(struct ledger *ledger, const struct lease_terms *terms,
+                                  unsigned lacks)
+{
+    if (lacks == LACK_OF_QUOTA)
+        return refuse_at_quota(ledger, terms);
+    struct counters counters;
+    char holders[DESCRIBED_HOLDERS_BYTES];
+    ledger->heaps[HEAP_DEVICE].num_oom++;
+    ledger_read_counters(ledger, &counters);
+    ledger_describe_holders(ledger, terms->tenant, HEAP_DEVICE, holders, sizeof holders);
+    return event_record_shortage(
+        ledger, terms->scope, reservation_subject(terms), HEAP_DEVICE,
+        error_new(STATUS_OUT_OF_MEMORY,
+                  "cannot reserve %s on device %u: %s of %s can be reserved, with "
+                  "%s allocated and %s promised%s",
+                  format_size(terms->reserve_bytes).text, ledger->config.device_index,
+                  format_size(counters.reservable_bytes).text,
+                  format_size(counters.heaps[HEAP_DEVICE].total_bytes).text,
+                  format_size(counters.active_bytes).text,
+                  format_size(counters.promised_bytes).text, holders));
+}
+
+gpupool_error *reservation_open(struct ledger *ledger, struct lease *lease,
                                 const struct lease_terms *terms)
 {
-    uint64_t granule_bytes = books->config.granule_bytes;
+    INVARIANT(!lease->parent && terms->reserve_bytes % ledger->config.granule_bytes == 0);
+    uint64_t granule_bytes = ledger->config.granule_bytes;
     struct reservation *reservation = calloc(1, sizeof *reservation);
     if (!reservation)
         return error_no_memory();
     gpupool_error *error = pool_init(&reservation->pool, terms->reserve_bytes, granule_bytes);
     if (!error)
-        error = take_outer_offsets(&books->heaps[HEAP_DEVICE],
+        error = take_outer_offsets(&ledger->heaps[HEAP_DEVICE],
                                    pool_address_bytes(terms->reserve_bytes, granule_bytes),
                                    &reservation->offsets);
     if (error) {
@@ -69,66 +87,87 @@ gpupool_error *reservation_open(struct books *books, struct lease *lease,
     }
 
     reservation->lease = lease;
-    reservation->share = lease->share;
+    reservation->account = lease->account;
     reservation->size_bytes = terms->reserve_bytes;
     reservation->is_external = terms->is_external;
+
     reservation->pool.heap = HEAP_DEVICE;
     reservation->pool.base = terms->pool_base;
-    RB_INSERT(reservations, &books->reservations, reservation);
-    if (terms->is_external && books->external_count++ == 0)
-        books->external_baseline_bytes = books->free_and_reserved_bytes;
+    RB_INSERT(reservations, &ledger->reservations, reservation);
+    if (terms->is_external) {
+        reservation->guess_limit_bytes = UINT64_MAX;
+        if (ledger->external_count == 0)
+            ledger->external_baseline_bytes = ledger->free_and_reserved_bytes;
+        ledger->external_count++;
+    }
     lease->reservation = reservation;
-    lease->share->used_bytes += reservation->size_bytes;
-    reservation_review(books, reservation);
+    lease->account->used_bytes += reservation->size_bytes;
+    reservation_review(ledger, reservation);
     return NULL;
 }
 
-void reservation_end(struct books *books, struct reservation *reservation)
+void reservation_end(struct ledger *ledger, struct reservation *reservation)
 {
+    INVARIANT(reservation->lease && reservation->active_bytes <= reservation->size_bytes);
+    usage_report_drop(ledger, reservation);
     /* Blocks that outlive it count for themselves from now on. */
-    reservation->lease->share->used_bytes -= reservation->size_bytes - reservation->active_bytes;
+    SUBTRACT(reservation->lease->account->used_bytes,
+             reservation->size_bytes - reservation->active_bytes);
     reservation->lease = NULL;
-    books->external_count -= reservation->is_external;
-    reservation_review(books, reservation);
+    if (reservation->active_bytes > 0)
+        ledger->is_gain_stale = true;
+    if (reservation->is_external)
+        SUBTRACT(ledger->external_count, 1);
+    reservation_review(ledger, reservation);
 }
 
-void reservation_review(struct books *books, struct reservation *reservation)
+/* Replaces what one reservation adds to a total. */
+static void replace_in_total(uint64_t *total, uint64_t *counted, uint64_t now_bytes)
 {
-    uint64_t undrawn =
-        reservation->lease ? reservation->size_bytes - reservation_drawn_bytes(reservation) : 0;
-    books->undrawn_bytes += undrawn - reservation->undrawn_bytes;
-    if (reservation->is_external)
-        books->undrawn_external_bytes += undrawn - reservation->undrawn_bytes;
-    reservation->undrawn_bytes = undrawn;
+    SUBTRACT(*total, *counted);
+    *total += now_bytes;
+    *counted = now_bytes;
+}
+
+void reservation_review(struct ledger *ledger, struct reservation *reservation)
+{
+    uint64_t undrawn = reservation_undrawn_bytes(reservation);
+    uint64_t guessable = min_u64(undrawn, reservation->guess_limit_bytes);
+    replace_in_total(&ledger->undrawn_bytes, &reservation->undrawn_bytes, undrawn);
+    replace_in_total(&ledger->guessable_bytes, &reservation->guessable_bytes, guessable);
+    replace_in_total(&ledger->unbacked_bytes, &reservation->unbacked_bytes,
+                     reservation_unbacked_bytes(reservation));
 
     if (!reservation->lease && !reservation->is_closing) {
         reservation->is_closing = true;
-        LIST_INSERT_HEAD(&books->closing, reservation, in_closing);
+        LIST_INSERT_HEAD(&ledger->closing, reservation, in_closing);
     }
 }
 
 bool reservation_close(struct reservation *reservation)
 {
+    INVARIANT(reservation->is_closing);
     LIST_REMOVE(reservation, in_closing);
     reservation->is_closing = false;
     return reservation_drawn_bytes(reservation) == 0;
 }
 
-void reservation_free(struct books *books, struct reservation *reservation)
+void reservation_free(struct ledger *ledger, struct reservation *reservation)
 {
+    INVARIANT(!reservation->lease);
     if (reservation->is_closing)
         reservation_close(reservation);
-    RB_REMOVE(reservations, &books->reservations, reservation);
-    ranges_give(&books->heaps[HEAP_DEVICE].outer_offsets, reservation->offsets);
+    RB_REMOVE(reservations, &ledger->reservations, reservation);
+    span_set_give(&ledger->heaps[HEAP_DEVICE].outer_offsets, reservation->offsets);
     pool_destroy(&reservation->pool);
     free(reservation);
 }
 
-struct reservation *reservation_from(struct books *books, uint64_t offset)
+struct reservation *reservation_from(struct ledger *ledger, uint64_t offset)
 {
     struct reservation key = {.offsets = &(struct span){.start = offset}};
-    struct reservation *before = reservations_floor(&books->reservations, &key);
-    return before && offset < span_end(before->offsets)
-               ? before
-               : RB_NFIND(reservations, &books->reservations, &key);
+    struct reservation *before = reservations_floor(&ledger->reservations, &key);
+    if (before && offset < span_end(before->offsets))
+        return before;
+    return RB_NFIND(reservations, &ledger->reservations, &key);
 }

@@ -1,4 +1,4 @@
-/* A tenant, as the books of all devices know it. It lasts until the daemon ends, even once the
+/* A tenant, as the ledgers of all devices know it. It lasts until the daemon ends, even once the
  * config no longer has it, since its memory may. */
 #pragma once
 
@@ -6,9 +6,10 @@
 
 #include "common/error.h"
 #include "common/limits.h"
-#include "server/core/requests.h"
+#include "server/core/dedup_table.h"
 
 #define NO_QUOTA UINT64_MAX
+#define MAX_QUEUED_REQUEST_BYTES (64 * MIB) /* Unpacked, of the slow calls that wait. */
 
 struct tenant {
     char name[MAX_TENANT_NAME_BYTES + 1];
@@ -16,13 +17,16 @@ struct tenant {
 
     /* From the config, which may change at any time. */
     _Atomic uint64_t quota_bytes; /* On each device. */
-    _Atomic bool is_configured, is_admin, may_map;
+    _Atomic bool is_configured, may_map;
+    _Atomic bool is_alone; /* The config has no other tenant. */
 
     /* What counts against the limits that hold across all devices. */
-    _Atomic uint64_t streams, leases, allocations, holds, slabs, mappings, names, metadata_bytes;
-    _Atomic uint64_t tickets, kept_request_bytes;
+    _Atomic uint64_t streams, leases, allocations, holds, dedicated_count, mappings, names,
+        metadata_bytes;
+    _Atomic uint64_t tickets, kept_request_bytes, queued_request_bytes, evictable_allocations;
+    uint64_t descriptors; /* Under the lock of device/descriptors.c. */
 
-    struct requests requests; /* Under a lock of the service's. */
+    struct dedup_table dedup_table; /* Under a lock in server/node. */
 };
 
 /* Adds to one of those counts, unless that would pass the limit. */

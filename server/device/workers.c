@@ -2,14 +2,17 @@
 
 static void work(void *argument)
 {
-    struct workers *workers = argument;
+    struct worker *self = argument;
+    struct workers *workers = self->workers;
     uv_mutex_lock(&workers->lock);
     for (;;) {
-        struct task *task = STAILQ_FIRST(&workers->queue);
-        if (task) {
-            STAILQ_REMOVE_HEAD(&workers->queue, in_queue);
+        struct fair_queue_item *item = fair_queue_take(&workers->queue);
+        if (item) {
+            struct task *task = CONTAINER_OF(item, struct task, in_queue);
             uv_mutex_unlock(&workers->lock);
+            progress_begin(&self->progress);
             task->run(task);
+            progress_end();
             uv_mutex_lock(&workers->lock);
         } else if (workers->is_stopping) {
             break;
@@ -20,22 +23,26 @@ static void work(void *argument)
     uv_mutex_unlock(&workers->lock);
 }
 
-gpupool_error *workers_start(struct workers *workers)
+gpupool_error *workers_start(struct workers *workers, size_t count)
 {
+    INVARIANT(count <= WORKER_COUNT);
     *workers = (struct workers){0};
     uv_mutex_init(&workers->lock);
     uv_cond_init(&workers->wake);
-    STAILQ_INIT(&workers->queue);
-    for (; workers->thread_count < WORKER_COUNT; workers->thread_count++)
-        if (uv_thread_create(&workers->threads[workers->thread_count], work, workers) != 0)
-            return error_new(STATUS_OUT_OF_HOST_MEMORY, "cannot start a thread");
+    for (; workers->thread_count < count; workers->thread_count++) {
+        struct worker *worker = &workers->threads[workers->thread_count];
+        worker->workers = workers;
+        if (uv_thread_create(&worker->thread, work, worker) != 0)
+            return error_no_thread();
+    }
     return NULL;
 }
 
 void workers_submit(struct workers *workers, struct task *task)
 {
+    INVARIANT(task->run && workers->thread_count > 0);
     uv_mutex_lock(&workers->lock);
-    STAILQ_INSERT_TAIL(&workers->queue, task, in_queue);
+    fair_queue_add(&workers->queue, &task->in_queue);
     uv_mutex_unlock(&workers->lock);
     uv_cond_signal(&workers->wake);
 }
@@ -47,7 +54,8 @@ void workers_stop(struct workers *workers)
     uv_cond_broadcast(&workers->wake);
     uv_mutex_unlock(&workers->lock);
     for (size_t i = 0; i < workers->thread_count; i++)
-        uv_thread_join(&workers->threads[i]);
+        uv_thread_join(&workers->threads[i].thread);
+    INVARIANT(!workers->queue.first_line);
     uv_cond_destroy(&workers->wake);
     uv_mutex_destroy(&workers->lock);
 }

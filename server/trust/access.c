@@ -2,182 +2,191 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/queue.h>
 #include <uv.h>
 
 #include "common/text.h"
-#include "server/log.h"
+#include "server/base/log.h"
 #include "server/trust/identify.h"
-#include "server/trust/rules.h"
 
 #define DEFAULT_TENANT "default"
 
 /* Calls are limited for each tenant, and for all strangers together, so that none can use up what
- * another needs. Strangers' streams leave room for their health checks. */
-enum { MAX_CALLS = 16384, MAX_STRANGER_CALLS = 512, MAX_STRANGER_STREAMS = 256 };
+ * another needs. Strangers' buffers keep them far below that, so a probe is never refused. */
+enum { MAX_CALLS = 16384, MAX_STRANGER_STREAMS = 256 };
 
-struct account {
+struct tenant_record {
     struct tenant tenant;
     _Atomic uint64_t calls;
 };
 
 struct access {
     bool has_client_ca;
-    const struct rpc_method *methods;
-    const struct rule **rules; /* By method. */
+    struct tenant_record records[MAX_TENANTS], strangers;
+    size_t record_count;
 
-    struct account accounts[MAX_TENANTS], strangers;
-    size_t account_count;
-
-    /* It starts open if it has no tenants, with `default` as its first account. Once it has had
+    /* It starts open if it has no tenants, with `default` as its first record. Once it has had
      * any, it is never open again. */
     _Atomic bool is_open;
-    uv_rwlock_t lock;
-    const struct roster *roster;
-    struct account *account_of[MAX_TENANTS]; /* By place in the roster. */
+    uv_rwlock_t config_lock;
+    const struct tenant_config *config;
+    struct tenant_record *record_of[MAX_TENANTS]; /* By index in the config. */
+    uv_mutex_t grants_lock;                       /* Taken after the other. */
+    LIST_HEAD(, grant) grants;
 };
 
-struct caller caller_of(const struct rpc_call *call)
-{
-    struct rpc_pass pass = rpc_call_pass(call);
-    return (struct caller){pass.holder, (enum role)pass.rank};
-}
+struct grant {
+    struct access *access;
+    struct principal principal;
+    bool has_credential; /* Not while the daemon is open. */
+    struct credential credential;
+    const char *_Atomic loss; /* What has become of the tenant, once the grant has ended. */
+    LIST_ENTRY(grant) in_access;
+};
 
 struct tenant *access_tenants(struct access *access)
 {
-    return &access->accounts[0].tenant;
+    return &access->records[0].tenant;
 }
 
-/* ---- Judging a call ---- */
+/* ---- Calls ---- */
 
-static const char *name_of(const struct rpc_call *call)
+/* The config must not change meanwhile. */
+static struct tenant *tenant_of(const struct access *access, const struct tenant_settings *settings)
 {
-    return strrchr(rpc_call_method(call)->path, '/') + 1;
+    size_t index = (size_t)(settings - access->config->tenants);
+    INVARIANT(index < access->config->tenant_count);
+    return &access->record_of[index]->tenant;
 }
 
-static gpupool_error *find_caller(struct access *access, const struct rpc_call *call,
-                                  struct caller *out)
+gpupool_error *access_identify(struct access *access, struct evidence evidence,
+                               struct principal *out)
 {
     if (access->is_open) {
         if (access->has_client_ca)
-            TRY(require_certificate(call));
-        *out = (struct caller){access_tenants(access), ROLE_ADMIN};
+            TRY(require_certificate(evidence));
+        *out = (struct principal){access_tenants(access), ROLE_ADMIN};
         return NULL;
     }
-    const struct roster_tenant *found;
-    uv_rwlock_rdlock(&access->lock);
-    gpupool_error *error = identify(access->roster, call, access->has_client_ca, &found);
+    struct identified found;
+    uv_rwlock_rdlock(&access->config_lock);
+    gpupool_error *error = identify(access->config, evidence, access->has_client_ca, &found);
     if (!error)
-        *out = (struct caller){&access->account_of[found - access->roster->tenants]->tenant,
-                               found->role};
-    uv_rwlock_rdunlock(&access->lock);
+        *out = (struct principal){tenant_of(access, found.tenant), found.tenant->role};
+    uv_rwlock_rdunlock(&access->config_lock);
     return error;
 }
 
-static gpupool_error *judge(struct access *access, const struct rpc_call *call, struct caller *out)
+static struct tenant_record *record_for(struct access *access, struct tenant *tenant)
 {
-    const struct rule *rule = access->rules[rpc_call_method(call) - access->methods];
-    *out = (struct caller){NULL, ROLE_NOBODY};
-    if (!rule)
-        return error_new(STATUS_PERMISSION_DENIED, "%s is open to no role", name_of(call));
-    gpupool_error *error = find_caller(access, call, out);
-    if (rule->least_role == ROLE_NOBODY) {
-        error_free(error);
-        return NULL;
-    }
-    if (error)
-        return error;
-    if (out->role < rule->least_role)
-        return error_new(STATUS_PERMISSION_DENIED, "%s needs the role %s, and tenant %s has %s",
-                         name_of(call), role_name(rule->least_role), out->tenant->name,
-                         role_name(out->role));
-    if (rule->needs_map && !out->tenant->may_map)
-        return error_new(STATUS_PERMISSION_DENIED,
-                         "tenant %s may not map memory: the server's config has map = no for it",
-                         out->tenant->name);
-    return NULL;
-}
-
-static struct account *account_for(struct access *access, struct tenant *tenant)
-{
-    return tenant ? CONTAINER_OF(tenant, struct account, tenant) : &access->strangers;
+    if (!tenant)
+        return &access->strangers;
+    return CONTAINER_OF(tenant, struct tenant_record, tenant);
 }
 
 static gpupool_error *count_one(_Atomic uint64_t *count, int limit, const char *what,
                                 const struct tenant *tenant)
 {
-    if (++*count <= (uint64_t)limit)
+    if (tenant_charge(count, 1, (uint64_t)limit))
         return NULL;
-    --*count;
-    return error_new(STATUS_LIMIT_EXCEEDED, "%d %s, the limit for %s%s", limit, what,
-                     tenant ? "tenant " : "callers without an identity",
-                     tenant ? tenant->name : "");
+    if (!tenant)
+        return error_new(STATUS_LIMIT_EXCEEDED, "%d %s, the limit for callers without an identity",
+                         limit, what);
+    return error_new(STATUS_LIMIT_EXCEEDED, "%d %s, the limit for tenant %s", limit, what,
+                     tenant->name);
 }
 
-static gpupool_error *admit(void *context, const struct rpc_call *call, struct rpc_pass *out)
+gpupool_error *access_begin_call(struct access *access, struct tenant *tenant, bool is_stream)
 {
-    struct caller caller;
-    gpupool_error *error = judge(context, call, &caller);
-    *out = (struct rpc_pass){caller.tenant, (int)caller.role};
+    struct tenant_record *record = record_for(access, tenant);
+    TRY(count_one(&record->calls, MAX_CALLS, "calls are in progress", tenant));
+    if (!is_stream)
+        return NULL;
+    int limit = tenant ? MAX_STREAMS : MAX_STRANGER_STREAMS;
+    gpupool_error *error = count_one(&record->tenant.streams, limit, "streams are open", tenant);
     if (error)
-        return error;
-
-    struct account *account = account_for(context, caller.tenant);
-    TRY(count_one(&account->calls, caller.tenant ? MAX_CALLS : MAX_STRANGER_CALLS,
-                  "calls are in progress", caller.tenant));
-    if (rpc_call_method(call)->kind != RPC_UNARY)
-        error =
-            count_one(&account->tenant.streams, caller.tenant ? MAX_STREAMS : MAX_STRANGER_STREAMS,
-                      "streams are open", caller.tenant);
-    if (error)
-        account->calls--;
+        SUBTRACT(record->calls, 1);
     return error;
 }
 
-static void release(void *context, const struct rpc_call *call)
+void access_end_call(struct access *access, struct tenant *tenant, bool is_stream)
 {
-    struct account *account = account_for(context, caller_of(call).tenant);
-    if (rpc_call_method(call)->kind != RPC_UNARY)
-        account->tenant.streams--;
-    account->calls--;
+    struct tenant_record *record = record_for(access, tenant);
+    if (is_stream)
+        SUBTRACT(record->tenant.streams, 1);
+    SUBTRACT(record->calls, 1);
 }
 
-/* A handler goes by the caller as it was let in, so that must still be true. */
-static gpupool_error *review(void *context, const struct rpc_call *call)
+/* ---- Grants ---- */
+
+/* NULL while the grant holds. The config must not change meanwhile. */
+static const char *loss_of(const struct access *access, const struct grant *grant)
 {
-    struct caller then = caller_of(call), now;
-    TRY(judge(context, call, &now));
-    if (then.tenant && now.tenant != then.tenant)
-        return error_new(STATUS_UNAUTHENTICATED, "the caller is no longer tenant %s",
-                         then.tenant->name);
-    if (then.tenant && now.role < then.role)
-        return error_new(STATUS_PERMISSION_DENIED, "the role of tenant %s was lowered to %s",
-                         then.tenant->name, role_name(now.role));
+    if (!grant->principal.tenant->may_map)
+        return "may no longer map memory";
+    if (access->is_open)
+        return NULL;
+    const struct tenant_settings *owner = NULL;
+    if (grant->has_credential)
+        owner = tenant_config_find(access->config, grant->credential);
+    if (!owner || tenant_of(access, owner) != grant->principal.tenant)
+        return "no longer has the token or certificate that asked for the ticket";
+    if (owner->role < grant->principal.role)
+        return "no longer has the role in which it asked for the ticket";
     return NULL;
 }
 
-static bool is_refusal(enum status status)
+gpupool_error *access_grant(struct access *access, struct evidence evidence,
+                            struct principal principal, struct grant **out)
 {
-    return status == STATUS_UNAUTHENTICATED || status == STATUS_PERMISSION_DENIED ||
-           status == STATUS_OUT_OF_MEMORY || status == STATUS_OUT_OF_HOST_MEMORY ||
-           status == STATUS_QUOTA_EXCEEDED || status == STATUS_LIMIT_EXCEEDED;
+    struct grant *grant = malloc(sizeof *grant);
+    if (!grant)
+        return error_no_memory();
+    *grant = (struct grant){.access = access, .principal = principal};
+
+    /* The config may have changed since the call was let in. */
+    struct identified found = {0};
+    uv_rwlock_rdlock(&access->config_lock);
+    if (!access->is_open)
+        error_free(identify(access->config, evidence, access->has_client_ca, &found));
+    grant->has_credential = found.tenant != NULL;
+    grant->credential = found.credential;
+    grant->loss = loss_of(access, grant);
+    uv_mutex_lock(&access->grants_lock);
+    LIST_INSERT_HEAD(&access->grants, grant, in_access);
+    uv_mutex_unlock(&access->grants_lock);
+    uv_rwlock_rdunlock(&access->config_lock);
+    *out = grant;
+    return NULL;
 }
 
-static void note_error(void *context, const struct rpc_call *call, const gpupool_error *error)
+gpupool_error *grant_check(const struct grant *grant)
 {
-    (void)context;
-    if (!is_refusal(error->status))
+    const char *loss = grant->loss;
+    if (loss)
+        return error_new(STATUS_PERMISSION_DENIED, "tenant \"%s\" %s",
+                         grant->principal.tenant->name, loss);
+    return NULL;
+}
+
+void grant_free(struct grant *grant)
+{
+    if (!grant)
         return;
-    const struct tenant *tenant = caller_of(call).tenant;
-    char peer[ADDRESS_BYTES];
-    rpc_call_peer(call, peer);
-    const struct log_field fields[] = {
-        {"reason", status_name(error->status), 0},
-        {"tenant", tenant ? tenant->name : "", 0},
-        {"method", name_of(call), 0},
-        {"peer", peer, 0},
-        {"message", error->message, 0},
-    };
-    log_event("call_refused", fields, COUNT_OF(fields));
+    uv_mutex_lock(&grant->access->grants_lock);
+    LIST_REMOVE(grant, in_access);
+    uv_mutex_unlock(&grant->access->grants_lock);
+    free(grant);
+}
+
+static void review_grants(struct access *access)
+{
+    struct grant *grant;
+    uv_mutex_lock(&access->grants_lock);
+    LIST_FOREACH (grant, &access->grants, in_access)
+        if (!grant->loss)
+            grant->loss = loss_of(access, grant);
+    uv_mutex_unlock(&access->grants_lock);
 }
 
 /* ---- Setting it up ---- */
@@ -188,47 +197,39 @@ gpupool_error *access_new(bool has_client_ca, struct access **out)
     if (!access)
         return error_no_memory();
     access->has_client_ca = has_client_ca;
-    uv_rwlock_init(&access->lock);
+    uv_rwlock_init(&access->config_lock);
+    uv_mutex_init(&access->grants_lock);
     *out = access;
     return NULL;
 }
 
 void access_free(struct access *access)
 {
-    uv_rwlock_destroy(&access->lock);
-    free(access->rules);
+    INVARIANT(LIST_EMPTY(&access->grants));
+    uv_mutex_destroy(&access->grants_lock);
+    uv_rwlock_destroy(&access->config_lock);
     free(access);
 }
 
-gpupool_error *access_guard(struct access *access, struct rpc_server_config *config)
-{
-    if (!(access->rules = calloc(config->method_count, sizeof *access->rules)))
-        return error_no_memory();
-    for (size_t i = 0; i < config->method_count; i++)
-        access->rules[i] = rule_for(config->methods[i].path);
-    access->methods = config->methods;
-    config->guard = (struct rpc_guard){access, admit, review, release, note_error};
-    return NULL;
-}
-
-/* account_count if there is none. */
-static size_t find_account(const struct access *access, const char *name)
+/* record_count if there is none. */
+static size_t find_record(const struct access *access, const char *name)
 {
     size_t index = 0;
-    while (index < access->account_count && strcmp(access->accounts[index].tenant.name, name) != 0)
+    while (index < access->record_count && strcmp(access->records[index].tenant.name, name) != 0)
         index++;
     return index;
 }
 
-gpupool_error *access_check(const struct access *access, const struct roster *roster)
+gpupool_error *access_check(const struct access *access, const struct tenant_config *config)
 {
-    if (access->roster && !access->is_open && roster->tenant_count == 0)
+    if (access->config && !access->is_open && config->tenant_count == 0)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "no tenant is left, which would make every caller an admin; keep one, or "
                          "restart the daemon if that is meant");
-    size_t count = access->account_count;
-    for (size_t i = 0; i < roster->tenant_count; i++)
-        count += find_account(access, roster->tenants[i].name) == access->account_count;
+    size_t count = access->record_count;
+    for (size_t i = 0; i < config->tenant_count; i++)
+        if (find_record(access, config->tenants[i].name) == access->record_count)
+            count++;
     if (count > MAX_TENANTS)
         return error_new(STATUS_LIMIT_EXCEEDED,
                          "with those that were removed there would be %zu tenants, and the limit "
@@ -237,44 +238,50 @@ gpupool_error *access_check(const struct access *access, const struct roster *ro
     return NULL;
 }
 
-/* A new account joins the list only once it is whole. */
-static struct account *configure(struct access *access, const struct roster_tenant *wanted)
+/* Returns the record's index. A new tenant joins the list only once it is whole. */
+static size_t configure(struct access *access, const struct tenant_settings *settings)
 {
-    size_t index = find_account(access, wanted->name);
-    struct tenant *tenant = &access->accounts[index].tenant;
-    tenant->quota_bytes = wanted->quota_bytes;
-    tenant->is_admin = wanted->role == ROLE_ADMIN;
-    tenant->may_map = wanted->may_map && wanted->role >= ROLE_USER;
+    size_t index = find_record(access, settings->name);
+    INVARIANT(index < MAX_TENANTS);
+    struct tenant *tenant = &access->records[index].tenant;
+    tenant->quota_bytes = settings->quota_bytes;
+    tenant->is_alone = access->config->tenant_count <= 1;
+    tenant->may_map = settings->may_map && settings->role >= ROLE_USER;
     tenant->is_configured = true;
-    if (index == access->account_count) {
-        text_copy(tenant->name, sizeof tenant->name, wanted->name);
-        if (access->account_count++)
-            access->accounts[index - 1].tenant.next = tenant;
+    if (index == access->record_count) {
+        text_copy(tenant->name, sizeof tenant->name, settings->name);
+        access->record_count++;
+        if (index > 0)
+            access->records[index - 1].tenant.next = tenant;
     }
-    return &access->accounts[index];
+    return index;
 }
 
-void access_set_roster(struct access *access, const struct roster *roster)
+void access_set_tenant_config(struct access *access, const struct tenant_config *config)
 {
-    static const struct roster_tenant everyone = {
+    static const struct tenant_settings everyone = {
         .name = DEFAULT_TENANT, .role = ROLE_ADMIN, .quota_bytes = NO_QUOTA, .may_map = true};
     bool stays[MAX_TENANTS] = {false};
-    uv_rwlock_wrlock(&access->lock);
-    access->roster = roster;
-    access->is_open = roster->tenant_count == 0;
+    INVARIANT(config->tenant_count || access->is_open || !access->config);
+    uv_rwlock_wrlock(&access->config_lock);
+    access->config = config;
+    access->is_open = config->tenant_count == 0;
     if (access->is_open)
-        stays[configure(access, &everyone) - access->accounts] = true;
-    for (size_t i = 0; i < roster->tenant_count; i++) {
-        access->account_of[i] = configure(access, &roster->tenants[i]);
-        stays[access->account_of[i] - access->accounts] = true;
+        stays[configure(access, &everyone)] = true;
+    for (size_t i = 0; i < config->tenant_count; i++) {
+        size_t index = configure(access, &config->tenants[i]);
+        access->record_of[i] = &access->records[index];
+        stays[index] = true;
     }
-    uv_rwlock_wrunlock(&access->lock);
+    review_grants(access);
+    uv_rwlock_wrunlock(&access->config_lock);
 
-    for (size_t i = 0; i < access->account_count; i++) {
-        struct tenant *tenant = &access->accounts[i].tenant;
+    for (size_t i = 0; i < access->record_count; i++) {
+        struct tenant *tenant = &access->records[i].tenant;
         if (stays[i] || !tenant->is_configured)
             continue;
-        tenant->is_configured = tenant->may_map = false;
+        tenant->may_map = false;
+        tenant->is_configured = false;
         log_event("tenant_removed", &(struct log_field){"tenant", tenant->name, 0}, 1);
     }
 }

@@ -1,34 +1,47 @@
-/* Who is calling, and which RPCs they may call. A handler only keeps a caller to what is its own.
- */
+/* The tenants of a running daemon: which of them a call is from, how many calls each has in
+ * progress, and the rights that outlast a call. Any thread may ask, and one may set the config. */
 #pragma once
 
-#include "common/rpc/server.h"
 #include "server/core/tenant.h"
-#include "server/trust/roster.h"
+#include "server/trust/evidence.h"
+#include "server/trust/tenant_config.h"
 
-struct caller {
+struct principal {
     struct tenant *tenant; /* NULL for nobody. */
     enum role role;
 };
 
 struct access;
 
-/* As it was when the call was let in. */
-struct caller caller_of(const struct rpc_call *call);
-
-/* The first of all tenants that the daemon has ever had. They last until it has closed its devices.
- */
-struct tenant *access_tenants(struct access *access);
-
 /* With `has_client_ca` and no tenants, a caller over TLS needs a certificate. */
 gpupool_error *access_new(bool has_client_ca, struct access **out);
 void access_free(struct access *access);
 
-/* Makes it the guard of the server that is to have this config. */
-gpupool_error *access_guard(struct access *access, struct rpc_server_config *config);
+/* Whether this config can follow the present one. */
+gpupool_error *access_check(const struct access *access, const struct tenant_config *config);
 
-/* Whether the roster can follow the present one. */
-gpupool_error *access_check(const struct access *access, const struct roster *roster);
+/* Judges new calls by a config that has passed the check, and that lasts until the next is set. */
+void access_set_tenant_config(struct access *access, const struct tenant_config *config);
 
-/* Judges new calls by a roster that has passed the check, and that lasts until the next is set. */
-void access_set_roster(struct access *access, const struct roster *roster);
+/* The first of all tenants that the daemon has ever had. They last until access_free. */
+struct tenant *access_tenants(struct access *access);
+
+/* The error is UNAUTHENTICATED. */
+gpupool_error *access_identify(struct access *access, struct evidence evidence,
+                               struct principal *out);
+
+/* Counts a call against the limits of its tenant or, for NULL, of all strangers together. */
+gpupool_error *access_begin_call(struct access *access, struct tenant *tenant, bool is_stream);
+void access_end_call(struct access *access, struct tenant *tenant, bool is_stream);
+
+/* A caller's right to map, for use after its call. It ends for good once the call's token or
+ * certificate is withdrawn, or the tenant's role is lowered, or the tenant may not map. */
+struct grant;
+
+/* The principal is as the call was let in. */
+gpupool_error *access_grant(struct access *access, struct evidence evidence,
+                            struct principal principal, struct grant **out);
+/* PERMISSION_DENIED once it has ended. */
+gpupool_error *grant_check(const struct grant *grant);
+/* Takes NULL. */
+void grant_free(struct grant *grant);

@@ -14,7 +14,9 @@ typedef STACK_OF(X509) certificate_list;
 /* Without it, OpenSSL would ask on the terminal. */
 static int refuse_passphrase(char *buffer, int size, int is_writing, void *was_asked)
 {
-    (void)buffer, (void)size, (void)is_writing;
+    (void)buffer;
+    (void)size;
+    (void)is_writing;
     if (was_asked)
         *(bool *)was_asked = true;
     return -1;
@@ -26,11 +28,13 @@ static gpupool_error *read_certificates(struct pem file, certificate_list **out)
     BIO *text = BIO_new_mem_buf(file.text, -1);
     *out = sk_X509_new_null();
     ERR_clear_error();
-    X509 *certificate = NULL;
-    while (text && (certificate = PEM_read_bio_X509(text, NULL, refuse_passphrase, NULL)) &&
-           sk_X509_push(*out, certificate) > 0)
-        continue;
-    X509_free(certificate);
+    while (text) {
+        X509 *certificate = PEM_read_bio_X509(text, NULL, refuse_passphrase, NULL);
+        if (!certificate || sk_X509_push(*out, certificate) <= 0) {
+            X509_free(certificate);
+            break;
+        }
+    }
     BIO_free(text);
     bool is_at_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
     ERR_clear_error();
@@ -45,9 +49,13 @@ static gpupool_error *read_certificates(struct pem file, certificate_list **out)
 static uint64_t wall_time_of(const ASN1_TIME *time)
 {
     struct tm parts;
-    time_t seconds = ASN1_TIME_to_tm(time, &parts) ? timegm(&parts) : 0;
+    if (!ASN1_TIME_to_tm(time, &parts))
+        return 0;
+    time_t seconds = timegm(&parts);
+    if (seconds < 0)
+        return 0;
     /* The year 9999 stands for never, and is beyond what nanoseconds can count. */
-    return seconds < 0 ? 0 : min_u64((uint64_t)seconds, INT64_MAX / SECOND) * SECOND;
+    return min_u64((uint64_t)seconds, INT64_MAX / SECOND) * SECOND;
 }
 
 static gpupool_error *check_dates(const char *path, const X509 *certificate)
@@ -70,13 +78,15 @@ static gpupool_error *check_key(struct pem file, const char *chain_path, const X
 {
     bool is_encrypted = false;
     BIO *text = BIO_new_mem_buf(file.text, -1);
-    EVP_PKEY *key =
-        text ? PEM_read_bio_PrivateKey(text, NULL, refuse_passphrase, &is_encrypted) : NULL;
+    EVP_PKEY *key = NULL;
+    if (text)
+        key = PEM_read_bio_PrivateKey(text, NULL, refuse_passphrase, &is_encrypted);
     gpupool_error *error = NULL;
-    if (!key)
-        error = error_new(STATUS_INVALID_ARGUMENT, "%s %s", file.path,
-                          is_encrypted ? "has a passphrase; remove it with openssl pkey"
-                                       : "has no PEM private key");
+    if (!key && is_encrypted)
+        error = error_new(STATUS_INVALID_ARGUMENT,
+                          "%s has a passphrase; remove it with openssl pkey", file.path);
+    else if (!key)
+        error = error_new(STATUS_INVALID_ARGUMENT, "%s has no PEM private key", file.path);
     else if (X509_check_private_key(leaf, key) != 1)
         error =
             error_new(STATUS_INVALID_ARGUMENT, "%s is not the key of the first certificate in %s",

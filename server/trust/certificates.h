@@ -1,4 +1,4 @@
-/* Checks TLS files before gRPC gets them, since it does not say what is wrong with one. */
+/* Checks TLS files before they are used, to say what is wrong with one. */
 #pragma once
 
 #include "common/base.h"

@@ -6,8 +6,8 @@
 
 #define SCHEME "Bearer "
 
-static gpupool_error *by_token(const struct roster *roster, struct rpc_text header,
-                               const struct roster_tenant **out)
+static gpupool_error *by_token(const struct tenant_config *config, struct peer_text header,
+                               struct identified *out)
 {
     if (header.size < strlen(SCHEME) || strncasecmp(header.bytes, SCHEME, strlen(SCHEME)) != 0)
         return error_new(STATUS_UNAUTHENTICATED,
@@ -17,46 +17,53 @@ static gpupool_error *by_token(const struct roster *roster, struct rpc_text head
         start++;
     while (start < end && end[-1] == ' ')
         end--;
-    if (!(*out = roster_find_token(roster, start, (size_t)(end - start))))
+    out->credential = credential_of(true, start, (size_t)(end - start));
+    out->tenant = tenant_config_find(config, out->credential);
+    if (!out->tenant)
         return error_new(STATUS_UNAUTHENTICATED,
                          "the token is no tenant's on this server; it is wrong or was withdrawn");
     return NULL;
 }
 
 struct search {
-    const struct roster *roster;
-    const struct roster_tenant *found, *rival;
+    const struct tenant_config *config;
+    const struct tenant_settings *found, *rival;
+    struct credential credential;
     char first_name[128]; /* In printable ASCII. */
 };
 
-static void try_name(void *state, struct rpc_text name)
+static void try_name(void *state, struct peer_text name)
 {
     struct search *search = state;
     if (!search->first_name[0])
         for (size_t i = 0; i < min_u64(name.size, sizeof search->first_name - 1); i++)
             search->first_name[i] = isprint((unsigned char)name.bytes[i]) ? name.bytes[i] : '?';
-    const struct roster_tenant *tenant =
-        roster_find_certificate(search->roster, name.bytes, name.size);
-    if (tenant && search->found && tenant != search->found)
-        search->rival = tenant;
-    else if (tenant)
+    struct credential credential = credential_of(false, name.bytes, name.size);
+    const struct tenant_settings *tenant = tenant_config_find(search->config, credential);
+    if (tenant && !search->found) {
         search->found = tenant;
+        search->credential = credential;
+    } else if (tenant && tenant != search->found) {
+        search->rival = tenant;
+    }
 }
 
-gpupool_error *identify(const struct roster *roster, const struct rpc_call *call,
-                        bool has_client_ca, const struct roster_tenant **out)
+gpupool_error *identify(const struct tenant_config *config, struct evidence evidence,
+                        bool has_client_ca, struct identified *out)
 {
-    struct rpc_text header = rpc_call_header(call, "authorization");
+    struct peer_text header = evidence.ops->authorization(evidence.call);
     if (header.bytes)
-        return by_token(roster, header, out);
+        return by_token(config, header, out);
 
-    struct search search = {.roster = roster};
-    enum rpc_security security =
-        has_client_ca ? rpc_call_security(call, try_name, &search) : RPC_PLAIN;
-    if (security == RPC_PLAIN)
+    struct search search = {.config = config};
+    enum security security = SECURITY_PLAIN;
+    if (has_client_ca)
+        security =
+            evidence.ops->security(evidence.call, (struct certificate_visitor){try_name, &search});
+    if (security == SECURITY_PLAIN)
         return error_new(STATUS_UNAUTHENTICATED,
                          "this server needs a token, and the call has none");
-    if (security == RPC_TLS)
+    if (security == SECURITY_TLS)
         return error_new(
             STATUS_UNAUTHENTICATED,
             "this server needs a token or a client certificate, and the call has neither");
@@ -68,18 +75,20 @@ gpupool_error *identify(const struct roster *roster, const struct rpc_call *call
         return error_new(STATUS_UNAUTHENTICATED,
                          "the client certificate has names of two tenants, %s and %s",
                          search.found->name, search.rival->name);
-    *out = search.found;
+    *out = (struct identified){search.found, search.credential};
     return NULL;
 }
 
-static void ignore_name(void *state, struct rpc_text name)
+static void ignore_name(void *state, struct peer_text name)
 {
-    (void)state, (void)name;
+    (void)state;
+    (void)name;
 }
 
-gpupool_error *require_certificate(const struct rpc_call *call)
+gpupool_error *require_certificate(struct evidence evidence)
 {
-    if (rpc_call_security(call, ignore_name, NULL) == RPC_TLS)
+    struct certificate_visitor visitor = {ignore_name, NULL};
+    if (evidence.ops->security(evidence.call, visitor) == SECURITY_TLS)
         return error_new(STATUS_UNAUTHENTICATED,
                          "this server needs a client certificate, and the call has none");
     return NULL;

@@ -1,12 +1,17 @@
 /* Which tenant a call is from, going by its token or its certificate. */
 #pragma once
 
-#include "common/rpc/server.h"
-#include "server/trust/roster.h"
+#include "server/trust/evidence.h"
+#include "server/trust/tenant_config.h"
+
+struct identified {
+    const struct tenant_settings *tenant;
+    struct credential credential; /* By which it was known. */
+};
 
 /* A token decides if there is one, even a wrong one. The error is UNAUTHENTICATED. */
-gpupool_error *identify(const struct roster *roster, const struct rpc_call *call,
-                        bool has_client_ca, const struct roster_tenant **out);
+gpupool_error *identify(const struct tenant_config *config, struct evidence evidence,
+                        bool has_client_ca, struct identified *out);
 
 /* For a server with a client CA and no tenants. Its unix sockets need no certificate. */
-gpupool_error *require_certificate(const struct rpc_call *call);
+gpupool_error *require_certificate(struct evidence evidence);

@@ -60,13 +60,16 @@ def test_it_adds_little_to_its_base(podman):
 
 def test_keys_in_the_tree_stay_out_of_the_build(podman, tmp_path):
     tree = tmp_path / "tree"
-    for name in ("docker/kubernetes/secrets/tls.key", "admin.token", "server/main.c"):
+    for name in ("docker/kubernetes/secrets/tls.key", "admin.token", "server/daemon/main.c"):
         (tree / name).parent.mkdir(parents=True, exist_ok=True)
         (tree / name).touch()
     (tree / ".dockerignore").write_text((ROOT / ".dockerignore").read_text())
     (tree / "Dockerfile").write_text("FROM localhost/base\nCOPY . /src\n")
     podman("build", "--isolation=chroot", "--pull=never", "-t", "context", tree)
-    assert podman.start("context", "find", "/src", "-type", "f").output() == "/src/server/main.c\n"
+    assert (
+        podman.start("context", "find", "/src", "-type", "f").output()
+        == "/src/server/daemon/main.c\n"
+    )
 
 
 @pytest.mark.parametrize(

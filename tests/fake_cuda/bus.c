@@ -15,7 +15,9 @@ static uint64_t bytes_per_second(void)
 {
     static uint64_t rate;
     static bool is_known;
-    const char *wanted = is_known ? NULL : text_from_environment("FAKE_CUDA_BUS");
+    if (is_known)
+        return rate;
+    const char *wanted = text_from_environment("FAKE_CUDA_BUS");
     if (wanted && (parse_size(wanted, &rate) || rate == 0)) {
         machine_report("FAKE_CUDA_BUS is not a size for each second, such as 12GB");
         _Exit(2);
@@ -49,5 +51,6 @@ void bus_sleep(void)
     struct timespec left = {(time_t)(owed_ns / SECOND), (long)(owed_ns % SECOND)};
     while (owed_ns && nanosleep(&left, &left) != 0 && errno == EINTR)
         continue;
-    awaited_end = owed_ns = 0;
+    awaited_end = 0;
+    owed_ns = 0;
 }

@@ -3,10 +3,13 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/text.h"
 #include "common/units.h"
 #include "tests/fake_cuda/fake.h"
+
+#define SLOW_CONTEXT_TIME (1500 * MILLISECOND)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool is_initialised, is_forked;
@@ -116,10 +119,12 @@ static void choose_visible(void)
     const char *wanted = getenv("CUDA_VISIBLE_DEVICES");
     char text[1024], *list = text;
     text_copy(text, sizeof text, wanted ? wanted : "");
-    for (char *item; visible_count < machine_gpu_count(); visible_count++) {
-        int gpu = !wanted                          ? visible_count
-                  : (item = text_next_item(&list)) ? find_visible(item)
-                                                   : -1;
+    for (; visible_count < machine_gpu_count(); visible_count++) {
+        int gpu = visible_count;
+        if (wanted) {
+            char *item = text_next_item(&list);
+            gpu = item ? find_visible(item) : -1;
+        }
         if (gpu < 0)
             break;
         contexts[visible_count].gpu = gpu;
@@ -183,11 +188,40 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device)
     return CUDA_SUCCESS;
 }
 
+/* The older call, which the CUDA runtime still makes. For a MIG slice it names the whole GPU. */
+#undef cuDeviceGetUuid
+EXPORT CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device);
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device)
+{
+    ENTER_DEVICE(device);
+    for (size_t i = 0; i < sizeof gpu->uuid; i++)
+        uuid->bytes[i] = (char)(gpu->model.is_mig ? ~gpu->uuid[i] : gpu->uuid[i]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int *out, CUdevice device, CUdevice peer)
+{
+    ENTER_DEVICE(device);
+    if (!context_of(peer))
+        return violation(CUDA_ERROR_INVALID_DEVICE, "there is no device %d", peer);
+    *out = machine_are_peers(context->gpu, context_of(peer)->gpu);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDeviceTotalMem_v2(size_t *bytes, CUdevice device)
 {
     ENTER_DEVICE(device);
     *bytes = gpu->model.total_bytes;
     return CUDA_SUCCESS;
+}
+
+static CUcomputemode compute_mode(void)
+{
+    if (machine_has_mode("prohibited"))
+        return CU_COMPUTEMODE_PROHIBITED;
+    if (machine_has_mode("exclusive"))
+        return CU_COMPUTEMODE_EXCLUSIVE_PROCESS;
+    return CU_COMPUTEMODE_DEFAULT;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
@@ -203,15 +237,18 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, gpu->model.sm_count},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->model.major},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->model.minor},
-        {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE,
-         machine_has_mode("prohibited") ? CU_COMPUTEMODE_PROHIBITED : 0},
+        {CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, (int)compute_mode()},
+        {CU_DEVICE_ATTRIBUTE_MPS_ENABLED, machine_has_mode("mps")},
         {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1},
         {CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY, !machine_has_mode("no-managed")},
         {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, !machine_has_mode("no-vmm")},
         {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
          !machine_has_mode("no-export")},
         {CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED, 1},
-        {CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED, 1},
+        {CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED,
+         !machine_has_quirk("no-read-only-pins")},
+        {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED,
+         !machine_has_quirk("no-rdma")},
     };
     for (size_t i = 0; i < COUNT_OF(known); i++) {
         if (known[i].attribute == attribute) {
@@ -229,13 +266,37 @@ CUresult cuDevicePrimaryCtxSetFlags_v2(CUdevice device, unsigned int flags)
     return CUDA_SUCCESS;
 }
 
+static CUresult create_context(const struct CUctx_st *context)
+{
+    if (compute_mode() == CU_COMPUTEMODE_PROHIBITED)
+        return CUDA_ERROR_UNKNOWN;
+    if (compute_mode() == CU_COMPUTEMODE_EXCLUSIVE_PROCESS && !machine_has_mode("mps") &&
+        usage_has_other_process(context->gpu))
+        return CUDA_ERROR_DEVICE_UNAVAILABLE;
+    if (machine_has_mode("slow-contexts"))
+        usleep(SLOW_CONTEXT_TIME / 1000);
+    CUresult injected = (CUresult)faults_inject("new-context");
+    if (injected)
+        return injected;
+    if (usage_charge(context->gpu, machine_gpu(context->gpu)->model.context_bytes, 0))
+        return CUDA_SUCCESS;
+    return CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned int *flags, int *is_active)
+{
+    ENTER_DEVICE(device);
+    *flags = 0;
+    *is_active = context->retain_count > 0;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device)
 {
     ENTER_DEVICE(device);
-    if (machine_has_mode("prohibited"))
-        return CUDA_ERROR_UNKNOWN;
-    if (context->retain_count == 0 && !ledger_charge(context->gpu, gpu->model.context_bytes, 0))
-        return CUDA_ERROR_OUT_OF_MEMORY;
+    CUresult result = context->retain_count ? CUDA_SUCCESS : create_context(context);
+    if (result != CUDA_SUCCESS)
+        return result;
     context->retain_count++;
     *out = context;
     return CUDA_SUCCESS;
@@ -249,7 +310,7 @@ CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device)
     if (--context->retain_count == 0) {
         streams_reset_context(context);
         host_reset_context(context);
-        ledger_refund(context->gpu, gpu->model.context_bytes);
+        usage_refund(context->gpu, gpu->model.context_bytes);
     }
     return CUDA_SUCCESS;
 }
@@ -304,7 +365,7 @@ CUresult cuCtxPopCurrent_v2(CUcontext *out)
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 {
     ENTER(NEEDS_CONTEXT);
-    *free_bytes = ledger_free_bytes(current->gpu);
+    *free_bytes = usage_free_bytes(current->gpu);
     *total_bytes = machine_gpu(current->gpu)->model.total_bytes;
     return CUDA_SUCCESS;
 }
@@ -312,7 +373,7 @@ CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes)
 /* After a sticky error nothing can be given back, so nothing counts as leaked. */
 __attribute__((destructor)) static void report_leaks(void)
 {
-    if (!is_initialised || is_forked || sticky)
+    if (!is_initialised || is_forked || sticky || machine_has_mode("may-leak"))
         return;
     for (int i = 0; i < visible_count; i++)
         if (contexts[i].retain_count)

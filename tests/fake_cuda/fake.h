@@ -22,6 +22,8 @@ struct CUctx_st {
     int gpu; /* Its number in the machine, which is not its ordinal. */
     int retain_count;
     CUstream default_stream; /* Made on first use. */
+    bool has_page_tables;    /* Charged at the process's first mapping, until it ends. */
+    bool is_charged_as_peer; /* Likewise, at the first grant of another GPU's memory. */
 };
 
 /* ---- driver.c ---- */
@@ -61,6 +63,13 @@ uint64_t bus_book(int gpu, bool is_upload, uint64_t size, uint64_t not_before);
 void bus_await(uint64_t end);
 void bus_sleep(void);
 
+/* ---- captures.c ---- */
+
+/* Whether work for the stream goes into a graph, and so does not run. */
+bool captures_record(CUstream stream);
+/* A wait for a stream, or with NULL for the current context, spoils a capture there. */
+CUresult captures_allow_wait(CUstream stream);
+
 /* ---- contents.c: bytes, of which only those that were copied in cost RAM ---- */
 
 struct contents;
@@ -77,20 +86,23 @@ void contents_fill(struct contents *contents, uint64_t offset, uint8_t value, ui
 /* ---- physical.c ---- */
 
 struct physical {
-    enum origin { PRIVATE, EXPORTABLE, IMPORTED, HOST } origin;
+    enum origin { PRIVATE, EXPORTABLE, IMPORTED, UNCHARGED } origin;
     int gpu;
+    int makers_ordinal; /* The GPU's ordinal in the process that made it. */
+    bool is_for_rdma;
     uint64_t size;
     unsigned references; /* The handle and each mapping. */
     struct contents *contents;
     struct share_fds {
         int storage, token;
     } fds;            /* If exportable. */
-    int share;        /* If exportable: its number in the ledger. */
+    int share;        /* If exportable: its number in the usage file. */
     void *token_page; /* If imported. */
 };
 
 /* NULL if there is no room. */
 struct physical *physical_new(int gpu, uint64_t size);
+struct physical *physical_new_uncharged(int gpu, uint64_t size);
 struct physical *physical_new_exportable(int gpu, uint64_t size);
 struct physical *physical_of_host(int gpu, void *memory, uint64_t size);
 void physical_free(struct physical *physical);

@@ -1,6 +1,7 @@
 /* FAKE_CUDA_FAULTS is a comma-separated list of FUNCTION:WHEN:WHAT.
  *
- *   FUNCTION  an exported name, * for every CUDA call, or write-combined for that allocation
+ *   FUNCTION  an exported name, * for every CUDA call, write-combined for that allocation, or
+ *             new-context for a retain that has to make one
  *   WHEN      N for the Nth call, N+ from it on, or @PATH for as long as that file exists
  *   WHAT      an error code, a duration to wait, or "hold" to wait until the file is gone; a held
  *             call makes the file PATH.held, so that a test can wait for it */
@@ -53,7 +54,7 @@ static void parse_faults(void)
     const char *wanted = text_from_environment("FAKE_CUDA_FAULTS");
     char *list = text;
     text_copy(text, sizeof text, wanted ? wanted : "");
-    for (char *item; (item = text_next_item(&list));) {
+    for (char *item = text_next_item(&list); item; item = text_next_item(&list)) {
         if (fault_count == COUNT_OF(faults) || !parse_fault(item, &faults[fault_count++])) {
             machine_report("FAKE_CUDA_FAULTS is not a list of FUNCTION:WHEN:WHAT");
             _Exit(2);
@@ -70,17 +71,29 @@ static void hold(const char *path)
         usleep(1000);
 }
 
+static bool applies_to(const struct fault *fault, const char *function)
+{
+    if (strcmp(fault->function, "*") == 0)
+        return function[0] == 'c';
+    return strcmp(fault->function, function) == 0;
+}
+
+static bool is_due(const struct fault *fault, uint64_t call)
+{
+    if (fault->path)
+        return access(fault->path, F_OK) == 0;
+    return fault->first <= call && call <= fault->last;
+}
+
 int faults_inject(const char *function)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, parse_faults);
     for (struct fault *fault = faults; fault < faults + fault_count; fault++) {
-        if (strcmp(fault->function, "*") == 0 ? function[0] != 'c'
-                                              : strcmp(fault->function, function) != 0)
+        if (!applies_to(fault, function))
             continue;
         uint64_t call = ++fault->calls;
-        if (fault->path ? access(fault->path, F_OK) != 0
-                        : call < fault->first || call > fault->last)
+        if (!is_due(fault, call))
             continue;
         if (fault->path && fault->holds)
             hold(fault->path);

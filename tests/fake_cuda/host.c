@@ -69,7 +69,8 @@ CUresult cuMemHostAlloc(void **out, size_t size, unsigned int flags)
     struct object *region = add_region(PINNED, size, HOST_PAGE_BYTES, PROT_READ | PROT_WRITE);
     if (!region)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    region->readers = region->writers = gpus_allowed(flags & CU_MEMHOSTALLOC_PORTABLE);
+    region->readers = gpus_allowed(flags & CU_MEMHOSTALLOC_PORTABLE);
+    region->writers = region->readers;
     if (flags & CU_MEMHOSTALLOC_DEVICEMAP && !add_view(region, is_combined)) {
         drop_region(region);
         return CUDA_ERROR_OUT_OF_MEMORY;
@@ -114,6 +115,8 @@ CUresult cuMemHostRegister_v2(void *pointer, size_t size, unsigned int flags)
     uint64_t start = (uintptr_t)pointer;
     bool is_read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
     REQUIRE(size && !(flags & ~(unsigned)REGISTER_FLAGS), "the size is 0, or a flag is unknown");
+    if (is_read_only && machine_has_quirk("no-read-only-pins"))
+        return CUDA_ERROR_NOT_SUPPORTED;
     REQUIRE(cpu_may_use(start, size, !is_read_only), "the pages are not all %s",
             is_read_only ? "readable" : "writable");
     if (find_pinned(start, size))

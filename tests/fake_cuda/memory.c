@@ -8,6 +8,8 @@
 #include "common/units.h"
 #include "tests/fake_cuda/objects.h"
 
+#define PAGE_TABLE_BYTES (2 * MIB)
+
 static struct objects mappings, handles;
 
 static uint64_t granule_bytes(void)
@@ -55,9 +57,13 @@ static CUresult check_kind(const CUmemAllocationProp *kind)
     REQUIRE(kind->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
                 kind->location.type == CU_MEM_LOCATION_TYPE_DEVICE,
             "the fake makes only device memory");
-    REQUIRE(!kind->win32HandleMetaData &&
-                memcmp(&kind->allocFlags, &zero.allocFlags, sizeof zero.allocFlags) == 0,
+    CUmemAllocationProp rest = *kind;
+    rest.allocFlags.gpuDirectRDMACapable = 0;
+    REQUIRE(!rest.win32HandleMetaData &&
+                memcmp(&rest.allocFlags, &zero.allocFlags, sizeof zero.allocFlags) == 0,
             "reserved fields must be zero");
+    if (kind->allocFlags.gpuDirectRDMACapable && machine_has_quirk("no-rdma"))
+        return violation(CUDA_ERROR_NOT_SUPPORTED, "the GPU has no GPUDirect RDMA");
     REQUIRE(kind->requestedHandleTypes <= CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
             "the fake exports only POSIX fds");
     if (kind->requestedHandleTypes && machine_has_mode("no-export"))
@@ -100,6 +106,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *out, size_t size,
         kind->requestedHandleTypes ? physical_new_exportable(gpu, size) : physical_new(gpu, size);
     if (!physical)
         return CUDA_ERROR_OUT_OF_MEMORY;
+    physical->makers_ordinal = kind->location.id;
+    physical->is_for_rdma = kind->allocFlags.gpuDirectRDMACapable;
     *out = add_handle(physical);
     return CUDA_SUCCESS;
 }
@@ -132,6 +140,11 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *out, void 
     return result;
 }
 
+static int own_ordinal(const struct physical *physical)
+{
+    return ordinal_of(machine_gpu(physical->gpu)->uuid);
+}
+
 CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *out,
                                                 CUmemGenericAllocationHandle handle)
 {
@@ -140,12 +153,28 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp *out,
     REQUIRE(object, "the handle is stale or unknown");
     *out = (CUmemAllocationProp){
         .type = CU_MEM_ALLOCATION_TYPE_PINNED,
-        .requestedHandleTypes = object->physical->origin == PRIVATE
-                                    ? CU_MEM_HANDLE_TYPE_NONE
-                                    : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-        .location = {CU_MEM_LOCATION_TYPE_DEVICE,
-                     ordinal_of(machine_gpu(object->physical->gpu)->uuid)},
+        .location = {CU_MEM_LOCATION_TYPE_DEVICE, own_ordinal(object->physical)},
+        .allocFlags.gpuDirectRDMACapable = object->physical->is_for_rdma,
     };
+    if (object->physical->origin != PRIVATE)
+        out->requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    if (machine_has_quirk("exporters-ordinal"))
+        out->location.id = object->physical->makers_ordinal;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdeviceptr address)
+{
+    ENTER(NEEDS_INIT);
+    const struct object *mapping = overlapping(&mappings, address, 1);
+    if (!mapping)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+        *(int *)out = own_ordinal(mapping->physical);
+    else if (attribute == CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE)
+        *(bool *)out = mapping->physical->is_for_rdma;
+    else
+        return violation(CUDA_ERROR_INVALID_VALUE, "the fake has no attribute %d", attribute);
     return CUDA_SUCCESS;
 }
 
@@ -156,6 +185,12 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle)
     REQUIRE(object, "the handle is stale or unknown");
     drop(&handles, object);
     return CUDA_SUCCESS;
+}
+
+static bool charge_once(bool *is_charged, int gpu, uint64_t bytes)
+{
+    *is_charged = *is_charged || usage_charge(gpu, bytes, 0);
+    return *is_charged;
 }
 
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
@@ -175,6 +210,10 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
     REQUIRE(is_within(overlapping(&regions, address, 1), RESERVATION, address, size),
             "the addresses are not reserved");
     REQUIRE(!overlapping(&mappings, address, size), "the addresses are already mapped");
+    struct CUctx_st *home = context_of(own_ordinal(object->physical));
+    if (machine_has_quirk("page-tables") &&
+        !charge_once(&home->has_page_tables, home->gpu, PAGE_TABLE_BYTES))
+        return CUDA_ERROR_OUT_OF_MEMORY;
     add(&mappings,
         (struct object){
             .start = address, .size = size, .kind = MAPPING, .physical = object->physical});
@@ -190,6 +229,29 @@ static bool is_whole_mappings(uint64_t address, uint64_t size)
     return size && at == address + size;
 }
 
+static CUresult grant(struct object *mapping, struct CUctx_st *context, CUmemAccess_flags flags)
+{
+    int gpu = context->gpu;
+    bool is_peer = gpu != mapping->physical->gpu;
+    /* Not a violation: an importer may have only the exporter's word for the GPU. */
+    if (is_peer && !machine_are_peers(gpu, mapping->physical->gpu)) {
+        if (mapping->physical->origin == IMPORTED)
+            return CUDA_ERROR_INVALID_DEVICE;
+        return violation(CUDA_ERROR_INVALID_DEVICE, "the GPUs are not peers");
+    }
+    if (is_peer && machine_has_quirk("peer-contexts") && context->retain_count == 0 &&
+        !charge_once(&context->is_charged_as_peer, gpu, machine_gpu(gpu)->model.context_bytes))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    uint32_t bit = 1U << gpu;
+    mapping->readers &= ~bit;
+    mapping->writers &= ~bit;
+    if (flags & CU_MEM_ACCESS_FLAGS_PROT_READ)
+        mapping->readers |= bit;
+    if (flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+        mapping->writers |= bit;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access,
                         size_t count)
 {
@@ -202,15 +264,29 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
         REQUIRE(access[i].flags <= CU_MEM_ACCESS_FLAGS_PROT_READ ||
                     access[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
                 "unknown flags");
-        uint32_t bit = 1U << context->gpu;
         for (uint64_t at = address; at < address + size;) {
             struct object *mapping = exactly(&mappings, at, MAPPING);
-            REQUIRE(mapping->physical->gpu == context->gpu, "the fake's GPUs have no peer access");
-            mapping->readers = access[i].flags & CU_MEM_ACCESS_FLAGS_PROT_READ ? bit : 0;
-            mapping->writers = access[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? bit : 0;
+            CUresult result = grant(mapping, context, access[i].flags);
+            if (result != CUDA_SUCCESS)
+                return result;
             at += mapping->size;
         }
     }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAccess(unsigned long long *out, const CUmemLocation *location, CUdeviceptr address)
+{
+    ENTER(NEEDS_INIT);
+    const struct object *mapping = overlapping(&mappings, address, 1);
+    const struct CUctx_st *context = context_of(location->id);
+    REQUIRE(mapping && context, "the address is not mapped, or the location is unknown");
+    uint32_t bit = 1U << context->gpu;
+    *out = CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    if (mapping->readers & bit)
+        *out = CU_MEM_ACCESS_FLAGS_PROT_READ;
+    if (mapping->writers & bit)
+        *out = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     return CUDA_SUCCESS;
 }
 
@@ -221,7 +297,8 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size)
     /* Like hardware it does not wait: the work faults when it runs. */
     if (streams_use(address, size))
         violation(CUDA_SUCCESS, "queued work uses the memory");
-    for (struct object *mapping; (mapping = overlapping(&mappings, address, size));)
+    for (struct object *mapping = overlapping(&mappings, address, size); mapping;
+         mapping = overlapping(&mappings, address, size))
         drop(&mappings, mapping);
     return CUDA_SUCCESS;
 }
@@ -230,11 +307,16 @@ static CUresult allocate_plain(CUdeviceptr *out, size_t size, enum kind kind)
 {
     REQUIRE(size, "the size is 0");
     struct object *region = add_region(PLAIN, size, granule_bytes(), PROT_NONE);
-    struct physical *physical =
-        region ? physical_new(current_context()->gpu, round_up(size, granule_bytes())) : NULL;
+    if (!region)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    uint64_t rounded = round_up(size, granule_bytes());
+    struct physical *physical;
+    if (kind == MANAGED && machine_has_quirk("lazy-managed"))
+        physical = physical_new_uncharged(current_context()->gpu, rounded);
+    else
+        physical = physical_new(current_context()->gpu, rounded);
     if (!physical) {
-        if (region)
-            drop_region(region);
+        drop_region(region);
         return CUDA_ERROR_OUT_OF_MEMORY;
     }
     uint32_t bit = 1U << physical->gpu;
@@ -254,14 +336,14 @@ CUresult cuMemAlloc_v2(CUdeviceptr *out, size_t size)
     return allocate_plain(out, size, PLAIN);
 }
 
-/* Harsher than hardware: it takes device memory at once, and the CPU cannot touch it. */
+/* The CPU cannot touch it. It takes device memory at once, or with lazy-managed never. */
 CUresult cuMemAllocManaged(CUdeviceptr *out, size_t size, unsigned int flags)
 {
     ENTER(NEEDS_CONTEXT);
     REQUIRE(flags == CU_MEM_ATTACH_GLOBAL, "the fake attaches only globally");
-    return machine_has_mode("no-managed")
-               ? violation(CUDA_ERROR_NOT_SUPPORTED, "the GPU has no managed memory")
-               : allocate_plain(out, size, MANAGED);
+    if (machine_has_mode("no-managed"))
+        return violation(CUDA_ERROR_NOT_SUPPORTED, "the GPU has no managed memory");
+    return allocate_plain(out, size, MANAGED);
 }
 
 CUresult cuMemFree_v2(CUdeviceptr address)

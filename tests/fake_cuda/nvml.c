@@ -16,9 +16,11 @@ static nvmlReturn_t begin(const char *function)
         return NVML_ERROR_UNINITIALIZED;
     }
     int code = faults_inject(function);
-    return code                               ? (nvmlReturn_t)code
-           : machine_has_mode("nvml-refuses") ? NVML_ERROR_NOT_SUPPORTED
-                                              : NVML_SUCCESS;
+    if (code)
+        return (nvmlReturn_t)code;
+    if (machine_has_mode("nvml-refuses"))
+        return NVML_ERROR_NOT_SUPPORTED;
+    return NVML_SUCCESS;
 }
 
 #define BEGIN() \
@@ -47,9 +49,9 @@ nvmlReturn_t nvmlShutdown(void)
 nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned int length)
 {
     BEGIN();
-    return (unsigned)snprintf(version, length, "%s", machine_driver_version()) < length
-               ? NVML_SUCCESS
-               : NVML_ERROR_INSUFFICIENT_SIZE;
+    if ((unsigned)snprintf(version, length, "%s", machine_driver_version()) < length)
+        return NVML_SUCCESS;
+    return NVML_ERROR_INSUFFICIENT_SIZE;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByUUID(const char *uuid, nvmlDevice_t *device)
@@ -76,7 +78,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
         return NVML_ERROR_NO_PERMISSION;
     memory->reserved = model->driver_reserved_bytes;
     memory->total = model->total_bytes + memory->reserved;
-    memory->free = ledger_free_bytes((int)(gpu_of(device) - machine_gpu(0)));
+    memory->free = usage_free_bytes((int)(gpu_of(device) - machine_gpu(0)));
     memory->used = model->total_bytes - memory->free;
     return NVML_SUCCESS;
 }
@@ -87,4 +89,30 @@ nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *
     uint64_t total = gpu_of(device)->model.bar1_bytes, used = 5 * MIB;
     *window = (nvmlBAR1Memory_t){.bar1Total = total, .bar1Free = total - used, .bar1Used = used};
     return NVML_SUCCESS;
+}
+
+struct listing {
+    nvmlProcessInfo_t *infos;
+    unsigned room, count;
+};
+
+static void list_process(int pid, uint64_t bytes, void *context)
+{
+    struct listing *listing = context;
+    if (listing->count < listing->room)
+        listing->infos[listing->count] = (nvmlProcessInfo_t){
+            .pid = (unsigned)pid,
+            .usedGpuMemory =
+                machine_has_mode("no-process-sizes") ? (uint64_t)NVML_VALUE_NOT_AVAILABLE : bytes};
+    listing->count++;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned int *infoCount,
+                                                     nvmlProcessInfo_t *infos)
+{
+    BEGIN();
+    struct listing listing = {infos, *infoCount, 0};
+    usage_visit_processes((int)(gpu_of(device) - machine_gpu(0)), list_process, &listing);
+    *infoCount = listing.count;
+    return listing.count > listing.room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }

@@ -1,7 +1,7 @@
 /* Device memory, and its passage between processes.
  *
- * Exportable memory is a memfd with its contents and a token from the ledger. An exported fd is a
- * socket whose one message carries both, and which an import only peeks at. Like a real one, it
+ * Exportable memory is a memfd with its contents and a token from the usage file. An exported fd is
+ * a socket whose one message carries both, and which an import only peeks at. Like a real one, it
  * cannot be mapped or sized, and it keeps the memory alive wherever it is. */
 #include <fcntl.h>
 #include <stdlib.h>
@@ -19,6 +19,7 @@
 struct parcel {
     uint64_t magic, size;
     uint8_t uuid[16];
+    int32_t makers_ordinal, is_for_rdma;
 };
 
 union control {
@@ -44,9 +45,11 @@ static struct physical *physical_blank(enum origin origin, int gpu, uint64_t siz
 void physical_free(struct physical *physical)
 {
     if (physical->origin == PRIVATE)
-        ledger_refund(physical->gpu, physical->size);
+        usage_refund(physical->gpu, physical->size);
     if (physical->origin == EXPORTABLE)
-        ledger_disown(physical->share);
+        usage_disown(physical->share);
+    if (physical->origin == IMPORTED)
+        usage_note_import(physical->gpu, physical->size, false);
     if (physical->token_page)
         munmap(physical->token_page, HOST_PAGE_BYTES);
     close_fds(physical->fds);
@@ -64,16 +67,23 @@ static struct physical *if_complete(struct physical *physical)
 
 struct physical *physical_new(int gpu, uint64_t size)
 {
-    if (!ledger_charge(gpu, size, UNUSABLE_BYTES))
+    if (!usage_charge(gpu, size, UNUSABLE_BYTES))
         return NULL;
     struct physical *physical = physical_blank(PRIVATE, gpu, size);
     physical->contents = contents_new(size, -1);
     return if_complete(physical);
 }
 
+struct physical *physical_new_uncharged(int gpu, uint64_t size)
+{
+    struct physical *physical = physical_blank(UNCHARGED, gpu, size);
+    physical->contents = contents_new(size, -1);
+    return if_complete(physical);
+}
+
 struct physical *physical_new_exportable(int gpu, uint64_t size)
 {
-    int share, token = ledger_share(gpu, size, UNUSABLE_BYTES, &share);
+    int share, token = usage_share(gpu, size, UNUSABLE_BYTES, &share);
     if (token < 0)
         return NULL;
     int storage = memfd_create("fake_cuda", MFD_CLOEXEC);
@@ -87,7 +97,7 @@ struct physical *physical_new_exportable(int gpu, uint64_t size)
 
 struct physical *physical_of_host(int gpu, void *memory, uint64_t size)
 {
-    struct physical *physical = physical_blank(HOST, gpu, size);
+    struct physical *physical = physical_blank(UNCHARGED, gpu, size);
     physical->contents = contents_of_host(memory);
     return physical;
 }
@@ -102,7 +112,10 @@ static struct msghdr message_of(struct iovec *data, union control *control)
 
 CUresult physical_export(const struct physical *physical, int *out)
 {
-    struct parcel parcel = {.magic = MAGIC, .size = physical->size};
+    struct parcel parcel = {.magic = MAGIC,
+                            .size = physical->size,
+                            .makers_ordinal = physical->makers_ordinal,
+                            .is_for_rdma = physical->is_for_rdma};
     memcpy(parcel.uuid, machine_gpu(physical->gpu)->uuid, sizeof parcel.uuid);
     union control control = {.header = {.cmsg_len = CMSG_LEN(sizeof physical->fds),
                                         .cmsg_level = SOL_SOCKET,
@@ -150,7 +163,10 @@ static CUresult attach(const struct parcel *parcel, struct share_fds fds, struct
         return CUDA_ERROR_OUT_OF_MEMORY;
     madvise(token_page, HOST_PAGE_BYTES, MADV_DONTFORK);
     struct physical *physical = physical_blank(IMPORTED, context_of(ordinal)->gpu, parcel->size);
+    physical->makers_ordinal = parcel->makers_ordinal;
+    physical->is_for_rdma = parcel->is_for_rdma;
     physical->token_page = token_page;
+    usage_note_import(physical->gpu, physical->size, true);
     physical->contents = contents_new(parcel->size, fds.storage);
     *out = if_complete(physical);
     return *out ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;

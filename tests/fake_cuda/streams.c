@@ -117,12 +117,14 @@ static CUresult drain(CUstream stream)
 {
     CUresult result = CUDA_SUCCESS;
     bus_await(stream->ends_at);
-    for (struct work *work; (work = STAILQ_FIRST(&stream->queue)); free(work)) {
+    while (!STAILQ_EMPTY(&stream->queue)) {
+        struct work *work = STAILQ_FIRST(&stream->queue);
         STAILQ_REMOVE_HEAD(&stream->queue, in_stream);
         if (result == CUDA_SUCCESS && !walk(work, stream->context->gpu, true))
             result =
                 become_sticky(violation(CUDA_ERROR_ILLEGAL_ADDRESS, "queued work lost its memory"));
         free(work->staged);
+        free(work);
     }
     return result;
 }
@@ -145,9 +147,11 @@ static CUresult check_work(const struct work *work, int gpu)
                 !ranges_overlap(work->target, work->size, work->source, work->size),
             "the ranges overlap");
     REQUIRE(walk(work, gpu, false), "the range is not all mapped with access");
-    return work->operation == UPLOAD     ? host_check_copy(work->source, work->size, false)
-           : work->operation == DOWNLOAD ? host_check_copy(work->target, work->size, true)
-                                         : CUDA_SUCCESS;
+    if (work->operation == UPLOAD)
+        return host_check_copy(work->source, work->size, false);
+    if (work->operation == DOWNLOAD)
+        return host_check_copy(work->target, work->size, true);
+    return CUDA_SUCCESS;
 }
 
 static CUresult enqueue(CUstream stream, struct work wanted)
@@ -155,7 +159,7 @@ static CUresult enqueue(CUstream stream, struct work wanted)
     CUresult result = check_work(&wanted, stream->context->gpu);
     if (result == CUDA_SUCCESS)
         result = drain_earlier(stream);
-    if (result != CUDA_SUCCESS || wanted.size == 0)
+    if (result != CUDA_SUCCESS || wanted.size == 0 || captures_record(stream))
         return result;
     struct work *work = must_allocate(sizeof *work);
     *work = wanted;
@@ -251,7 +255,7 @@ CUresult cuStreamCreate(CUstream *out, unsigned int flags)
 CUresult cuStreamSynchronize(CUstream stream)
 {
     ENTER_STREAM(stream);
-    CUresult result = is_default(stream) ? drain_earlier(stream) : CUDA_SUCCESS;
+    CUresult result = is_default(stream) ? drain_earlier(stream) : captures_allow_wait(stream);
     return result == CUDA_SUCCESS ? drain(stream) : result;
 }
 
@@ -268,7 +272,7 @@ CUresult cuStreamDestroy_v2(CUstream stream)
 CUresult cuCtxSynchronize(void)
 {
     ENTER(NEEDS_CONTEXT);
-    CUresult result = CUDA_SUCCESS;
+    CUresult result = captures_allow_wait(NULL);
     CUstream stream;
     LIST_FOREACH (stream, &streams, in_driver)
         if (stream->context == current_context() && result == CUDA_SUCCESS)
@@ -283,9 +287,11 @@ void streams_reset_context(struct CUctx_st *context)
         return;
     if (!STAILQ_EMPTY(&stream->queue))
         violation(CUDA_SUCCESS, "the last release discards work that nobody waited for");
-    for (struct work *work; (work = STAILQ_FIRST(&stream->queue)); free(work)) {
+    while (!STAILQ_EMPTY(&stream->queue)) {
+        struct work *work = STAILQ_FIRST(&stream->queue);
         STAILQ_REMOVE_HEAD(&stream->queue, in_stream);
         free(work->staged);
+        free(work);
     }
     LIST_REMOVE(stream, in_driver);
     free(stream);

@@ -5,7 +5,6 @@
 #include "tests/fake_cuda/machine.h"
 
 #define TRAPS(X) \
-    X(cuDeviceGetUuid) \
     X(cuDeviceTotalMem) \
     X(cuDevicePrimaryCtxRelease) \
     X(cuDevicePrimaryCtxSetFlags) \

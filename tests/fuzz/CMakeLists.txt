@@ -6,7 +6,7 @@ option(GPUPOOL_LIBFUZZER "Link the fuzz targets with libFuzzer; needs clang" OFF
 # stand-in that defines the same functions.
 add_library(fuzzed STATIC fuzz.c
   "$<FILTER:$<TARGET_OBJECTS:gpupoold>,EXCLUDE,/main\\.c\\.o$>"
-  "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|table)\\.c\\.o$>")
+  "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|or_exit)\\.c\\.o$>")
 add_dependencies(fuzzed gpupoold cli)
 target_link_libraries(fuzzed PUBLIC device rpc PkgConfig::grpc PkgConfig::inih)
 
@@ -30,6 +30,7 @@ function(add_fuzzer name mutations)
 endfunction()
 
 add_fuzzer(config 3000)
+add_fuzzer(frames 20000)
 add_fuzzer(map_socket 200 rig)
 add_fuzzer(requests 150 rig)
 add_fuzzer(text 5000)

@@ -47,23 +47,30 @@ static const struct thing *pick(struct draft *draft, const struct known *known,
     size_t count = 0;
     for (size_t i = known->count; i-- > 0;) {
         const struct thing *thing = &known->items[i];
-        if (choice >= SELDOM || (lease ? thing->lease_id == lease->id : thing->owner == draft->who))
+        bool is_own = lease ? thing->lease_id == lease->id : thing->owner == draft->who;
+        if (choice >= SELDOM || is_own)
             fitting[count++] = thing;
     }
-    return count ? fitting[choice < SELDOM / 2 ? 0 : choice % count] : NULL;
+    if (count == 0)
+        return NULL;
+    return fitting[choice < SELDOM / 2 ? 0 : choice % count];
 }
 
 static uint64_t pick_lease(struct draft *draft, const ProtobufCMessageDescriptor *type,
                            const ProtobufCFieldDescriptor *field, uint8_t choice)
 {
     /* A range needs one that has memory. */
-    const struct thing *owned =
-        type == PB_TYPE(range) ? pick(draft, &memory.allocations, NULL, choice) : NULL;
-    draft->lease = owned ? known_find(&memory.leases, owned->lease_id)
-                         : pick(draft, &memory.leases, NULL, choice);
+    const struct thing *owned = NULL;
+    if (type == PB_TYPE(range))
+        owned = pick(draft, &memory.allocations, NULL, choice);
+    if (owned)
+        draft->lease = known_find(&memory.leases, owned->lease_id);
+    else
+        draft->lease = pick(draft, &memory.leases, NULL, choice);
     if (!draft->lease)
         return 0;
-    draft->names_foreign_lease |= is(field, "lease_id") && draft->lease->owner != draft->who;
+    if (is(field, "lease_id") && draft->lease->owner != draft->who)
+        draft->names_foreign_lease = true;
     return draft->lease->id;
 }
 
@@ -77,6 +84,34 @@ static uint64_t pick_range_size(struct draft *draft, uint8_t choice)
     return draft->range_bytes;
 }
 
+static uint64_t pick_session(struct draft *draft, uint8_t choice)
+{
+    draft->session = (struct thing *)pick(draft, &memory.sessions, NULL, choice);
+    return draft->session ? draft->session->id : 0;
+}
+
+/* The next, the latest, or one further off. */
+static uint64_t pick_epoch(struct draft *draft, uint8_t choice)
+{
+    uint64_t closed = draft->session ? draft->session->closed_epoch : 0;
+    uint64_t epochs[] = {closed + 1, closed, closed + 5, closed / 2};
+    draft->epoch = epochs[choice % COUNT_OF(epochs)];
+    return draft->epoch;
+}
+
+void compose_session(struct draft *draft, char *header, size_t size)
+{
+    uint8_t choice = take_byte(draft->input);
+    if (choice >= RARELY) {
+        struct input text = take_bytes(draft->input, min_u64(take_byte(draft->input), size - 1));
+        memcpy(header, text.bytes, text.left);
+        return;
+    }
+    uint64_t id = pick_session(draft, choice);
+    (void)snprintf(header, size, "%" PRIu64 ".%" PRIu64, id,
+                   pick_epoch(draft, take_byte(draft->input)));
+}
+
 static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescriptor *type,
                             const ProtobufCFieldDescriptor *field)
 {
@@ -87,8 +122,14 @@ static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescripto
     uint8_t choice = take_byte(draft->input);
     if (choice >= HARDLY_EVER) {
         draft->is_damaged = true;
-        return choice == UINT8_MAX ? take_u64(draft->input) : TAKE_ONE_OF(draft->input, edges);
+        if (choice == UINT8_MAX)
+            return take_u64(draft->input);
+        return TAKE_ONE_OF(draft->input, edges);
     }
+    if (is(field, "session_id"))
+        return pick_session(draft, choice);
+    if (is(field, "epoch"))
+        return pick_epoch(draft, choice);
     if (strstr(field->name, "lease_id") || strstr(field->name, "parent_id"))
         return pick_lease(draft, type, field, choice);
     if (strstr(field->name, "allocation_id")) {
@@ -105,8 +146,9 @@ static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescripto
         return UINT64_C(1) << choice % 24;
     if (field->type == PROTOBUF_C_TYPE_BOOL)
         return choice & 1;
-    return field->type == PROTOBUF_C_TYPE_ENUM || is(field, "page_size") ? (choice + 3U) % 6
-                                                                         : choice + 1U;
+    if (field->type == PROTOBUF_C_TYPE_ENUM || is(field, "page_size"))
+        return (choice + 3U) % 6;
+    return choice + 1U;
 }
 
 static const char *usual_text(const ProtobufCFieldDescriptor *field, uint8_t choice)
@@ -115,8 +157,10 @@ static const char *usual_text(const ProtobufCFieldDescriptor *field, uint8_t cho
                                           "gpupool.v1.Lease.LabelsEntry.key", "gpupool.v1.Heap",
                                           "gpupool/v1/lease.proto"};
     static const char *const words[] = {"a", "b", "liveness", "größe\n"};
+    if (is(field, "device") && choice < SELDOM)
+        return "0";
     if (is(field, "device"))
-        return choice < SELDOM ? "0" : choice & 1 ? "1" : device_uuid(rig.service.devices[1]);
+        return choice & 1 ? "1" : rig.node.devices[1]->backend->properties.uuid;
     if (is(field, "tenant"))
         return name_of((enum who)(choice % (STRANGER + 1)));
     if (is(field, "page_token"))
@@ -129,7 +173,8 @@ static const char *usual_text(const ProtobufCFieldDescriptor *field, uint8_t cho
 static void put_text(struct draft *draft, const ProtobufCFieldDescriptor *field, struct bytes *out)
 {
     uint8_t choice = take_byte(draft->input);
-    draft->has_request_id |= is(field, "request_id");
+    if (is(field, "request_id"))
+        draft->has_request_id = true;
     if (choice >= HARDLY_EVER) {
         /* Long, and of a character that a limit can cut in two. */
         size_t size = (size_t)take_byte(draft->input) * 21;
@@ -139,17 +184,18 @@ static void put_text(struct draft *draft, const ProtobufCFieldDescriptor *field,
         return;
     }
     const char *usual = usual_text(field, choice);
-    struct input text = choice >= RARELY ? take_bytes(draft->input, choice - RARELY + 1U)
-                                         : (struct input){(const uint8_t *)usual, strlen(usual)};
+    struct input text = {(const uint8_t *)usual, strlen(usual)};
+    if (choice >= RARELY)
+        text = take_bytes(draft->input, choice - RARELY + 1U);
     memcpy(put_run(out, field, text.left), text.bytes, text.left);
 }
 
 static void put_data(struct draft *draft, const ProtobufCFieldDescriptor *field, struct bytes *out)
 {
     uint8_t choice = take_byte(draft->input);
-    size_t size = is(field, "data") && choice < RARELY
-                      ? min_u64(draft->total_range_bytes, MAX_DATA_BYTES)
-                      : choice;
+    size_t size = choice;
+    if (is(field, "data") && choice < RARELY)
+        size = min_u64(draft->total_range_bytes, MAX_DATA_BYTES);
     memset(put_run(out, field, size), 0xA5, size);
 }
 
@@ -158,7 +204,8 @@ static size_t pick_count(struct draft *draft, const ProtobufCFieldDescriptor *fi
     /* With these, most requests would fail or do nothing. */
     static const char seldom[] = " alignment heap offset nanos tenant request_id page_token wrap "
                                  "reserve_bytes external limit_bytes parent_lease_id element_size "
-                                 "possible_parent_ids free_allocation_ids writer_lease_id ";
+                                 "possible_parent_ids free_allocation_ids writer_lease_id "
+                                 "job_lease_ids ";
     char word[80];
     (void)snprintf(word, sizeof word, " %s ", field->name);
     uint8_t choice = take_byte(draft->input);
@@ -172,8 +219,8 @@ static size_t pick_count(struct draft *draft, const ProtobufCFieldDescriptor *fi
 static void put_message(struct draft *draft, const ProtobufCMessageDescriptor *type,
                         struct bytes *out)
 {
-    for (const ProtobufCFieldDescriptor *field = type->fields;
-         field < type->fields + type->n_fields; field++) {
+    for (size_t i = 0; i < type->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &type->fields[i];
         for (size_t count = pick_count(draft, field); count > 0; count--) {
             if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
                 struct bytes inner = {0};
@@ -197,7 +244,8 @@ struct rpc_buffer compose(struct draft *draft, const ProtobufCMessageDescriptor 
 {
     struct bytes packed = {0};
     extend(&packed, 0);
-    draft->range_bytes = draft->total_range_bytes = 0;
+    draft->range_bytes = 0;
+    draft->total_range_bytes = 0;
     put_message(draft, type, &packed);
     if (take_byte(draft->input) >= HARDLY_EVER) {
         struct input tail = take_bytes(draft->input, take_byte(draft->input) % 16);

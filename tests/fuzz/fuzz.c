@@ -15,23 +15,23 @@ void fuzz_fail(const char *file, int line, const char *property, const char *det
 
 struct input take_bytes(struct input *input, size_t most)
 {
-    struct input front = {input->bytes, min_u64(input->left, most)};
-    input->bytes += front.left;
-    input->left -= front.left;
-    return front;
+    struct input taken = {input->bytes, min_u64(input->left, most)};
+    input->bytes += taken.left;
+    input->left -= taken.left;
+    return taken;
 }
 
 uint8_t take_byte(struct input *input)
 {
-    struct input front = take_bytes(input, 1);
-    return front.left ? *front.bytes : 0;
+    struct input taken = take_bytes(input, 1);
+    return taken.left ? *taken.bytes : 0;
 }
 
 uint64_t take_u64(struct input *input)
 {
     uint64_t value = 0;
-    struct input front = take_bytes(input, sizeof value);
-    memcpy(&value, front.bytes, front.left);
+    struct input taken = take_bytes(input, sizeof value);
+    memcpy(&value, taken.bytes, taken.left);
     return value;
 }
 

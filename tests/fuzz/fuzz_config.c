@@ -3,7 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "server/config.h"
+#include "server/config/config.h"
 #include "tests/fuzz/fuzz.h"
 
 #define FOLDER "/fuzz/"
@@ -13,12 +13,14 @@
 static const char *file_text;
 
 /* In the place of sources.c, so that no path in an input is ever opened. */
-gpupool_error *sources_read(struct sources *sources, const char *path, char **out)
+gpupool_error *watched_files_read(struct watched_files *sources, const char *path, char **out)
 {
     if (sources->count++)
         return error_new(STATUS_INVALID_ARGUMENT, "cannot read %s, which " PATH " names", path);
     *out = strdup(file_text);
-    return *out ? NULL : error_no_memory();
+    if (!*out)
+        return error_no_memory();
+    return NULL;
 }
 
 static void check_options(const struct options *options)
@@ -33,27 +35,28 @@ static void check_options(const struct options *options)
     REQUIRE(strcmp(options->config, PATH) == 0 && !options->wants_check && !options->wants_help);
 }
 
-static void check_roster(const struct roster *roster, const char *text)
+static void check_tenant_config(const struct tenant_config *tenant_config, const char *text)
 {
     size_t identities = 0;
-    for (size_t i = 0; i < roster->tenant_count; i++) {
-        const struct roster_tenant *tenant = &roster->tenants[i];
+    for (size_t i = 0; i < tenant_config->tenant_count; i++) {
+        const struct tenant_settings *tenant = &tenant_config->tenants[i];
         REQUIRE(*tenant->name && strstr(text, tenant->name));
         REQUIRE(tenant->role >= ROLE_OBSERVER && tenant->role <= ROLE_ADMIN);
         REQUIRE(tenant->role != ROLE_ADMIN || strcasestr(text, "admin"));
         REQUIRE(tenant->token_count && !tenant->certificate_count);
         for (size_t k = 0; k < i; k++)
-            REQUIRE(strcasecmp(tenant->name, roster->tenants[k].name) != 0);
+            REQUIRE(strcasecmp(tenant->name, tenant_config->tenants[k].name) != 0);
         identities += tenant->token_count;
     }
-    REQUIRE(identities == roster->identity_count && !roster_find_token(roster, "", 0));
+    REQUIRE(identities == tenant_config->identity_count &&
+            !tenant_config_find(tenant_config, credential_of(true, "", 0)));
 }
 
 /* What --check-config would say, from malloc. */
 static char *load(const char *text, struct options *out)
 {
     static const struct options flags = {.config = PATH, .host_memory_bytes = GIB};
-    static struct sources sources;
+    static struct watched_files sources;
     struct config *config = NULL;
     char *verdict = NULL;
     size_t size;
@@ -68,7 +71,7 @@ static char *load(const char *text, struct options *out)
         (void)fputs(error->message, stream);
     } else {
         check_options(&config->options);
-        check_roster(config->roster, text);
+        check_tenant_config(config->tenant_config, text);
         config_print(config, stream);
     }
     *out = error ? flags : config->options;

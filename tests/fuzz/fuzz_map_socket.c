@@ -44,7 +44,10 @@ static void keep_reply(const struct script *script, struct rpc_buffer *reply)
 static void *call(enum who who, const char *path, const void *request,
                   const ProtobufCMessageDescriptor *reply_type)
 {
-    struct script script = {rig_method(path), who, {rpc_buffer_pack(request)}, 0, keep_reply};
+    struct script script = {.method = rig_method(path),
+                            .who = who,
+                            .messages = {rpc_buffer_pack(request)},
+                            .on_reply = keep_reply};
     state.reply_type = reply_type;
     REQUIRE_OF(path, rig_call(&script) == STATUS_OK);
     return state.reply;
@@ -71,8 +74,9 @@ static void prepare(enum who who)
     user->allocation_id =
         ((PbAllocateResponse *)CALL(who, allocate, &allocate))->allocations[0]->id;
 
-    struct range all = {user->lease_id, user->allocation_id, 0, MAPPED_BYTES, ANYONE, true};
-    REQUIRE_OK(device_fill(rig.service.devices[0], &all, mark_of(who)));
+    struct alloc_range all = {user->lease_id, user->allocation_id, 0,
+                              MAPPED_BYTES,   ALL_TENANTS,         true};
+    REQUIRE_OK(device_fill(rig.node.devices[0], &all, mark_of(who)));
 }
 
 static void issue(enum who who, bool is_to_wrap)
@@ -103,11 +107,19 @@ static void release(enum who who)
     state.users[who].is_released = true;
 }
 
+static struct input take_bytes_if(struct input *input, bool is_wanted)
+{
+    size_t size = 0;
+    if (is_wanted)
+        size = take_byte(input);
+    return take_bytes(input, size);
+}
+
 /* Bytes of the input, and then perhaps a request with a real ticket, more bytes and padding. */
 static size_t write_packet(struct input *input, uint8_t packet[2 * MAX_PACKET_BYTES])
 {
     uint8_t shape = take_byte(input);
-    struct input before = take_bytes(input, shape & 1 ? take_byte(input) : 0);
+    struct input before = take_bytes_if(input, shape & 1);
     uint8_t *end = mempcpy(packet, before.bytes, before.left);
     if (!(shape & 2) && state.ticket_count) {
         struct issued *ticket =
@@ -117,7 +129,7 @@ static size_t write_packet(struct input *input, uint8_t packet[2 * MAX_PACKET_BY
         request.ticket = (ProtobufCBinaryData){TICKET_BYTES, ticket->secret};
         end += gpupool__v1__map_request__pack(&request, end);
     }
-    struct input after = take_bytes(input, shape & 4 ? take_byte(input) : 0);
+    struct input after = take_bytes_if(input, shape & 4);
     size_t size = (size_t)((uint8_t *)mempcpy(end, after.bytes, after.left) - packet);
     if (shape & 8 && size)
         packet[take_byte(input) % size] ^= 1;
@@ -181,7 +193,7 @@ static void check_mapping(const struct issued *ticket, const PbMapResponse *answ
 static uint64_t count_wrapped(void)
 {
     struct counters counters;
-    device_read_counters(rig.service.devices[0], &counters);
+    device_read_counters(rig.node.devices[0], &counters);
     return counters.wrapped_allocs;
 }
 

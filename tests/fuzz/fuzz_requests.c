@@ -18,10 +18,10 @@ static void require_zeros(const struct thing *made)
     uint8_t found[PROBE_BYTES];
     uint64_t size = min_u64(made->size_bytes, sizeof found);
     for (uint64_t end = 0; end < 2 && size; end++) {
-        struct range range = {made->lease_id, made->id, end * (made->size_bytes - size),
-                              size,           ANYONE,   false};
-        REQUIRE_OK(device_read(service_device_of(&rig.service, made->lease_id), found, &range, 1,
-                               TALLY_NOTHING));
+        struct alloc_range range = {made->lease_id, made->id,    end * (made->size_bytes - size),
+                                    size,           ALL_TENANTS, false};
+        REQUIRE_OK(device_read(node_device_of(&rig.node, made->lease_id), found, &range, 1,
+                               COUNT_NOTHING));
         REQUIRE(memcmp(found, zeros, size) == 0);
     }
 }
@@ -33,11 +33,24 @@ static bool needs_its_lease(const struct rpc_method *method)
            method->handle != handle_list_allocations;
 }
 
+/* Both a call and a fence close their epoch. */
+static void check_session(const struct script *script, const struct draft *draft)
+{
+    struct thing *session = draft->session;
+    bool may_use = session->owner == script->who || script->who == ADMIN;
+    if (script->method->handle != handle_fence)
+        REQUIRE_OF(script->method->path, may_use && draft->epoch > session->closed_epoch);
+    if (may_use)
+        session->closed_epoch = max_u64(session->closed_epoch, draft->epoch);
+}
+
 static void check_success(const struct script *script, const struct draft *draft,
                           size_t first_new_allocation)
 {
     if (draft->is_damaged)
         return;
+    if (draft->session)
+        check_session(script, draft);
     if (draft->names_foreign_lease && needs_its_lease(script->method))
         REQUIRE_OF(script->method->path, script->who == ADMIN);
     if (script->method->handle == handle_read)
@@ -63,6 +76,11 @@ static void call(struct input *input, const struct rpc_method *method)
     size_t count = method->request_type ? 1 : manner % MAX_SCRIPT_MESSAGES + 1U;
     for (size_t i = 0; i < count; i++)
         script.messages[i] = compose(&draft, request_type_of(method));
+    /* In any other request, a session's id only filters a list. */
+    if (method->handle != handle_fence)
+        draft.session = NULL;
+    if (manner % 4 == 3)
+        compose_session(&draft, script.session, sizeof script.session);
 
     size_t first_new_allocation = memory.allocations.count;
     memory.read_bytes = 0;
@@ -96,7 +114,7 @@ static void happen(struct input *input)
     if (choice < 64)
         rig_pass_time(TAKE_ONE_OF(input, spans));
     else if (choice < 128)
-        rig_check_books();
+        rig_check_ledger();
     else if (choice < 176)
         rig_unmap(choice);
     else if (choice < 224)
@@ -104,7 +122,7 @@ static void happen(struct input *input)
     else if (choice < 252)
         tenant_of(choice & 1 ? ALICE : BOB)->quota_bytes = TAKE_ONE_OF(input, quotas);
     else
-        service_begin_drain(&rig.service);
+        node_begin_drain(&rig.node);
 }
 
 static void step(uint8_t choice, struct input *input)
@@ -116,8 +134,10 @@ static void step(uint8_t choice, struct input *input)
     } else if (choice < 72) {
         call(input, rig_method(path_create_map_ticket));
         redeem(input);
-    } else if (choice < 80) {
+    } else if (choice < 76) {
         redeem(input);
+    } else if (choice < 80) {
+        call(input, rig_method(path_open_session));
     } else if (choice < 104) {
         happen(input);
     } else {

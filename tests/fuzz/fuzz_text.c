@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "client/cli/trace.h"
+#include "client/cli/commands/replay/trace.h"
 #include "common/address.h"
 #include "common/text.h"
 #include "common/units.h"
@@ -31,7 +31,8 @@ static bool parse_either_way(parser *parse, const char *text, uint64_t *out)
     REQUIRE(asprintf(&loud, " \t%s\r\n", text) > 0);
     for (char *at = loud; *at; at++)
         *at = (char)toupper((unsigned char)*at);
-    uint64_t other = *out = 7;
+    *out = 7;
+    uint64_t other = *out;
     bool is_valid = is_accepted(parse(text, out), text);
     REQUIRE_OF(text, is_accepted(parse(loud, &other), loud) == is_valid && other == *out);
     REQUIRE_OF(text, is_valid || *out == 7);
@@ -103,7 +104,8 @@ static void check_escaping(const char *text)
         REQUIRE_OF(text, !iscntrl(*at) && !is_c1 && !is_break_or_turn);
     }
     for (const char *at = text; *at; at++)
-        is_plain &= isprint((unsigned char)*at) != 0;
+        if (!isprint((unsigned char)*at))
+            is_plain = false;
     REQUIRE_OF(text, !is_plain || strcmp(escaped, text) == 0);
     free(escaped);
     free(twice);
@@ -138,11 +140,16 @@ static void recount_trace(const struct trace *trace)
         const struct trace_event *event = &trace->events[i];
         REQUIRE(event->block < trace->block_count && (i == 0 || event->line > event[-1].line));
         const struct trace_event *before = live[event->block];
-        REQUIRE(event->is_free ? before && before->size_bytes == event->size_bytes
-                               : event->block == count++);
-        live[event->block] = event->is_free ? NULL : event;
-        live_bytes = event->is_free ? subtract_floor(live_bytes, event->size_bytes)
-                                    : add_ceiling(live_bytes, event->size_bytes);
+        if (event->is_free) {
+            REQUIRE(before && before->size_bytes == event->size_bytes);
+            live[event->block] = NULL;
+            live_bytes = subtract_floor(live_bytes, event->size_bytes);
+        } else {
+            REQUIRE(event->block == count);
+            count++;
+            live[event->block] = event;
+            live_bytes = add_ceiling(live_bytes, event->size_bytes);
+        }
         peak = max_u64(peak, live_bytes);
     }
     REQUIRE(count == trace->block_count && peak == trace->peak_live_bytes);

@@ -11,7 +11,7 @@ struct types {
 
 static struct types types_of(const struct rpc_method *method)
 {
-#define TYPES(service, Rpc, rpc) {path_##rpc, PB_TYPE(rpc##_request), PB_TYPE(rpc##_response)},
+#define TYPES(service, Rpc, rpc, ...) {path_##rpc, PB_TYPE(rpc##_request), PB_TYPE(rpc##_response)},
     static const struct types known[] = {
         {"/grpc.health.", &grpc__health__v1__health_check_request__descriptor,
          &grpc__health__v1__health_check_response__descriptor},
@@ -62,7 +62,8 @@ static void inspect_value(enum who who, const ProtobufCFieldDescriptor *field, c
                strcmp(field->name, "lost_lease_ids") != 0 && !strstr(field->name, "_bytes")) {
         uint64_t number = ((const uint64_t *)values)[index];
         const struct thing *thing = known_find(&memory.leases, number);
-        thing = thing ? thing : known_find(&memory.allocations, number);
+        if (!thing)
+            thing = known_find(&memory.allocations, number);
         REQUIRE_OF(field->name, !thing || thing->owner == who);
     }
 }
@@ -100,7 +101,7 @@ static void note_allocations(const PbAllocateResponse *reply)
         const struct thing *lease = known_find(&memory.leases, made->lease_ids[0]);
         if (lease)
             remember(&memory.allocations,
-                     (struct thing){made->id, lease->id, made->size_bytes, lease->owner});
+                     (struct thing){made->id, lease->id, made->size_bytes, lease->owner, 0});
     }
 }
 
@@ -113,6 +114,10 @@ void inspect_reply(const struct script *script, struct rpc_buffer *reply)
         note_lease(((PbAcquireLeaseResponse *)message)->lease);
     if (type == PB_TYPE(allocate_response))
         note_allocations(message);
+    if (type == PB_TYPE(open_session_response))
+        remember(&memory.sessions,
+                 (struct thing){.id = ((PbOpenSessionResponse *)message)->session_id,
+                                .owner = script->who});
     if (type == PB_TYPE(read_response))
         memory.read_bytes += ((PbReadResponse *)message)->data.len;
     if (type == PB_TYPE(create_map_ticket_response)) {

@@ -11,11 +11,12 @@ struct known {
     struct thing {
         uint64_t id, lease_id, size_bytes;
         enum who owner;
+        uint64_t closed_epoch; /* Of a session: no call up to this one may succeed any more. */
     } items[MAX_KNOWN];
 };
 
 extern struct memory {
-    struct known leases, allocations;
+    struct known leases, allocations, sessions;
     char page_token[64];
     uint8_t ticket[TICKET_BYTES];
     bool is_ticket_to_wrap;
@@ -29,12 +30,17 @@ struct draft {
     struct input *input;
     enum who who;
     const struct thing *lease, *allocation; /* The last that were named. */
+    struct thing *session;
+    uint64_t epoch;
     uint64_t range_bytes, total_range_bytes;
     bool names_foreign_lease, has_request_id, is_damaged;
 };
 
 /* Any message of the type, and most likely one that makes sense. */
 struct rpc_buffer compose(struct draft *draft, const ProtobufCMessageDescriptor *type);
+
+/* Names a session and an epoch in the draft, and writes the header that joins it. */
+void compose_session(struct draft *draft, char *header, size_t size);
 
 /* ---- inspect.c ---- */
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "common/random.h"
-#include "server/device/clock.h"
+#include "server/base/clock.h"
 
 struct rig rig;
 
@@ -28,7 +28,7 @@ const char *name_of(enum who who)
 
 struct tenant *tenant_of(enum who who)
 {
-    struct tenant *tenant = access_tenants(rig.service.access);
+    struct tenant *tenant = access_tenants(rig.node.access);
     while (tenant && strcmp(tenant->name, name_of(who)) != 0)
         tenant = tenant->next;
     return tenant;
@@ -41,10 +41,11 @@ static void add_tenant(enum who who, const char *key, const char *value)
     SHA256((const uint8_t *)name_of(who), strlen(name_of(who)), hash);
     for (size_t i = 0; i < sizeof hash; i++)
         (void)snprintf(digits + 2 * i, 3, "%02x", hash[i]);
-    REQUIRE_OK(roster_add_tenant(rig.roster, name_of(who), 1));
+    REQUIRE_OK(tenant_config_add_tenant(rig.tenant_config, name_of(who), 1));
+    REQUIRE_OK(tenant_config_set_key(rig.tenant_config,
+                                     &(struct ini_entry){.key = "token_sha256", .value = digits}));
     REQUIRE_OK(
-        roster_set_key(rig.roster, &(struct ini_entry){.key = "token_sha256", .value = digits}));
-    REQUIRE_OK(roster_set_key(rig.roster, &(struct ini_entry){.key = key, .value = value}));
+        tenant_config_set_key(rig.tenant_config, &(struct ini_entry){.key = key, .value = value}));
 }
 
 static size_t count_descriptors(void)
@@ -64,34 +65,35 @@ void rig_open(void)
     rig.descriptor_count = count_descriptors();
     rig.now = HOUR;
     rig.id_count = 0;
-    REQUIRE(rig.roster = calloc(1, sizeof *rig.roster));
+    REQUIRE(rig.tenant_config = calloc(1, sizeof *rig.tenant_config));
     add_tenant(ALICE, "role", "user");
     add_tenant(BOB, "quota", "6MiB");
     add_tenant(ADMIN, "role", "admin");
     add_tenant(OBSERVER, "role", "observer");
     REQUIRE_OK(access_new(false, &access));
-    access_set_roster(access, rig.roster);
-    service_init(&rig.service, access);
-    rig.server = service_rpc_config(&rig.service);
-    REQUIRE_OK(access_guard(access, &rig.server));
+    access_set_tenant_config(access, rig.tenant_config);
+    node_init(&rig.node, access, "");
+    /* A mapping ends at once in rig_unmap, so there is never a closed one to look for. */
+    rig.node.mapping_hook.socket_path = "socketpair";
+    rig.server = methods_configure(&rig.methods, &rig.node);
 
     for (uint32_t i = 0; i < RIG_DEVICES; i++) {
         struct backend *backend = NULL;
         struct device_config config = {.index = i, .count = RIG_DEVICES, .idle_trim = MINUTE};
         REQUIRE_OK(host_backend_open(RIG_DEVICE_BYTES, name_of((enum who)i), &backend));
-        REQUIRE_OK(device_open(backend, &config, &rig.service.devices[i]));
-        rig.service.device_count++;
+        REQUIRE_OK(device_open(backend, &config, &rig.node.devices[i]));
+        rig.node.device_count++;
     }
 }
 
 void rig_pass_time(uint64_t duration)
 {
     rig.now += duration;
-    service_tick(&rig.service);
+    node_tick(&rig.node);
     rig_poll_calls();
 }
 
-/* The books balance only between the jobs of the device's thread, so a look at them is a job. */
+/* The ledger balances only between the jobs of the device's thread, so a look at it is a job. */
 struct audit {
     struct job job;
     struct device *device;
@@ -100,7 +102,7 @@ struct audit {
 
 static gpupool_error *recount(struct job *job)
 {
-    const char *fault = books_check(&CONTAINER_OF(job, struct audit, job)->device->books);
+    const char *fault = ledger_check(&CONTAINER_OF(job, struct audit, job)->device->ledger);
     REQUIRE_OF(fault, !fault);
     return NULL;
 }
@@ -111,11 +113,11 @@ static gpupool_error *clear_and_recount(struct job *job)
     struct counters left;
     struct sample sample;
     recount(job);
-    books_clear(&device->books);
-    device_settle(device);
+    ledger_clear(&device->ledger);
+    device_finish_reclaiming(device);
     TRY(device_trim(device, UINT64_MAX));
     TRY(device->backend->ops->sample(device->backend, &sample));
-    books_read_counters(&device->books, &left);
+    ledger_read_counters(&device->ledger, &left);
     REQUIRE(!left.active_bytes && !left.requested_bytes && !left.reserved_bytes);
     REQUIRE(!left.orphaned_bytes && !left.wrapped_bytes && !left.promised_bytes);
     REQUIRE(!left.live_leases && left.num_allocs == left.num_frees);
@@ -133,7 +135,7 @@ static void audit_devices(gpupool_error *(*run)(struct job *job))
 {
     for (size_t i = 0; i < RIG_DEVICES; i++) {
         struct audit audit = {.job = {.run = run, .done = on_audited},
-                              .device = rig.service.devices[i]};
+                              .device = rig.node.devices[i]};
         sem_init(&audit.is_done, 0, 0);
         device_submit(audit.device, &audit.job);
         while (sem_wait(&audit.is_done) != 0) {
@@ -142,25 +144,27 @@ static void audit_devices(gpupool_error *(*run)(struct job *job))
     }
 }
 
-void rig_check_books(void)
+void rig_check_ledger(void)
 {
     audit_devices(recount);
 }
 
 void rig_close(void)
 {
-    service_begin_stop(&rig.service);
+    node_begin_stop(&rig.node);
     rig_poll_calls();
     REQUIRE(rig_open_call_count() == 0);
     rig_close_maps();
     audit_devices(clear_and_recount);
-    service_destroy(&rig.service);
-    for (const struct tenant *left = access_tenants(rig.service.access); left; left = left->next) {
+    node_destroy(&rig.node);
+    REQUIRE(!rig.node.sessions.counters.sessions);
+    for (const struct tenant *left = access_tenants(rig.node.access); left; left = left->next) {
         REQUIRE(!left->streams && !left->leases && !left->allocations && !left->holds);
-        REQUIRE(!left->slabs && !left->mappings && !left->names && !left->metadata_bytes);
-        REQUIRE(!left->tickets && !left->requests.count && !left->requests.answer_bytes);
+        REQUIRE(!left->dedicated_count && !left->mappings && !left->names && !left->metadata_bytes);
+        REQUIRE(!left->descriptors && !left->queued_request_bytes);
+        REQUIRE(!left->tickets && !left->dedup_table.count && !left->dedup_table.answer_bytes);
     }
-    access_free(rig.service.access);
-    roster_free(rig.roster);
+    access_free(rig.node.access);
+    tenant_config_free(rig.tenant_config);
     REQUIRE(count_descriptors() == rig.descriptor_count);
 }

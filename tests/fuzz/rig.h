@@ -1,9 +1,10 @@
-/* The daemon without its transports: the real guard, handlers, devices and books on the host
+/* The daemon without its sockets: the real handlers, operations, devices and ledgers on the host
  * backend. Its clock and its ids are the rig's, so that an input does the same each time. */
 #pragma once
 
-#include "server/service/service.h"
-#include "server/service/tickets.h"
+#include "server/grpc/handlers.h"
+#include "server/grpc/methods.h"
+#include "server/node/lifecycle.h"
 #include "tests/fuzz/fuzz.h"
 
 /* A stranger has no tenant. */
@@ -15,9 +16,10 @@ enum { RIG_DEVICES = 2 };
 /* ---- rig.c ---- */
 
 extern struct rig {
-    struct service service;
+    struct node node;
+    struct method_table methods;
     struct rpc_server_config server;
-    struct roster *roster;
+    struct tenant_config *tenant_config;
     _Atomic uint64_t now, id_count;
     size_t descriptor_count; /* Before it opened. */
 } rig;
@@ -26,7 +28,7 @@ void rig_open(void);
 /* Ends all calls, mappings, leases and names, and requires that nothing is left of them. */
 void rig_close(void);
 void rig_pass_time(uint64_t duration);
-void rig_check_books(void);
+void rig_check_ledger(void);
 
 /* It is also the token. */
 const char *name_of(enum who who);
@@ -40,6 +42,7 @@ enum { MAX_SCRIPT_MESSAGES = 3 };
 struct script {
     const struct rpc_method *method;
     enum who who;
+    char session[2 * SESSION_HEADER_BYTES]; /* The header, or empty. */
     struct rpc_buffer messages[MAX_SCRIPT_MESSAGES];
     size_t patience; /* It hangs up at this send or receive, counted from 1. 0 is never. */
     void (*on_reply)(const struct script *script, struct rpc_buffer *reply);

@@ -7,7 +7,7 @@
 
 enum { MAX_OPEN_CALLS = 8 };
 
-enum wish_kind { WISH_NONE, WISH_RECEIVE, WISH_SEND, WISH_FINISH };
+enum action_kind { ACTION_NONE, ACTION_RECEIVE, ACTION_SEND, ACTION_FINISH };
 
 struct rpc_call {
     struct script script;
@@ -17,51 +17,72 @@ struct rpc_call {
     _Atomic bool is_cancelled;
     void *request;
     size_t received_count, step_count;
+    void (*on_finish)(void *state, const gpupool_error *error, struct rpc_buffer reply);
+    void *finish_state;
 
     /* What the handler has asked for, under the lock. */
-    struct wish {
-        enum wish_kind kind;
+    struct action {
+        enum action_kind kind;
         struct rpc_buffer message;
         gpupool_error *error;
         void (*on_message)(void *state, struct rpc_buffer message);
         void (*on_sent)(void *state, bool is_sent);
         void *state;
-    } wish, receive; /* A finish may follow a receive that has not been answered. */
+    } action, receive; /* A finish may follow a receive that has not been answered. */
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t has_wish = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t has_action = PTHREAD_COND_INITIALIZER;
 static struct rpc_call *open_calls[MAX_OPEN_CALLS];
 static size_t open_count;
 
 /* ---- The handlers' side ---- */
 
-static void post(struct rpc_call *call, struct wish wish)
+static void post(struct rpc_call *call, struct action action)
 {
     pthread_mutex_lock(&lock);
-    REQUIRE_OF(call->script.method->path, call->wish.kind == WISH_NONE);
+    REQUIRE_OF(call->script.method->path, call->action.kind == ACTION_NONE);
     REQUIRE_OF(call->script.method->path,
-               call->receive.kind == WISH_NONE || wish.kind == WISH_FINISH);
-    *(wish.kind == WISH_RECEIVE ? &call->receive : &call->wish) = wish;
-    pthread_cond_signal(&has_wish);
+               call->receive.kind == ACTION_NONE || action.kind == ACTION_FINISH);
+    if (action.kind == ACTION_RECEIVE)
+        call->receive = action;
+    else
+        call->action = action;
+    pthread_cond_signal(&has_action);
     pthread_mutex_unlock(&lock);
 }
 
 void rpc_call_receive(struct rpc_call *call,
                       void (*on_message)(void *state, struct rpc_buffer message), void *state)
 {
-    post(call, (struct wish){WISH_RECEIVE, .on_message = on_message, .state = state});
+    post(call, (struct action){ACTION_RECEIVE, .on_message = on_message, .state = state});
 }
 
 void rpc_call_send(struct rpc_call *call, struct rpc_buffer message,
                    void (*on_sent)(void *state, bool is_sent), void *state)
 {
-    post(call, (struct wish){WISH_SEND, message, .on_sent = on_sent, .state = state});
+    post(call, (struct action){ACTION_SEND, message, .on_sent = on_sent, .state = state});
 }
 
 void rpc_call_finish(struct rpc_call *call, gpupool_error *error, struct rpc_buffer last)
 {
-    post(call, (struct wish){WISH_FINISH, last, .error = error});
+    if (call->on_finish)
+        call->on_finish(call->finish_state, error, error ? (struct rpc_buffer){0} : last);
+    post(call, (struct action){ACTION_FINISH, last, .error = error});
+}
+
+void rpc_call_on_finish(struct rpc_call *call,
+                        void (*on_finish)(void *state, const gpupool_error *error,
+                                          struct rpc_buffer reply),
+                        void *state)
+{
+    call->on_finish = on_finish;
+    call->finish_state = state;
+}
+
+void rpc_call_cancel(struct rpc_call *call)
+{
+    call->is_cancelled = true;
 }
 
 void *rpc_call_context(const struct rpc_call *call)
@@ -82,9 +103,11 @@ struct rpc_pass rpc_call_pass(const struct rpc_call *call)
 
 struct rpc_text rpc_call_header(const struct rpc_call *call, const char *key)
 {
-    return strcmp(key, "authorization") == 0
-               ? (struct rpc_text){call->authorization, strlen(call->authorization)}
-               : (struct rpc_text){0};
+    if (strcmp(key, "authorization") == 0)
+        return (struct rpc_text){call->authorization, strlen(call->authorization)};
+    if (strcmp(key, SESSION_HEADER) == 0 && call->script.session[0])
+        return (struct rpc_text){call->script.session, strlen(call->script.session)};
+    return (struct rpc_text){0};
 }
 
 void rpc_call_peer(const struct rpc_call *call, char out[ADDRESS_BYTES])
@@ -96,7 +119,9 @@ void rpc_call_peer(const struct rpc_call *call, char out[ADDRESS_BYTES])
 enum rpc_security rpc_call_security(const struct rpc_call *call,
                                     void (*visit)(void *state, struct rpc_text name), void *state)
 {
-    (void)call, (void)visit, (void)state;
+    (void)call;
+    (void)visit;
+    (void)state;
     return RPC_PLAIN;
 }
 
@@ -119,20 +144,23 @@ uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total)
 
 /* ---- The caller's side ---- */
 
-static struct wish take_wish(struct rpc_call *call)
+static struct action take_action(struct rpc_call *call)
 {
     const struct rpc_method *method = call->script.method;
-    /* These two never leave the thread that calls them, so no wish is on its way. */
-    bool may_stay_open = method->kind == RPC_WATCH || method->handle == handle_open_name;
+    if (method->handle == handle_open_name || method->handle == handle_fence)
+        name_waiters_settle(&rig.node.name_waiters);
+    /* No other thread has these in hand now, so no action is on its way. */
+    bool may_stay_open = method->kind == RPC_WATCH || method->handle == handle_open_name ||
+                         method->handle == handle_fence;
     struct timespec deadline = {.tv_sec = time(NULL) + 60};
     pthread_mutex_lock(&lock);
-    while (call->wish.kind == WISH_NONE && call->receive.kind == WISH_NONE && !may_stay_open)
-        REQUIRE_OF(method->path, pthread_cond_timedwait(&has_wish, &lock, &deadline) == 0);
-    struct wish *first = call->receive.kind == WISH_NONE ? &call->wish : &call->receive;
-    struct wish wish = *first;
-    *first = (struct wish){0};
+    while (call->action.kind == ACTION_NONE && call->receive.kind == ACTION_NONE && !may_stay_open)
+        REQUIRE_OF(method->path, pthread_cond_timedwait(&has_action, &lock, &deadline) == 0);
+    struct action *first = call->receive.kind == ACTION_NONE ? &call->action : &call->receive;
+    struct action action = *first;
+    *first = (struct action){0};
     pthread_mutex_unlock(&lock);
-    return wish;
+    return action;
 }
 
 static struct rpc_buffer next_message(struct rpc_call *call)
@@ -147,7 +175,9 @@ static struct rpc_buffer next_message(struct rpc_call *call)
 
 static enum status end(struct rpc_call *call, gpupool_error *error)
 {
-    enum status status = call->is_cancelled ? STATUS_CANCELLED : error ? error->status : STATUS_OK;
+    enum status status = error ? error->status : STATUS_OK;
+    if (call->is_cancelled)
+        status = STATUS_CANCELLED;
     if (error) {
         REQUIRE_OF(error->message, *error->message && is_utf8(error->message));
         REQUIRE_OF(error->message, error->status > STATUS_UNKNOWN);
@@ -167,22 +197,24 @@ static enum status end(struct rpc_call *call, gpupool_error *error)
 /* False if the call is left open. */
 static bool drive(struct rpc_call *call, enum status *out)
 {
-    for (struct wish wish; (wish = take_wish(call)).kind != WISH_NONE;) {
-        if (wish.kind != WISH_FINISH && ++call->step_count == call->script.patience)
+    for (;;) {
+        struct action action = take_action(call);
+        if (action.kind == ACTION_NONE)
+            return false;
+        if (action.kind != ACTION_FINISH && ++call->step_count == call->script.patience)
             call->is_cancelled = true;
-        if (wish.message.bytes && !wish.error && !call->is_cancelled)
-            call->script.on_reply(&call->script, &wish.message);
-        rpc_buffer_clear(&wish.message);
-        if (wish.kind == WISH_RECEIVE) {
-            wish.on_message(wish.state, next_message(call));
-        } else if (wish.kind == WISH_SEND) {
-            wish.on_sent(wish.state, !call->is_cancelled);
+        if (action.message.bytes && !action.error && !call->is_cancelled)
+            call->script.on_reply(&call->script, &action.message);
+        rpc_buffer_clear(&action.message);
+        if (action.kind == ACTION_RECEIVE) {
+            action.on_message(action.state, next_message(call));
+        } else if (action.kind == ACTION_SEND) {
+            action.on_sent(action.state, !call->is_cancelled);
         } else {
-            *out = end(call, wish.error);
+            *out = end(call, action.error);
             return true;
         }
     }
-    return false;
 }
 
 static gpupool_error *admit(struct rpc_call *call)
@@ -190,6 +222,7 @@ static gpupool_error *admit(struct rpc_call *call)
     const ProtobufCMessageDescriptor *type = call->script.method->request_type;
     TRY(rig.server.guard.admit(rig.server.guard.context, call, &call->pass));
     call->is_admitted = true;
+    TRY(rig.server.begin(call));
     if (!type)
         return NULL;
     struct rpc_buffer message = next_message(call);
@@ -210,10 +243,11 @@ enum status rig_call(const struct script *script)
                    name_of(script->who));
     gpupool_error *error = admit(call);
     if (error)
-        return end(call, error);
+        rpc_call_reply(call, error, NULL);
+    else
+        script->method->handle(call, call->request);
 
     enum status status = STATUS_DEADLINE_EXCEEDED;
-    script->method->handle(call, call->request);
     if (!drive(call, &status))
         open_calls[open_count++] = call;
     rig_poll_calls();

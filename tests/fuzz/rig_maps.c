@@ -7,8 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "server/service/map_socket.h"
-#include "server/service/redeem.h"
+#include "server/map_socket/packets.h"
 #include "tests/fuzz/rig.h"
 
 enum { MAX_OPEN_MAPPINGS = 8 };
@@ -19,40 +18,13 @@ struct visit {
     sem_t is_done;
 };
 
-static struct tickets tickets;
 static struct visit *mappings[MAX_OPEN_MAPPINGS];
 static size_t mapping_count;
-
-gpupool_error *map_sockets_listen(struct map_sockets **sockets, struct service *service,
-                                  const struct sockaddr_un *address, gid_t group)
-{
-    (void)sockets, (void)service, (void)address, (void)group;
-    return error_new(STATUS_UNSUPPORTED, "the rig does not listen");
-}
-
-gpupool_error *map_sockets_issue(struct map_sockets *sockets, const struct ticket *wanted,
-                                 uint8_t out[TICKET_BYTES], const char **out_path)
-{
-    (void)sockets;
-    *out_path = "socketpair";
-    return tickets_issue(&tickets, wanted, out);
-}
-
-/* A mapping ends at once in rig_unmap, so there is never one to sweep up. */
-void map_sockets_sweep(struct map_sockets *sockets)
-{
-    (void)sockets;
-}
-
-void map_sockets_close(struct map_sockets *sockets)
-{
-    (void)sockets;
-    tickets_expire(&tickets, UINT64_MAX);
-}
 
 static void end_visit(struct visit *visit)
 {
     redemption_end(&visit->redemption);
+    redemption_keep_charged(&visit->redemption, 0);
     sem_destroy(&visit->is_done);
     free(visit);
 }
@@ -117,8 +89,8 @@ static gpupool_error *take_request(struct visit *visit, int socket, const struct
     }
     REQUIRE(size == (ssize_t)sent->size && memcmp(packet, sent->bytes, sent->size) == 0);
     REQUIRE((*descriptor >= 0) == (sent->descriptor_count && size));
-    TRY(redemption_read(&visit->redemption, &tickets, packet, sent->size));
-    redemption_start(&visit->redemption, &rig.service);
+    TRY(map_request_read(&visit->redemption, &rig.node, packet, sent->size));
+    redemption_start(&visit->redemption, &rig.node);
     while (sem_wait(&visit->is_done) != 0) {
     }
     return visit->error;
@@ -154,7 +126,7 @@ PbMapResponse *rig_redeem(const struct parcel *parcel, int *out_descriptor)
 
     gpupool_error *error = take_request(visit, ends[SERVER], parcel);
     bool is_mapped = !error && visit->redemption.mapping && !parcel->hangs_up;
-    REQUIRE(redemption_answer(&visit->redemption, ends[SERVER], error) == !parcel->hangs_up);
+    REQUIRE(map_answer_send(&visit->redemption, ends[SERVER], error) == !parcel->hangs_up);
     close(ends[SERVER]);
     if (is_mapped && mapping_count == MAX_OPEN_MAPPINGS)
         rig_unmap(0);
@@ -163,5 +135,7 @@ PbMapResponse *rig_redeem(const struct parcel *parcel, int *out_descriptor)
     else
         end_visit(visit);
     *out_descriptor = -1;
-    return parcel->hangs_up ? NULL : take_answer(ends[CLIENT], out_descriptor);
+    if (parcel->hangs_up)
+        return NULL;
+    return take_answer(ends[CLIENT], out_descriptor);
 }

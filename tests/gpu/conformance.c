@@ -1,5 +1,6 @@
 /* What server/backend/backend.h promises, on the first device of a backend.
- * Usage: conformance host|cuda CASE HEAP_NUMBER, or no arguments for the list of cases. */
+ * Usage: conformance host|cuda CASE, or no arguments for the list of cases. Each heap gets the case
+ * in turn, in one process since a GPU's context is slow to make. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 
 #include "common/limits.h"
 #include "server/backend/backend.h"
-#include "server/core/pool.h"
+#include "server/pool/pool.h"
 
 static struct backend *backend;
 static enum heap_kind heap;
@@ -16,7 +17,7 @@ static uint64_t granule, base, address_bytes;
 static void check(bool holds, const char *text, int line)
 {
     if (!holds) {
-        (void)fprintf(stderr, "conformance.c:%d: %s\n", line, text);
+        (void)fprintf(stderr, "conformance.c:%d, on heap %d: %s\n", line, heap, text);
         _Exit(1);
     }
 }
@@ -26,12 +27,12 @@ static void check_ok(gpupool_error *error, int line)
     check(!error, error ? error->message : "", line);
 }
 
-#define AT(address, size) ((struct segment){base + (address), size, heap, false})
+#define AT(address, size) ((struct backend_interval){base + (address), size, heap, false})
 #define CHECK(holds) check(holds, #holds, __LINE__)
 #define DO(operation, ...) check_ok(backend->ops->operation(backend, __VA_ARGS__), __LINE__)
 
 struct extent {
-    struct segment where;
+    struct backend_interval where;
     uint64_t handle;
 };
 
@@ -51,11 +52,11 @@ static void take_down(struct extent extent)
     DO(release, heap, extent.where.size, extent.handle);
 }
 
-static bool holds_only(struct segment where, uint8_t value)
+static bool holds_only(struct backend_interval where, uint8_t value)
 {
     static _Thread_local uint8_t found[PIECE_BYTES];
     for (uint64_t done = 0; done < where.size; done += sizeof found) {
-        struct segment piece = where;
+        struct backend_interval piece = where;
         piece.address += done;
         piece.size = min_u64(where.size - done, sizeof found);
         memset(found, ~value, piece.size);
@@ -83,8 +84,9 @@ static void bytes_cross_extents_and_parts(void)
     for (size_t i = 0; i < sizeof data; i++)
         data[i] = (uint8_t)(i * 2654435761U >> 13);
     struct iovec parts[] = {{data, 5}, {data + 5, 0}, {data + 5, sizeof data - 5}};
-    struct segment places[] = {AT(3 * granule + 1, 9), AT(granule - 1001, sizeof data - 9)};
-    DO(write, places, 2, &(struct parts){.part = parts, .left_bytes = sizeof data});
+    struct backend_interval places[] = {AT(3 * granule + 1, 9),
+                                        AT(granule - 1001, sizeof data - 9)};
+    DO(write, places, 2, &(struct iov_reader){.iov = parts, .left_bytes = sizeof data});
     DO(read, found, places, 2);
     CHECK(memcmp(found, data, sizeof data) == 0);
 
@@ -121,6 +123,14 @@ static void a_clean_extent_moves_to_the_far_end(void)
     take_down(extent);
 }
 
+/* The driver takes and gives back page tables as it likes, and may not show managed memory. */
+static bool differ_by(struct sample without, struct sample with, uint64_t size)
+{
+    uint64_t slack = 16 * MIB, found = subtract_floor(without.free_bytes, with.free_bytes);
+    uint64_t least = heap == HEAP_DEVICE ? size : 0, most = heap == HEAP_MANAGED ? size : least;
+    return found + slack >= least && found <= most + slack;
+}
+
 static void free_memory_follows_the_extents(void)
 {
     uint64_t size = 256 * MIB;
@@ -131,29 +141,28 @@ static void free_memory_follows_the_extents(void)
     take_down(extent);
     DO(sample, &after);
     CHECK(before.free_bytes <= backend->properties.total_memory_bytes);
-    bool is_on_device = heap == HEAP_DEVICE || heap == HEAP_MANAGED;
-    CHECK((during.free_bytes + size <= before.free_bytes) == is_on_device);
-    CHECK((during.free_bytes + size <= after.free_bytes) == is_on_device);
+    CHECK(differ_by(before, during, size));
+    CHECK(differ_by(after, during, size));
 }
 
-static void a_slab_is_zero_and_the_same_memory_once_imported(void)
+static void a_dedicated_is_zero_and_the_same_memory_once_imported(void)
 {
     for (int round = 0; round < 3 && backend->can_map[heap]; round++) {
-        struct backend_slab own = {{0, 2 * granule, heap, true}, 0}, imported = own;
+        struct backend_dedicated own = {{0, 2 * granule, heap, true}, 0}, imported = own;
         int descriptor = -1;
-        DO(create_slab, &own);
+        DO(create_dedicated, &own);
         CHECK(holds_only(own.where, 0));
-        DO(export_slab, own, &descriptor);
-        DO(import_slab, &imported, descriptor, own.where.size);
+        DO(export_dedicated, own, &descriptor);
+        DO(import_dedicated, &imported, descriptor, own.where.size);
         CHECK(close(descriptor) == 0);
         DO(fill, &own.where, 1, 0xAB);
         CHECK(holds_only(imported.where, 0xAB));
         DO(fill, &own.where, 1, 0);
         CHECK(holds_only(imported.where, 0));
         DO(fill, &imported.where, 1, 0xCD);
-        DO(release_slab, own);
+        DO(release_dedicated, own);
         CHECK(holds_only(imported.where, 0xCD));
-        DO(release_slab, imported);
+        DO(release_dedicated, imported);
     }
 }
 
@@ -184,6 +193,14 @@ static void threads_move_bytes_beside_plans(void)
     }
 }
 
+static void run_on_heap(void (*run)(void))
+{
+    DO(reserve_addresses, heap, address_bytes, &base);
+    run();
+    if (heap == HEAP_DEVICE)
+        DO(free_addresses, base, address_bytes);
+}
+
 #define CASE(name) \
     { \
 #name, name \
@@ -200,32 +217,31 @@ int main(int argc, char **argv)
         CASE(a_fill_keeps_to_its_range),
         CASE(a_clean_extent_moves_to_the_far_end),
         CASE(free_memory_follows_the_extents),
-        CASE(a_slab_is_zero_and_the_same_memory_once_imported),
+        CASE(a_dedicated_is_zero_and_the_same_memory_once_imported),
         CASE(threads_move_bytes_beside_plans),
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        if (argc < 4)
+        if (argc < 3)
             puts(cases[i].name);
-        if (argc < 4 || strcmp(argv[2], cases[i].name) != 0)
+        if (argc < 3 || strcmp(argv[2], cases[i].name) != 0)
             continue;
         struct backend *backends[MAX_DEVICES];
         size_t count = 1;
-        check_ok(strcmp(argv[1], "host") == 0 ? host_backend_open(8 * GIB, "", backends)
-                                              : cuda_backends_open(backends, &count),
-                 __LINE__);
+        if (strcmp(argv[1], "host") == 0)
+            check_ok(host_backend_open(8 * GIB, "", backends), __LINE__);
+        else
+            check_ok(cuda_backends_open(backends, &count), __LINE__);
         backend = backends[0];
-        heap = (enum heap_kind)strtol(argv[3], NULL, 10);
         check(!backend->properties.unavailable_reason[0], backend->properties.unavailable_reason,
               __LINE__);
         granule = backend->granule_bytes;
         address_bytes = pool_address_bytes(backend->properties.total_memory_bytes, granule);
-        DO(reserve_addresses, heap, address_bytes, &base);
-        cases[i].run();
-        if (heap == HEAP_DEVICE)
-            DO(free_addresses, base, address_bytes);
+        for (heap = 0; heap < HEAP_COUNT; heap++)
+            if (backend->has_heap[heap])
+                run_on_heap(cases[i].run);
         while (count--)
             backends[count]->ops->close(backends[count]);
         return 0;
     }
-    return argc < 4 ? 0 : 2;
+    return argc < 3 ? 0 : 2;
 }

@@ -3,6 +3,7 @@
  * Usage: probe QUESTION, or no arguments for the list. */
 #include "tests/gpu/probe.h"
 
+#include "tests/gpu/probe_clients.h"
 #include "tests/gpu/probe_copies.h"
 
 #include <fcntl.h>
@@ -104,12 +105,8 @@ static void a_fault_and_other_devices(void)
 {
     CUcontext other = NULL;
     size_t size;
-    int count = 0;
-    MUST(cuDeviceGetCount, &count);
-    if (count < 2) {
-        puts("there is only one GPU");
+    if (!has_second_gpu())
         return;
-    }
     MUST(cuDevicePrimaryCtxRetain, &other, 1);
     unmap_under_queued_work();
     ASK("switching to the other GPU", cuCtxSetCurrent, other);
@@ -147,16 +144,6 @@ static void exported_fds(void)
     ASK("mapping more than was imported", cuMemMap, base, 2 * granule, 0, handle, 0);
 }
 
-static void exporter(void)
-{
-    CUmemGenericAllocationHandle handle = create_exportable(granule);
-    MUST(cuMemMap, base, granule, 0, handle, 0);
-    allow(base, granule);
-    write_byte(base, 42);
-    pass_fd(STDIN_FILENO, export_fd(handle));
-    (void)getchar();
-}
-
 static void importer(void)
 {
     CUmemGenericAllocationHandle handle;
@@ -165,12 +152,8 @@ static void importer(void)
 
 static void import_with_the_device_hidden(void)
 {
-    int count = 0;
-    MUST(cuDeviceGetCount, &count);
-    if (count < 2) {
-        puts("there is only one GPU");
+    if (!has_second_gpu())
         return;
-    }
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     const char *comma = visible ? strchr(visible, ',') : NULL;
     setenv("CUDA_VISIBLE_DEVICES", comma ? comma + 1 : "1", 1);
@@ -348,19 +331,12 @@ static void transfer_rates(void)
     print_copy_rates("pageable", pageable, MIB);
 }
 
-static void mapper(void)
-{
-    import_and_map(pass_fd(STDIN_FILENO, -1), GIB, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
-    require(write(STDIN_FILENO, "", 1) == 1, "answering");
-    (void)getchar();
-}
-
 static void memory_after_an_importer_is_killed(void)
 {
     struct partner partner = start_partner("mapper");
     CUmemGenericAllocationHandle handle = create_exportable(GIB);
     close(pass_fd(partner.link, export_fd(handle)));
-    require(read(partner.link, &(char){0}, 1) == 1, "the other process");
+    await_ready(partner);
     MUST(cuMemRelease, handle);
     printf("held by it, with 1 GiB mapped: %s\n",
            format_size(subtract_floor(free_at_start, free_now())).text);
@@ -441,6 +417,10 @@ int main(int argc, char **argv)
         BEHAVIOUR(the_exporters_exit),
         BEHAVIOUR(read_only_access),
         BEHAVIOUR(one_memfd_in_two_processes),
+        BEHAVIOUR(optional_features),
+        BEHAVIOUR(import_under_another_ordinal),
+        BEHAVIOUR(a_descriptor_kept_without_cuda),
+        BEHAVIOUR(a_wait_during_a_capture),
         MEASURE(memory_overheads),
         MEASURE(filling_the_device),
         MEASURE(extent_times),
@@ -448,6 +428,14 @@ int main(int argc, char **argv)
         MEASURE(gpupool_beside_a_pinned_copy),
         MEASURE(memory_after_an_importer_is_killed),
         MEASURE(sharing_times),
+        MEASURE(access_for_a_peer),
+        MEASURE(what_nvml_charges),
+        MEASURE(many_exports_and_imports),
+        MEASURE(fills_beside_a_busy_process),
+        MEASURE(reading_write_combined_memory),
+        PARTNER(reader),
+        PARTNER(reordered_importer),
+        PARTNER(busy_process),
         PARTNER(exporter),
         PARTNER(importer),
         PARTNER(registrar),
@@ -459,7 +447,8 @@ int main(int argc, char **argv)
         if (argc < 2 && questions[i].kind) {
             printf("%s %s\n", questions[i].kind, questions[i].name);
         } else if (argc >= 2 && strcmp(argv[1], questions[i].name) == 0) {
-            set_up();
+            if (questions[i].ask != a_descriptor_kept_without_cuda)
+                set_up();
             questions[i].ask();
             _Exit(0);
         }

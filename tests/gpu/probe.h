@@ -14,10 +14,13 @@
 #include "common/cuda/driver.h"
 #include "common/units.h"
 
-/* The calls for sharing, which the probe finds for itself. */
+/* The calls for sharing and capturing, which the probe finds for itself. */
 #define SHARING_SYMBOLS(X) \
     X(cuMemExportToShareableHandle) \
     X(cuMemImportFromShareableHandle) \
+    X(cuMemGetAllocationPropertiesFromHandle) \
+    X(cuStreamBeginCapture_v2) \
+    X(cuStreamEndCapture) \
     X(cuMemHostRegister_v2) \
     X(cuMemHostGetDevicePointer_v2)
 
@@ -58,6 +61,20 @@ static uint64_t free_now(void)
     size_t free_bytes = 0, total_bytes = 0;
     MUST(cuMemGetInfo_v2, &free_bytes, &total_bytes);
     return free_bytes;
+}
+
+static const char *yes_or_no(bool holds)
+{
+    return holds ? "yes" : "no";
+}
+
+static bool has_second_gpu(void)
+{
+    int count = 0;
+    MUST(cuDeviceGetCount, &count);
+    if (count < 2)
+        puts("there is only one GPU");
+    return count >= 2;
 }
 
 static CUmemGenericAllocationHandle create(size_t size)

@@ -65,6 +65,11 @@ class Driver:
     def retain(self, ordinal):
         return self.get("cuDevicePrimaryCtxRetain", ordinal)
 
+    def uuid(self, name):
+        out = ctypes.create_string_buffer(16)
+        self.must(name, out, 0)
+        return out.raw
+
     def free_bytes(self):
         return self.get("cuMemGetInfo_v2", byref(c_uint64()))
 

@@ -10,6 +10,5 @@ PROGRAM = BUILD / "tests/conformance"
 
 @pytest.mark.parametrize("case", run(PROGRAM).stdout.split())
 def test_conformance(backend, cuda_settings, case):
-    for heap in range(1 if backend == "host" else 4):
-        result = run(PROGRAM, "host" if backend == "host" else "cuda", case, heap, **cuda_settings)
-        assert (result.returncode, result.stderr) == (0, ""), f"on heap {heap}"
+    result = run(PROGRAM, "host" if backend == "host" else "cuda", case, **cuda_settings)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -17,6 +17,11 @@ SIZE = 2 * MIB
 PORTABLE, DEVICEMAP, READ_ONLY = 1, 2, 8
 
 
+@pytest.fixture(autouse=True)
+def only_the_modes_that_a_test_names(monkeypatch):
+    monkeypatch.delenv("GPUPOOL_TEST_FAKE_MODE", raising=False)
+
+
 @pytest.mark.parametrize(
     ("question", "codes"),
     [
@@ -137,7 +142,7 @@ def test_memory_is_charged_once_until_its_last_holder_is_killed(spawn):
     assert watcher.free_bytes() == free - GIB
 
     maker.kill()
-    spawn()  # It takes the maker's place in the ledger.
+    spawn()  # It takes the maker's place in the usage file.
     assert watcher.free_bytes() == free - GIB
     with_handle.kill()
     assert watcher.free_bytes() == free - GIB + context_bytes
@@ -397,3 +402,46 @@ def test_two_streams_take_turns_on_the_modelled_bus(spawn):
     gpu.must("cuCtxSynchronize")
     assert gpu.read(address, len(data)) == data
     assert time.monotonic() - began >= 0.3
+
+
+def test_page_tables_are_charged_at_the_first_mapping(spawn):
+    gpu = spawn(FAKE_CUDA_MODE="awkward")
+    free = gpu.free_bytes()
+    for _ in range(2):
+        gpu.map(gpu.create(SIZE), SIZE)
+    assert gpu.free_bytes() == free - 2 * SIZE - 2 * MIB
+
+
+@pytest.mark.parametrize(("mode", "cost"), [("", 0), ("awkward", 104 * MIB)])
+def test_a_peer_reaches_only_what_it_is_granted(spawn, mode, cost):
+    gpu, watcher = spawn(FAKE_CUDA_MODE=mode, misuses=True), spawn(CUDA_VISIBLE_DEVICES="1")
+    granted, other = (gpu.map(gpu.create(SIZE), SIZE) for _ in range(2))
+    free = watcher.free_bytes()
+    gpu.allow(granted, SIZE, READ, 1)
+    assert watcher.free_bytes() == free - cost
+    gpu.write(granted, b"peer")
+    gpu.must("cuCtxPushCurrent_v2", gpu.retain(1))
+    assert gpu.read(granted, 4) == b"peer"
+    assert refusal(gpu.write, granted, b"no") == refusal(gpu.read, other, 1) == 1
+
+
+def test_a_wait_for_the_context_spoils_a_capture(spawn):
+    gpu = spawn()
+    stream = gpu.get("cuStreamCreate", 1)
+    gpu.must("cuStreamBeginCapture_v2", stream, 0)
+    assert gpu.code("cuCtxSynchronize") == 900
+    assert gpu.code("cuStreamEndCapture", stream, bytes(8)) == 901
+    gpu.must("cuCtxSynchronize")
+
+
+@pytest.mark.parametrize(("mode", "code"), [("exclusive", 46), ("exclusive,mps", 0)])
+def test_an_exclusive_gpu_has_one_context_unless_mps_shares_it(spawn, mode, code):
+    spawn(FAKE_CUDA_MODE=mode)
+    second = spawn(FAKE_CUDA_MODE=mode, CUDA_VISIBLE_DEVICES="1,0")
+    assert second.code("cuDevicePrimaryCtxRetain", bytes(8), 1) == code
+
+
+def test_the_older_call_does_not_name_a_mig_slice(spawn):
+    for model, is_same in ("t4", True), ("mig", False):
+        gpu = spawn(FAKE_CUDA_DEVICES=model)
+        assert (gpu.uuid("cuDeviceGetUuid") == gpu.uuid("cuDeviceGetUuid_v2")) == is_same

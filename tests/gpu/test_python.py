@@ -1,43 +1,9 @@
 """The Python package's GPU memory, used through the driver as an array library would use it."""
 
-import textwrap
-
 import pytest
 
+from support.cuda import check_cuda_program
 from support.paths import GIB
-from support.python import check_python
-
-# Each test is a program of its own, which can be put on the fake driver.
-PRELUDE = """
-import ctypes, gc
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
-
-MIB = 1 << 20
-driver = ctypes.CDLL("libcuda.so.1")
-device = gpupool.connect().device()
-lease = device.lease()
-
-def cuda(name, *arguments):
-    assert (result := getattr(driver, name)(*arguments)) == 0, (name, result)
-
-context = c_void_p()
-cuda("cuInit", 0)
-cuda("cuDevicePrimaryCtxRetain", byref(context), 0)
-cuda("cuCtxSetCurrent", context)
-
-def put(address, data):
-    cuda("cuMemcpyHtoD_v2", c_uint64(address), data, c_size_t(len(data)))
-    cuda("cuCtxSynchronize")
-
-def get(address, size):
-    data = ctypes.create_string_buffer(size)
-    cuda("cuMemcpyDtoH_v2", data, c_uint64(address), c_size_t(size))
-    return data.raw
-"""
-ENDING = """
-gc.collect()
-cuda("cuDevicePrimaryCtxRelease_v2", 0)
-"""
 
 
 @pytest.fixture
@@ -45,9 +11,7 @@ def run_program(backend, start, cuda_settings):
     if backend == "host":
         pytest.skip("the host device has no GPU memory")
     daemon = start(None, "--pinned-memory", GIB // 16)
-    return lambda code: check_python(
-        PRELUDE + textwrap.dedent(code) + ENDING, daemon, **cuda_settings
-    )
+    return lambda code: check_cuda_program(code, daemon, **cuda_settings)
 
 
 def test_the_cuda_array_interface_keeps_its_memory_while_the_buffer_lives(run_program):
@@ -116,6 +80,7 @@ def test_pinned_memory_is_reached_from_both_sides(run_program):
 
 def test_the_allocator_that_pytorch_calls(run_program):
     run_program("""
+        import tempfile
         from gpupool._allocator import Allocator
 
         library = ctypes.CDLL(Allocator.library)
@@ -139,13 +104,23 @@ def test_the_allocator_that_pytorch_calls(run_program):
             assert error.status is gpupool.Status.LIMIT_EXCEEDED
         del rest
 
+        def refusal(*arguments):
+            with tempfile.TemporaryFile("w+") as errors:
+                saved = os.dup(2)
+                os.dup2(errors.fileno(), 2)
+                segment = alloc(*arguments)
+                os.dup2(saved, 2)
+                errors.seek(0)
+                assert segment is None
+                return errors.read()
+
         small, large = alloc(first, 2 * MIB), alloc(last, 20 * MIB)
-        assert alloc(last, 2 * MIB) is None and alloc(first, 2 * MIB, gpu=1) is None
+        assert "limit" in refusal(last, 2 * MIB) and "device=" in refusal(first, 2 * MIB, 1)
         assert held() == {lease.id: 2, other.id: 20}
 
         # A segment outlives its lease's close, which ends new ones.
         other.close()
-        assert alloc(last, 2 * MIB) is None
+        assert "closed" in refusal(last, 2 * MIB)
         put(large, b"still here")
         # Work may be queued on a segment when it is freed.
         cuda("cuMemsetD8Async", c_uint64(large), 1, c_size_t(20 * MIB), None)
@@ -159,4 +134,81 @@ def test_the_allocator_that_pytorch_calls(run_program):
         assert Allocator(lease).alloc_symbol == symbol
         free(small, 2 * MIB, 0, None)
         assert held() == {lease.id: 0}
+    """)
+
+
+def test_sealed_pinned_memory_is_read_from_both_sides(run_program):
+    run_program("""
+        buffer = lease.alloc(MIB, heap="pinned", mapped=True)
+        buffer.write(b"weights")
+        lease.open_name("model", "create").seal([buffer])
+        (opened,) = gpupool.connect().device().lease().open_name("model", mapped=True).buffers
+        for each in buffer, opened:
+            assert get(gpu_address(each), 7) == bytes(memoryview(each)[:7]) == b"weights"
+            with open("/proc/self/maps") as maps:
+                assert f"\\n{each.address:x}-{each.address + 2 * MIB:x} r--s" in maps.read()
+        del buffer, opened, each
+    """)
+
+
+def test_sealed_memory_has_an_array_interface_that_pytorch_takes(run_program):
+    run_program("""
+        buffer = lease.alloc(MIB, mapped=True)
+        lease.open_name("model", "create").seal([buffer])
+        assert buffer.__cuda_array_interface__["data"] == (buffer.address, False)
+        del buffer
+    """)
+
+
+def test_a_forked_child_keeps_no_gpu_memory(run_program):
+    run_program("""
+        import warnings
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of a fork beside threads.
+        buffer = lease.alloc(16 * MIB, mapped=True)
+        waits, wakes = os.pipe()
+        if (child := os.fork()) == 0:
+            os.close(wakes)
+            os.read(waits, 1)
+            os._exit(0)
+        buffer.close()
+        wait_until(lambda: device.stats().active_bytes == 0)
+        os.close(wakes)
+        os.waitpid(child, 0)
+    """)
+
+
+def test_garbage_does_not_spoil_a_graph_capture(run_program):
+    run_program("""
+        garbage = [
+            lease.alloc(MIB, mapped=True),
+            lease.alloc(MIB, mapped=True).__dlpack__(),
+            memoryview(lease.alloc(MIB, heap="pinned", mapped=True)),
+            gpupool.connect().device().lease().alloc(MIB, mapped=True)[:8],
+        ]
+        kept = lease.alloc(MIB, mapped=True)
+        stream = begin_capture()
+        garbage.clear()
+        assert gpu_address(kept) and kept.__dlpack__()
+        assert end_capture(stream) == 0
+        wait_until(lambda: len(device.allocations()) == len(device.leases()) == 1)
+
+        def is_mapped(address=c_uint64(kept.address), DEVICE_ORDINAL=9):
+            return driver.cuPointerGetAttribute(byref(c_int()), DEVICE_ORDINAL, address) == 0
+
+        del kept
+        assert is_mapped()
+        gpupool.free_garbage()
+        assert not is_mapped()
+    """)
+
+
+def test_a_free_during_a_graph_capture_is_made_up_for(run_program):
+    run_program("""
+        buffer = lease.alloc(MIB, mapped=True)
+        stream = begin_capture()
+        buffer.close()
+        assert end_capture(stream) == 901 and device.stats().orphaned_bytes == 2 * MIB
+        other = lease.alloc(256)
+        wait_until(lambda: device.stats().active_bytes == 256)
     """)

@@ -1,15 +1,19 @@
-"""gpupool.torch on a real GPU, and as much of it as can run on the host device."""
+"""gpupool.torch on a real GPU, and as much of it as can run on the host device.
+
+./run test-cuda-torch runs it on the fake driver, where copies are real and kernels do nothing."""
 
 import concurrent.futures
 import copy
 import gc
 import io
+import os
+import sys
 
 import pytest
 
 from support.paths import GIB, MIB
 from support.processes import wait_until
-from support.python import use_package
+from support.python import package_settings, use_package
 
 torch = pytest.importorskip("torch", reason="this Python has no PyTorch")
 use_package()
@@ -18,21 +22,37 @@ import gpupool.torch  # noqa: E402
 from gpupool.torch import shared_module  # noqa: E402
 from gpupool.trace import convert  # noqa: E402
 
+HAS_FAKE_RUNTIME = "libfake_runtime" in os.environ.get("LD_PRELOAD", "")
+
+
+@pytest.fixture
+def cuda_settings(cuda_settings):
+    """PyTorch is in this process, so the daemon must be on the machine that this process sees."""
+    if not HAS_FAKE_RUNTIME:
+        return cuda_settings
+    return cuda_settings | {k: v for k, v in os.environ.items() if k.startswith("FAKE_CUDA_")}
+
+
+@pytest.fixture(autouse=True)
+def no_misuse(capfd):
+    yield
+    assert "fake_cuda:" not in capfd.readouterr().err
+
 
 @pytest.fixture
 def place(backend):
     """PyTorch's name for the device."""
-    if backend == "fake":
-        pytest.skip("PyTorch cannot run on the fake driver")
+    if backend == "fake" and not HAS_FAKE_RUNTIME:
+        pytest.skip("./run test-cuda-torch runs it on the fake driver")
     if backend == "gpu" and not torch.cuda.is_available():
         pytest.skip("PyTorch sees no GPU")
-    return torch.device("cuda:0" if backend == "gpu" else "cpu")
+    return torch.device("cpu" if backend == "host" else "cuda:0")
 
 
 @pytest.fixture
 def gpu(place):
     if place.type != "cuda":
-        pytest.skip("it needs a real GPU")
+        pytest.skip("it is about a GPU")
 
 
 @pytest.fixture
@@ -81,7 +101,34 @@ def never(module):
     pytest.fail("the weights were loaded again")
 
 
+def on_cpu(tensor):
+    """By a plain copy of its whole storage, for which no strides need a kernel."""
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().cpu(), *layout)
+
+
+def tensors_of(module):
+    return dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers())
+
+
+def assert_same_tensors(module, reference, place):
+    found, expected = tensors_of(module), tensors_of(reference)
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        assert tensor.device == place and torch.equal(on_cpu(tensor), expected[name]), name
+
+
+def add_one(tensor):
+    """Gives the new sum."""
+    if HAS_FAKE_RUNTIME:
+        return tensor.copy_(tensor.cpu() + 1).cpu().sum()
+    return tensor.add_(1).sum()
+
+
 def assert_same(module, reference, place):
+    assert_same_tensors(module, reference, place)
+    if HAS_FAKE_RUNTIME:
+        return
     tokens = torch.tensor([1, 5, 1000], device=place)
     assert torch.equal(module(tokens), copy.deepcopy(reference).to(place)(tokens))
 
@@ -90,13 +137,13 @@ def test_a_tensor_is_the_buffer_and_outlives_its_client(device, place):
     lease = device.lease()
     buffer = lease.alloc(MIB, mapped=True)
     tensor = torch.from_dlpack(buffer).view(torch.int32)
-    assert tensor.device == place and tensor.add_(1).sum() == MIB // 4
+    assert tensor.device == place and add_one(tensor) == MIB // 4
     assert buffer.read(4) == b"\1\0\0\0"
     other = torch.as_tensor(buffer, device=place) if place.type == "cuda" else torch.asarray(buffer)
     assert other.data_ptr() == tensor.data_ptr()
     device.client.close()
     del lease, buffer, other
-    assert tensor.add_(1).sum() == MIB // 2
+    assert add_one(tensor) == MIB // 2
 
 
 def test_modules_alias_one_copy_with_their_ties(device, place, reference, load):
@@ -108,7 +155,8 @@ def test_modules_alias_one_copy_with_their_ties(device, place, reference, load):
         assert module.transposed.data_ptr() == module.embed.weight.data_ptr()
         assert isinstance(module.gain, torch.nn.Parameter) and not module.gain.requires_grad
         assert module.state_dict().keys() == reference.state_dict().keys()
-        tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.numel()]
+        assert all(buffer.device == place for buffer in module.buffers())
+        tensors = [tensor for tensor in module.parameters() if tensor.numel()]
         assert all(tensor.device == place and tensor.data_ptr() % 256 == 0 for tensor in tensors)
         addresses = [tensor.data_ptr() for tensor in tensors]
         assert max(addresses) - min(addresses) < 4.1e6
@@ -189,15 +237,41 @@ def test_a_caller_may_insist_on_waiting(device, place, reference, load):
         assert_same(waiter.result(), reference, place)
 
 
+def test_a_pretrained_model_is_one_sealed_copy_on_the_gpu(gpu, device, place, tmp_path):
+    transformers = pytest.importorskip("transformers", reason="this Python has no transformers")
+    config = transformers.LlamaConfig(
+        vocab_size=512, hidden_size=64, intermediate_size=96, num_hidden_layers=2,
+        num_attention_heads=4, tie_word_embeddings=True,
+    )  # fmt: skip
+    kind = transformers.AutoModelForCausalLM
+    kind.from_config(config).save_pretrained(tmp_path)
+    plain = kind.from_pretrained(tmp_path, dtype="bfloat16")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    models = [
+        gpupool.torch.shared_pretrained(kind, tmp_path, dtype="bfloat16", mode=mode)
+        for mode in ("create", "fail")
+    ]
+    assert torch.cuda.max_memory_allocated() - before < plain.num_parameters() // 10
+    (allocation,) = device.allocations()
+    assert allocation.sealed and allocation.mapping_count == 2
+    for model in models:
+        assert_same_tensors(model, plain, place)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+    if not HAS_FAKE_RUNTIME:
+        tokens = torch.tensor([[5, 17, 9]], device=place)
+        assert torch.equal(models[1](tokens).logits, plain.to(place)(tokens).logits)
+
+
 def test_a_pool_takes_its_segments_from_the_lease(gpu, device):
     lease, other = device.lease(limit_bytes=256 * MIB), device.lease()
     pool, other_pool = gpupool.torch.mem_pool(lease), gpupool.torch.mem_pool(other)
-    with torch.cuda.use_mem_pool(pool):
-        ones = torch.ones(16 * MIB, device="cuda")
+    with torch.cuda.use_mem_pool(pool, device=pool.device):
+        ones = torch.ones(16 * MIB).cuda()
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(GIB, device="cuda")
     with torch.cuda.use_mem_pool(other_pool):
-        small = torch.ones(8, device="cuda")
+        small = torch.ones(8).cuda()
     (segment,) = device.allocations(lease.id)
     assert (segment.size_bytes, segment.mappable) == (64 * MIB, True)
     assert [found.size_bytes for found in device.allocations(other.id)] == [2 * MIB]
@@ -206,7 +280,7 @@ def test_a_pool_takes_its_segments_from_the_lease(gpu, device):
 
     lease.close()
     other.close()
-    assert ones.sum() + small.sum() == 16 * MIB + 8
+    assert (add_one(ones), add_one(small)) == (32 * MIB, 16)
     del ones, small, pool, other_pool
     gc.collect()
     torch.cuda.empty_cache()
@@ -224,6 +298,32 @@ def test_the_allocator_is_limited_to_the_reservation(gpu, device, monkeypatch):
             torch.empty(GIB + 2 * MIB, dtype=torch.uint8, device="cuda")
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+FILLING_JOB = """
+import time, torch, gpupool.torch
+(cap,) = gpupool.torch.limit_to_reservation(spare_bytes=2**30).values()
+blocks = []
+try:
+    while True:
+        blocks.append(torch.empty(2**26, dtype=torch.uint8, device="cuda"))
+except torch.OutOfMemoryError:
+    print(len(blocks))
+device = gpupool.connect().device()
+for _ in range(300):
+    if device.stats().measured_used_bytes > len(blocks) * 2**26:
+        raise SystemExit(0)
+    time.sleep(0.1)
+raise SystemExit("its use was not measured")
+"""
+
+
+def test_a_job_that_keeps_to_its_reservation_is_not_stopped(gpu, start, cuda_settings):
+    daemon = start(None)
+    words = ("run", "--reserve=2GiB", "--on-overrun=stop", "--", sys.executable, "-c", FILLING_JOB)
+    result = daemon.cli(*words, **cuda_settings | package_settings())
+    assert result.returncode == 0 and int(result.stdout) in (15, 16), result.stderr
+    assert daemon.api.stats().num_overruns == 0
 
 
 def test_a_real_snapshot_becomes_a_trace(gpu, tmp_path):

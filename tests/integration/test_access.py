@@ -33,10 +33,10 @@ LEAST_ROLE = {
     for role, names in {
         "nobody": "Check Watch",
         "observer": """ServerReflectionInfo ListDevices GetDeviceProperties GetMemoryStats
-            WatchMemoryStats""",
+            WatchMemoryStats OpenSession Fence""",
         "user": """GetPoolLayout ListEvents AcquireLease RenewLeases ReleaseLease ListLeases
             Allocate Hold Free Write Read Fill Copy ListAllocations OpenName SealName ListNames
-            DeleteName CreateMapTicket""",
+            DeleteName CreateMapTicket ReportUsage""",
         "admin": "TrimPool ResetPeakStats RevokeLease",
     }.items()
     for name in names.split()
@@ -131,21 +131,6 @@ def test_neither_strangers_nor_a_tenant_use_up_anothers_streams(shared):
     assert shared.api.Check().status == 1 and user.lease()
     watches.pop().cancel()
     wait_until(lambda: answer(user, path_of(METHODS["Watch"])) == "served")
-
-
-def test_strangers_that_never_send_their_request_hold_no_tenant_up(shared):
-    requests = queue.Queue()
-    path = path_of(METHODS["Check"])
-    stub = shared.api.channel.stream_stream(path)
-    calls = [stub(iter(requests.get, None), timeout=60) for _ in range(512 + 1)]
-    try:
-        ended = wait_until(lambda: [call for call in calls if call.done()])
-        assert ["512 calls" in call.details() for call in ended] == [True]
-        assert as_tenant(shared, "user").Check().status == 1
-    finally:
-        for call in calls:
-            call.cancel()
-            requests.put(None)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Every byte, in every view, against a model that knows nothing of the pool."""
 
 import collections
+import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,12 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from support.paths import MIB
+from support.processes import fake_driver
 from support.wire import HEAPS, Api, out_of_memory, span
 
 DEVICE, PINNED, WRITE_COMBINED, MANAGED = HEAPS
 BUDGETS = ("--pinned-memory=96MiB", "--write-combined-memory=48MiB", "--managed-memory=128MiB")
+METRICS = ("--metrics", "127.0.0.1:0")
 CLIKA = (
     "device_free_bytes device_total_bytes active_bytes requested_bytes reserved_bytes cached_bytes "
     "peak_active_bytes peak_reserved_bytes num_allocs num_frees num_oom "
@@ -74,8 +77,8 @@ class Model:
         on_device = size - figures[DEVICE]["active_bytes"] - managed["reserved_bytes"]
         for heap, figure in figures.items():
             in_budget = budgets[heap] - figure["active_bytes"]
-            shared = on_device + figure["cached_bytes"] if heap == MANAGED else in_budget
-            figure["available_bytes"] = on_device if heap == DEVICE else min(in_budget, shared)
+            shared = {DEVICE: on_device, MANAGED: on_device + figure["cached_bytes"]}
+            figure["available_bytes"] = min(in_budget, shared.get(heap, in_budget))
         return figures
 
 
@@ -159,6 +162,10 @@ def check_every_view(daemon, model, size, is_host):
     for view, (expected, on_wire) in views.items():
         (shown,) = daemon.json("stats", "--view", view)["devices"]
         assert set(shown) - {"LastUpdate"} == {"server", "uuid", *expected}
+        # The driver's figure may have been sampled anew, and need not show managed memory at once.
+        if view == "clika" and not is_host:
+            free = expected.pop("device_free_bytes")
+            assert shown["device_free_bytes"] == pytest.approx(free, abs=budgets[MANAGED] + 8 * MIB)
         assert {name: shown[name] for name in expected} == pytest.approx(expected, rel=1e-10)
         if on_wire is not None:
             sent = {name: float(MessageToDict(on_wire).get(name, 0)) for name in expected}
@@ -255,14 +262,26 @@ class Workload:
         self.rng.choice(steps if self.model.blocks else [self.allocate])()
 
 
-def test_a_random_workload_agrees_with_the_model_in_every_view(start, backend):
-    size = 400 * MIB
-    daemon = start(size, *BUDGETS, "--metrics", "127.0.0.1:0")
+def check_a_workload(daemon, size, is_host):
+    """`size` is what the device and managed heaps have between them."""
     workload = Workload(daemon, seed=1)
-    assert len(workload.model.heaps) == (1 if backend == "host" else 4)
+    assert len(workload.model.heaps) == (1 if is_host else 4)
     for _ in range(100):
         workload.step()
-        check_every_view(daemon, workload.model, size, backend == "host")
+        check_every_view(daemon, workload.model, size, is_host)
+
+
+@pytest.mark.large
+def test_a_random_workload_agrees_with_the_model_in_every_view(start, backend):
+    check_a_workload(start(400 * MIB, *BUDGETS, *METRICS), math.inf, backend == "host")
+
+
+@pytest.mark.large
+def test_it_agrees_on_a_gpu_that_is_smaller_than_its_budgets(launch):
+    """The driver's free memory must be exact, so this takes the fake without its quirks."""
+    machine = fake_driver("t4:512MiB") | {"FAKE_CUDA_MODE": ""}
+    daemon = launch("--headroom=80MiB", *BUDGETS, *METRICS, **machine)
+    check_a_workload(daemon, 400 * MIB, is_host=False)
 
 
 @pytest.mark.parametrize("seed", [2, 3])

@@ -32,7 +32,8 @@ def test_json_has_the_wires_fields(daemon):
     assert set(device) >= fields("DeviceProperties") | fields("MemoryStats")
     assert device["kind"] in ("cpu", "cuda") and device["prefix_continuation_bit_exact"] is False
     stats = daemon.json("stats")
-    assert stats["errors"] == [] and set(stats["devices"][0]) == fields("MemoryStats") | {"server"}
+    beside = {"server", "measured_leases", "processes"}
+    assert stats["errors"] == [] and set(stats["devices"][0]) == fields("MemoryStats") | beside
     for field, value in api.stats().ListFields():
         assert field.message_type or stats["devices"][0][field.name] == value
 

@@ -6,6 +6,7 @@ import pty
 import random
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +144,12 @@ def test_an_interrupted_put_has_shown_progress_and_leaves_nothing(host, number):
     assert_empty(host.api)
 
 
+def has_file_open_in(process, folder):
+    with contextlib.suppress(FileNotFoundError):
+        descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
+        return any(each.readlink().parent == folder for each in descriptors)
+
+
 @pytest.mark.parametrize("fault", ["signal", "signal_while_hung", "server_dies"])
 def test_a_broken_get_leaves_the_old_file(launch, folder, fault):
     daemon = launch("--backend", "host", "--host-memory", "64GiB")
@@ -150,7 +157,7 @@ def test_a_broken_get_leaves_the_old_file(launch, folder, fault):
     (folder / "out").mkdir()
     (target := folder / "out/file").write_text("old")
     with started(daemon, "get", "big", target, stderr=subprocess.DEVNULL) as get:
-        wait_until(lambda: len(os.listdir(target.parent)) == 2)
+        wait_until(lambda: has_file_open_in(get, target.parent))
         if fault == "server_dies":
             daemon.kill()
         elif fault == "signal":

@@ -104,7 +104,7 @@ def test_a_remote_reservation_is_the_parent_of_the_commands_leases(host, monkeyp
     ("command", "status"),
     [
         (["sh", "-c", 'test "$1$2" = --json--help && exit 7', "sh", "--json", "--help"], 7),
-        (["sh", "-c", "kill -TERM $$"], 143),
+        (["sh", "-c", "kill -TERM $$"], -signal.SIGTERM),
         (["no-such-program"], 127),
         (["./no/such/file"], 127),
         (["/dev/null"], 126),

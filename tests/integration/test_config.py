@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.paths import DAEMON, GIB
+from support.paths import DAEMON, GIB, MIB
 from support.processes import check, run
 from support.trust import sha256, write_config
 
@@ -29,7 +29,9 @@ def checked(folder, text, *flags):
         ("[server]\ninsecure\nx = 1", 2, "expected KEY = VALUE"),
         ("[server]\nlisten = unix:/a, 127.0.0.1:1", 2, "repeat the key"),
         ("[server]\ntls_cert =", 2, "the path is empty"),
-        (f"[server]\ntls_cert = {'x' * 300}", 2, "the line has 311 bytes"),
+        ("[server]\ninsecure\n[bad]", 2, "expected KEY = VALUE or [SECTION]"),
+        pytest.param(f"[server]\ntls_cert = {'x' * 5000}", 2, "path is too long", id="long path"),
+        pytest.param(f"[server]\nheadroom = 1{' ' * 300}GiB\nx = 1", 3, '"x"', id="after long"),
         ("headroom = 1GiB", 1, "must follow [server]"),
         ("[server]\n[tenants a]", 2, "unknown section [tenants a]"),
         ("[server\n", 1, "must end with ]"),
@@ -100,6 +102,24 @@ def test_a_file_as_people_type_it(folder, newline):
         "tenant c: role user, quota 1.5GiB, map yes, tokens 1, certificate names 0",
         "the config is valid",
     ]
+
+
+@pytest.mark.parametrize("mark", "#;")
+def test_quotes_keep_what_would_start_a_comment(folder, mark):
+    result = checked(folder, f'[server]\nlisten = "unix:/a {mark}1" {mark} a comment')
+    assert result.stdout.splitlines()[0] == f"listen: unix:/a {mark}1"
+
+
+def test_a_line_may_be_as_long_as_the_file(folder):
+    text = f"[tenant a]\n{TOKEN}\nquota = 2{' ' * (4 * MIB - 200)}GiB\nmap = no"
+    assert "tenant a: role user, quota 2GiB, map no," in checked(folder, text).stdout
+
+
+def test_a_long_value_is_read_to_its_end(folder):
+    name = f"spiffe://example.com/{'x' * 1000}"
+    text = f'[tenant a]\ncertificate_name = {name}1\ncertificate_name = "{name}%d"'
+    assert "already has this one" in checked(folder, text % 1).stderr
+    assert "needs tls_client_ca" in checked(folder, text % 2).stderr
 
 
 def test_every_flag_is_a_key(folder):

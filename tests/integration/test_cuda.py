@@ -1,14 +1,18 @@
 """What only the fake driver can show of the CUDA backend: several GPUs, and faults."""
 
 import random
+import time
 
 import pytest
 
-from support.paths import DAEMON, GIB, MIB
+from support.paths import BUILD, DAEMON, GIB, MIB
 from support.processes import fake_driver, run, wait_until
-from support.wire import out_of_memory, refused, span
+from support.wire import HEAPS, about, out_of_memory, refused, span
 
 SERVING, NOT_SERVING = 1, 2
+_, PINNED, WRITE_COMBINED, MANAGED = HEAPS
+# Under it, what is available does not depend on what the driver takes for itself.
+CAP = "--device-memory=1GiB"
 
 
 def test_each_model_has_its_properties(fake):
@@ -89,6 +93,7 @@ def test_auto_serves_the_host_where_there_is_no_gpu(fake, folder, mode):
         ({"FAKE_CUDA_MODE": "old-driver"}, "needs 12.0"),
         ({"FAKE_CUDA_MODE": "no-vmm"}, "virtual memory"),
         ({"FAKE_CUDA_MODE": "prohibited"}, "compute mode"),
+        ({"FAKE_CUDA_MODE": "exclusive"}, "Exclusive_Process"),
     ],
 )
 def test_a_failing_driver_is_never_replaced_by_host_memory(fake, settings, words):
@@ -100,21 +105,88 @@ def test_a_failing_driver_is_never_replaced_by_host_memory(fake, settings, words
         daemon.api.lease()
 
 
+@pytest.mark.parametrize("fault", ["cuInit:1:802", "cuDevicePrimaryCtxRetain:2:802"])
+def test_a_daemon_that_starts_before_fabric_manager_exits_to_be_restarted(folder, fault):
+    settings = fake_driver("h100,h100", FAKE_CUDA_FAULTS=fault)
+    result = run(DAEMON, "--listen", folder / "s", timeout=20, **settings)
+    assert result.returncode == 1 and "nvidia-fabricmanager" in result.stderr
+    assert "fake_cuda:" not in result.stderr
+
+
+@pytest.mark.parametrize("mode", ["exclusive", "exclusive,mps"])
+def test_an_exclusive_gpu_is_served_only_through_mps(fake, folder, mode):
+    machine = fake_driver("t4", FAKE_CUDA_MODE=mode, FAKE_CUDA_STATE=folder / "gpus")
+    daemon = fake("t4", **machine)
+    assert daemon.api.Check().status == (SERVING if "mps" in mode else NOT_SERVING)
+    assert run(BUILD / "tests/probe", "granularity", **machine).returncode == 0
+
+
+def test_device_memory_caps_what_is_allocated_and_reserved(fake):
+    daemon = fake("t4,t4:2GiB", "--device-memory", "3GiB")
+    api, stats = daemon.api, daemon.api.stats("0")
+    assert stats.available_bytes == stats.reservable_bytes == stats.heaps[0].total_bytes == 3 * GIB
+    assert stats.device_total_bytes == 15843721216 and "3GiB of 3GiB" in daemon.log
+    assert api.stats("1").available_bytes == api.stats("1").device_free_bytes - GIB
+
+    promised = api.lease(device="0", reserve_bytes=GIB)
+    api.lease(device="0", reserve_bytes=GIB, external=True)
+    api.allocate(other := api.lease(device="0"), GIB)
+    for is_mappable in False, True:
+        with out_of_memory("of 3GiB"):
+            api.allocate(other, 1, mappable=is_mappable)
+    with out_of_memory("of 3GiB"):
+        api.lease(device="0", reserve_bytes=1)
+    api.allocate(promised, GIB)
+    api.allocate(other, MIB, heap=MANAGED)
+    assert api.stats("0").reserved_bytes == 2 * GIB
+
+
+@pytest.mark.parametrize("visible", [{}, {"CUDA_VISIBLE_DEVICES": "0"}])
+def test_nobody_waits_for_more_than_device_memory_allows(fake, visible):
+    daemon = fake("t4", "--device-memory", "1GiB")
+    settings = {k: v for k, v in fake_driver("t4").items() if k != "CUDA_VISIBLE_DEVICES"} | visible
+    words = ["run", "--reserve", "2GiB", "--wait", "1h", "--", "true"]
+    assert daemon.cli(*words, timeout=20, **settings).returncode != 0
+
+
+def test_a_plan_waits_for_the_gpu_once(fake):
+    api = fake("t4", FAKE_CUDA_FAULTS="cuStreamSynchronize:2+:304").api
+    api.allocate(api.lease(), 8 * GIB)
+
+
+def test_the_gpu_and_not_the_cpu_reads_write_combined_memory(fake, folder):
+    api = fake("t4", FAKE_CUDA_FAULTS=f"cuMemcpyDtoHAsync_v2:@{folder}/fail:304").api
+    lease, data = api.lease(), random.Random(1).randbytes(3 * MIB)
+    block, pinned = (api.allocate(lease, len(data), heap=heap) for heap in (WRITE_COMBINED, PINNED))
+    api.write(block, data)
+    api.Copy(source=span(block), target=span(pinned))
+    assert api.read(block) == data
+    (folder / "fail").touch()
+    assert api.read(pinned) == data
+    with refused("INTERNAL", "cuMemcpyDtoHAsync"):
+        api.read(block)
+    with refused("INTERNAL", "cuMemcpyDtoHAsync"):
+        api.Copy(source=span(block), target=span(pinned))
+
+
 def test_another_process_shows_and_is_not_overdrawn(fake, folder):
     first, second = (fake("t4:4GiB", FAKE_CUDA_STATE=folder / "gpus") for _ in range(2))
     free = second.api.stats().device_free_bytes
     second.api.allocate(second.api.lease(), 2 * GIB)
     with out_of_memory():
         first.api.allocate(first.api.lease(), 2 * GIB)
-    assert first.api.stats().device_free_bytes == free - 2 * GIB
-    assert first.api.stats().available_bytes == free - 3 * GIB
+    assert first.api.stats().device_free_bytes == about(free - 2 * GIB)
+    assert first.api.stats().available_bytes == about(free - 3 * GIB)
     second.kill()
     wait_until(lambda: first.api.stats().device_free_bytes > free)
 
 
-@pytest.mark.parametrize("call", ["cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemsetD8Async"])
-def test_a_plan_that_fails_half_way_leaks_nothing(fake, call):
-    api = fake("t4", FAKE_CUDA_FAULTS=f"{call}:3:304").api
+@pytest.mark.parametrize(
+    ("call", "nth"),
+    [("cuMemCreate", 3), ("cuMemMap", 3), ("cuMemSetAccess", 3), ("cuMemsetD8Async", 1)],
+)
+def test_a_plan_that_fails_half_way_leaks_nothing(fake, call, nth):
+    api = fake("t4", CAP, FAKE_CUDA_FAULTS=f"{call}:{nth}:304").api
     lease, before = api.lease(), api.stats()
     with refused("INTERNAL", call):
         api.allocate(lease, 64 * MIB)
@@ -152,8 +224,22 @@ def test_a_stuck_driver_does_not_hold_up_the_shutdown(fake, folder):
     assert "exiting without it" in daemon.log
 
 
-def test_memory_whose_clear_failed_is_never_reused(fake, folder):
-    daemon = fake("t4", FAKE_CUDA_FAULTS=f"cuMemsetD8Async:@{folder}/fail:1")
+def test_a_round_of_failed_clears_takes_one_line_of_the_log(fake, folder):
+    daemon = fake("t4", CAP, FAKE_CUDA_FAULTS=f"cuMemsetD8Async:@{folder}/fail:1")
+    api = daemon.api
+    lease, before, began = api.lease(), api.stats(), time.monotonic()
+    blocks = api.Allocate(lease_id=lease, specs=[{"size_bytes": 4096}] * 1024).allocations
+    api.Write(iter([{"ranges": [span(block, 0, 1) for block in blocks], "data": b"x" * 1024}]))
+    (folder / "fail").touch()
+    api.ReleaseLease(lease_id=lease)
+    wait_until(lambda: api.stats().available_bytes == before.available_bytes - 4 * MIB)
+    wait_until(lambda: "cannot clear" in daemon.log)
+    assert daemon.log.count("cannot clear") <= 1 + (time.monotonic() - began) / 2
+    daemon.stop(allow_leaks=True)
+
+
+def test_memory_whose_clear_failed_is_set_aside_until_a_clear_works(fake, folder):
+    daemon = fake("t4", CAP, FAKE_CUDA_FAULTS=f"cuMemsetD8Async:@{folder}/fail:1")
     api = daemon.api
     lease, before = api.lease(), api.stats()
     block = api.allocate(lease, 8 * MIB)
@@ -161,9 +247,16 @@ def test_memory_whose_clear_failed_is_never_reused(fake, folder):
     (folder / "fail").touch()
     api.free(block)
     wait_until(lambda: api.stats().available_bytes == before.available_bytes - 8 * MIB)
+    wait_until(lambda: daemon.log.count("cannot clear") > 1, "another try")
     (folder / "fail").unlink()
     assert api.read(api.allocate(lease, 8 * MIB), 0, 6) == bytes(6)
-    daemon.stop(allow_leaks=True)
+
+    def has_come_back():
+        api.TrimPool()
+        return api.stats().reserved_bytes == 8 * MIB
+
+    wait_until(has_come_back)
+    assert api.stats().available_bytes == before.available_bytes - 8 * MIB
 
 
 @pytest.mark.parametrize(

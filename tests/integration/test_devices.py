@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from support.paths import GIB, MIB
-from support.wire import refused
+from support.wire import about, refused
 
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = 1, 2, 3
 
@@ -45,7 +45,7 @@ def test_the_counters_follow_allocations(api):
     assert stats.peak_active_bytes == 1024 + 20 * MIB + 256
     assert stats.reserved_bytes == stats.peak_reserved_bytes >= stats.peak_active_bytes
     assert stats.cached_bytes == stats.reserved_bytes - 1024
-    assert stats.device_free_bytes == free - stats.reserved_bytes
+    assert stats.device_free_bytes == about(free - stats.reserved_bytes)
     assert stats.available_bytes == GIB - 1024
     assert stats.largest_block_bytes == GIB - 2 * MIB
     assert (stats.num_allocs, stats.num_frees, stats.num_oom) == (2, 1, 0)

@@ -6,7 +6,7 @@ import urllib.error
 import pytest
 
 from support.paths import DAEMON, GIB, MIB
-from support.processes import run, wait_until
+from support.processes import fake_driver, run, wait_until
 from support.wire import HEAPS, out_of_memory, refused
 
 DEVICE, PINNED, WRITE_COMBINED, MANAGED = HEAPS
@@ -46,8 +46,9 @@ def test_each_heap_is_that_kind_of_memory_to_the_driver(fake, folder, call, affe
     assert {heap.heap for heap in api.stats().heaps if heap.num_oom} == affected
 
 
-def test_managed_memory_takes_the_device_heaps_cache(fake):
-    api = fake("t4:2GiB").api
+def test_managed_memory_takes_the_device_heaps_cache(launch):
+    # With a quirk, managed memory takes nothing from the GPU.
+    api = launch(**fake_driver("t4:2GiB") | {"FAKE_CUDA_MODE": ""}).api
     lease, size = api.lease(), api.stats().largest_block_bytes
     api.free(api.allocate(lease, size))
     api.allocate(lease, 512 * MIB, heap=MANAGED)

@@ -56,6 +56,7 @@ def test_the_table_agrees_with_the_wire(daemon):
     assert daemon.api.stats().num_frees == 1, "the table releases its leases at exit"
 
 
+@pytest.mark.large
 def test_a_gibibyte_travels_through_two_daemons(start):
     first, second = start(None), start(None, "--listen", "127.0.0.1:0")
     servers = f"{first.address}, {second.tcp_address}"

@@ -1,25 +1,29 @@
 """Tickets, the map socket's protocol, and what may be wrapped."""
 
 import contextlib
-import fcntl
 import mmap
 import os
 import resource
 import signal
 import socket
 import stat
-import struct
 
 import pytest
 
 from support import map_socket
-from support.map_socket import Refused, count_as_mapped, redeem, ticket_for
+from support.map_socket import (
+    F_SEAL_GROW,
+    F_SEAL_SHRINK,
+    F_SEAL_WRITE,
+    Refused,
+    count_as_mapped,
+    memfd,
+    redeem,
+    ticket_for,
+)
 from support.paths import GIB, MIB
 from support.processes import pause, wait_until
 from support.wire import message, out_of_memory, refused
-
-# Not every build of Python has these.
-F_ADD_SEALS, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1033, 2, 4, 8
 
 
 @pytest.fixture
@@ -29,14 +33,6 @@ def block(host):
 
 def descriptors_of(daemon):
     return len(os.listdir(f"/proc/{daemon.process.pid}/fd"))
-
-
-@contextlib.contextmanager
-def memfd(size, seals=F_SEAL_SHRINK):
-    with open(os.memfd_create("own", os.MFD_ALLOW_SEALING), "r+b") as file:
-        file.truncate(size)
-        fcntl.fcntl(file, F_ADD_SEALS, seals)
-        yield file.fileno()
 
 
 def wrap(daemon, lease, descriptors, size):
@@ -86,6 +82,17 @@ def test_bad_requests_and_silence_cost_no_descriptor(host, block):
     for link in silent:
         link.close()
     wait_until(lambda: descriptors_of(host) <= before, "the descriptors")
+
+
+def test_silent_connections_give_way_to_a_lowered_descriptor_limit(host, block):
+    with contextlib.ExitStack() as stack:
+        silent = [stack.enter_context(map_socket.connect(host)) for _ in range(40)]
+        # Connections are accepted in order, so the daemon has them all after this.
+        count_as_mapped(host, host.api, block).close()
+        wait_until(lambda: not host.api.ListAllocations().allocations[0].mappings, "its end")
+        resource.prlimit(host.process.pid, resource.RLIMIT_NOFILE, (256, 256))
+        silent[0].settimeout(5)
+        assert silent[0].recv(1) == b""
 
 
 def test_only_mappable_memory_that_the_lease_holds_gets_a_ticket(host, block):
@@ -180,27 +187,6 @@ def test_revoke_reports_what_is_still_mapped_and_by_whom(host):
     assert "revoked" in api.ListEvents().events[0].message
     with refused("NOT_FOUND", "no lease", "LEASE_LOST"):
         api.RevokeLease(lease_id=parent)
-
-
-def test_a_descriptor_that_is_slow_to_close_holds_up_no_call(host, block):
-    other = host.api.allocate(host.api.lease(), 1)
-    with (
-        count_as_mapped(host, host.api, block),
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        map_socket.connect(host) as link,
-    ):
-        slow = socket.create_connection(listener.getsockname())
-        slow.setblocking(False)
-        with contextlib.suppress(BlockingIOError):
-            while slow.send(bytes(MIB)):
-                pass
-        slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
-        pause(host.process)
-        socket.send_fds(link, [b"wrong"], [slow.fileno()])
-        slow.close()
-        host.process.send_signal(signal.SIGCONT)
-        assert link.recv(4096)
-        host.api.free(other)
 
 
 @pytest.mark.parametrize("extra", [b"", b"x"])

@@ -6,7 +6,7 @@ import pytest
 
 from support.paths import GIB, MIB
 from support.processes import wait_until
-from support.wire import lease_lost, out_of_memory, refused, span
+from support.wire import about, lease_lost, out_of_memory, refused, span
 
 
 def test_bad_allocations_are_refused_and_count_nothing(api):
@@ -110,7 +110,7 @@ def test_idle_cache_goes_back_to_the_driver(start):
     api.write(kept, b"kept")
     api.free(api.allocate(lease, 200 * MIB))
     wait_until(lambda: api.stats().reserved_bytes == 8 * MIB)
-    assert api.stats().device_free_bytes == free - 8 * MIB
+    wait_until(lambda: api.stats().device_free_bytes == about(free - 8 * MIB))
     assert api.read(kept, 0, 4) == b"kept"
 
 

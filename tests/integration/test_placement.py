@@ -1,12 +1,14 @@
 """gpupool_list_fits and gpupool_reserve."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.fleet import Puppet, fleet
 from support.paths import GIB, MIB
 from support.processes import pause, run_scenario, wait_until
+from support.proxy import REQUESTS, Proxy
 from support.trust import token_of, write_config
 
 
@@ -106,6 +108,20 @@ def test_silent_servers_are_reported_and_passed_over(hosts, puppet):
     puppet.fails("OUT_OF_MEMORY", f"no answer from 1 server ({dead.address}", "reserve", size=MIB)
     connect(puppet, [dead])
     puppet.fails("UNAVAILABLE", "is gpupoold running?", "reserve", size=MIB)
+
+
+def test_a_server_that_hung_up_on_a_slow_connection_is_asked_again(hosts, puppet):
+    """A client on a busy machine may take longer to speak than the daemon waits."""
+    (daemon,) = hosts(64)
+    with Proxy(daemon) as link, ThreadPoolExecutor(1) as pool:
+        link.stall(REQUESTS)
+        connect(puppet, [link], timeout_ms=120_000)
+        reserving = pool.submit(reserve, puppet, MIB)
+        wait_until(lambda: link.held_bytes(REQUESTS), "the client's first bytes")
+        link.reroute()
+        assert reserving.result() == [0]
+        assert "its handshake took too long" in daemon.log
+        puppet.do("release")
 
 
 def test_a_hung_server_is_left_out_of_later_looks(hosts, folder, puppet):

@@ -66,3 +66,13 @@ def test_what_is_missing_does_not_end_the_stream(ask):
 def test_a_request_too_long_to_echo_is_refused(ask):
     with refused("INVALID_ARGUMENT", "reflection request"):
         ask({"host": "x" * 3_000_000, "list_services": ""})
+
+
+def test_a_known_type_has_an_empty_list_of_extension_numbers(ask):
+    for name in "gpupool.v1.Range", "gpupool.v1.Lease.LabelsEntry", "google.protobuf.Duration":
+        (reply,) = ask({"all_extension_numbers_of_type": name})
+        assert reply.all_extension_numbers_response.base_type_name == name
+        assert not reply.all_extension_numbers_response.extension_number
+    for name in "None", "Range.", "Range.offset", "LeaseService", "DeviceKind":
+        (reply,) = ask({"all_extension_numbers_of_type": f"gpupool.v1.{name}"})
+        assert reply.error_response.error_code == 5

@@ -17,7 +17,8 @@ def soak(name, *flags):
 
 def test_clients_survive_kills_pauses_restarts_and_partitions():
     report = soak("processes", "--seconds=2", "--clients=8", "--ttl=2")
-    for fault in ("client kills", "long client pauses", "daemon pauses", "daemon restarts"):
+    faults = "client kills", "long client pauses", "daemon pauses", "daemon restarts"
+    for fault in (*faults, "relay resets", "relay stalls"):
         assert fault in report
     if "partitions are skipped" in report:
         pytest.skip(report.splitlines()[0])
@@ -33,7 +34,7 @@ def test_failed_driver_calls_and_allocations_end_cleanly():
 
 
 def test_memory_and_descriptors_stay_within_the_bound():
-    assert "streams" in soak("bounds", "--scale=0.005")
+    assert "streams" in soak("bounds", "--scale=0.005", "--untimed")
 
 
 def test_the_daemon_serves_again_after_a_long_lack_of_host_memory(folder):

@@ -65,6 +65,7 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
     with out_of_memory(SECRET):
         blue.allocate(lease, GIB)
     before = [str(blue.allocations()), str(blue.ListNames())]
+    fence = {"session_id": blue.OpenSession().session_id, "epoch": 1}
 
     own = green.lease(request_id="same")
     mine = span(green.allocate(own, 100))
@@ -112,8 +113,11 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
         "ReleaseLease": {"OK": [{"lease_id": lease}]},
         "RevokeLease": {"PERMISSION_DENIED": [{"lease_id": lease}]},
         "RenewLeases": {"OK": [{"lease_ids": [lease]}]},
+        "ReportUsage": {"NOT_FOUND": [{"lease_id": lease, "measured_bytes": 1}]},
         "ListAllocations": {"NOT_FOUND": [{"lease_id": lease}], "OK": [{}, {"page_size": 1}]},
         "ListDevices": {"OK": [{"holder_count": 5}]},
+        "OpenSession": {"OK": [{}]},
+        "Fence": {"OK": [fence]},
         "TrimPool": {"PERMISSION_DENIED": [{}]},
         "ResetPeakStats": {"PERMISSION_DENIED": [{}]},
     }
@@ -130,6 +134,7 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
             unknown = [word for word in ("blue", lease, block.id, named.id) if str(word) in text]
             assert [word for word in unknown if str(word) not in str(fields)] == [], (rpc, text)
     assert green.RenewLeases(lease_ids=[lease]).lost_lease_ids == [lease]
+    assert "FORGOTTEN" in str(green.Fence(**fence)) and "FAILED" in str(blue.Fence(**fence))
     assert [str(blue.allocations()), str(blue.ListNames())] == before
     assert blue.read(block, 0, len(SECRET)) == SECRET.encode()
 

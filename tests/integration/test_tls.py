@@ -225,6 +225,28 @@ def test_a_bad_tls_file_is_named_with_its_fault(folder, ca, pair):
         assert result.returncode == 2 and words in result.stderr, result.stderr
 
 
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"digest": "sha1"},
+        {"use": "clientAuth"},
+        {"key": ("ec", "-pkeyopt", "ec_paramgen_curve:secp256k1")},
+    ],
+    ids=["SHA-1", "for clients", "secp256k1"],
+)
+def test_a_certificate_that_no_client_would_take_is_refused(launch, folder, ca, pair, flaw):
+    bad = ca.server(**flaw)
+    words = f"{bad.cert}: no client could connect"
+    result = run(DAEMON, "--check-config", *tls_flags(bad))
+    assert result.returncode == 2 and words in result.stderr, result.stderr
+
+    config = write_config(folder / "ini", {}, tls_cert=pair.cert, tls_key=pair.key)
+    daemon = launch(*HOST, "--listen", "127.0.0.1:0", "--config", config)
+    write_config(config, {}, tls_cert=bad.cert, tls_key=bad.key)
+    wait_until(lambda: f"the old settings stay: {words}" in daemon.log)
+    assert "reloaded" not in daemon.log and connects(TrustedApi(daemon.tcp_address, ca=ca.cert))
+
+
 def test_pem_files_from_windows_work(launch, folder, ca):
     pair = ca.server(key=("rsa:2048",))
     both = folder / "both.pem"

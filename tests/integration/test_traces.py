@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from support.paths import DEMO_TRACE, GIB, TRACES
+from support.paths import DEMO_TRACE, GIB, ROOT, TRACES
 
+LARGE_TRACE = ROOT / "examples/train-large.trace"
 SHARED = sorted(TRACES.glob("*.trace"))
 MISSING = pytest.param(None, marks=pytest.mark.skip(reason=f"there are no traces in {TRACES}"))
 
@@ -39,7 +40,11 @@ def name_of(path):
     return path and path.stem
 
 
-@pytest.mark.parametrize("path", [DEMO_TRACE, *(SHARED or [MISSING])], ids=name_of)
+def test_the_large_trace_is_one_that_gets_a_tight_device():
+    assert implied(LARGE_TRACE)[1] > 2 * GIB
+
+
+@pytest.mark.parametrize("path", [DEMO_TRACE, LARGE_TRACE, *(SHARED or [MISSING])], ids=name_of)
 def test_replay_counts_exactly_on_a_tight_device(start, path):
     counters, peak = implied(path)
     daemon = start(int(peak / 0.97) if peak > GIB else 2 * GIB)
@@ -52,7 +57,8 @@ def test_replay_counts_exactly_on_a_tight_device(start, path):
     assert daemon.api.leases() == []
 
 
-@pytest.mark.parametrize("path", SHARED or [MISSING], ids=name_of)
+@pytest.mark.parametrize("path", [LARGE_TRACE, *SHARED], ids=name_of)
+@pytest.mark.large
 def test_the_counters_at_the_last_line(start, path):
     """Replay frees what a trace leaves live, so this stops short of that, on the wire."""
     counters, peak = implied(path)

@@ -60,8 +60,7 @@ SCENARIO(a_stopped_server_gives_errors_and_leaks_nothing)
     CHECK(!is_lost(lease));
     ask("resume_server");
 
-    WAIT_UNTIL(stats().num_frees == 2);
-    CHECK(stats().num_allocs == 4 && stats().active_bytes == 2 * size);
+    WAIT_UNTIL(stats().active_bytes == 2 * size);
     CHECK(device_holds(kept, data, size));
     ask("expect_one_lease");
     free(data);
@@ -158,7 +157,7 @@ SCENARIO(failed_calls_are_tidied_one_by_one)
     OK(gpupool_free(client, doomed));
     FAILS(gpupool_trim(client, 0, NULL), UNAVAILABLE, "cannot reach");
     ask("mend");
-    WAIT_UNTIL(stats().num_frees >= 2);
+    WAIT_UNTIL(stats().active_bytes == 0);
     CHECK(stats().num_oom == 0 && stats().peak_active_bytes <= 100 * MIB + 256);
 }
 

@@ -68,11 +68,21 @@ def test_the_bundle_runs_after_a_move(tmp_path):
     status, text = report("-k", "conformance or health")
     assert status == 0 and "**PASSED**" in text and "FAKE driver" in text
     assert re.search(r"\n[1-9]\d* passed, 0 failed", text) and "Nowhere." in text
+    assert "the contents are kept: yes" in text and "the handle says 1, and the mapping 1" in text
 
-    with (bundle / "tests/gpu/test_conformance.py").open("a") as tests:
-        tests.write("def test_planted(backend):\n    assert backend == 'other'\n")
-    status, text = report("-k", "planted")
-    assert status == 1 and "**FAILED**" in text and "test_planted[fake] failed" in text
+    # Each way of going wrong leaves the other tests to run.
+    (bundle / "tests/gpu/test_planted_import.py").write_text("import missing\n")
+    (bundle / "tests/gpu/test_planted.py").write_text(
+        "import os, signal\n"
+        "def test_fails(backend): assert backend == 'other'\n"
+        "def test_crashes(backend): os.kill(os.getpid(), signal.SIGKILL)\n"
+        "def test_hangs(backend): signal.pause()\n"
+        "def test_passes(backend): assert os.environ['GPUPOOL_TEST_FAKE_MODE'] == 'awkward'\n"
+    )
+    status, text = report("--fake=awkward", "--no-probe", "--test-limit=4", "-k", "planted")
+    assert status == 1 and "**FAILED**" in text and "\n1 passed, 4 failed" in text
+    for words in "test_fails[fake] failed", "status -9", "out of time", "named 'missing'":
+        assert words in text
 
 
 def test_the_demo_can_leave_simulated_gpus_running():

@@ -2,7 +2,6 @@
 
 import shutil
 import sys
-import warnings
 
 import pytest
 
@@ -16,11 +15,19 @@ def guard(*flags):
     return run(sys.executable, ROOT / "tools/interface.py", "--build", BUILD, *flags)
 
 
-def test_the_interface_has_only_grown():
+def test_the_interface_is_as_recorded():
     result = guard()
     assert result.returncode == 0, result.stdout + result.stderr
-    if result.stdout:
-        warnings.warn(result.stdout, stacklevel=1)
+
+
+def test_a_new_name_fails_until_it_is_recorded(tmp_path):
+    fact = "flag gpupoold --listen"
+    record = tmp_path / "record"
+    record.write_text(RECORD.read_text().replace(f"{fact}\n", ""))
+    result = guard("--record", record)
+    assert result.returncode == 1 and f"not yet guarded: {fact}\n" in result.stdout
+    assert guard("--record", record, "--update").returncode == 0
+    assert guard("--record", record).returncode == 0
 
 
 def test_only_gpupool_symbols_are_exported():
@@ -47,7 +54,7 @@ def test_the_guard_sees_changes_to_the_headers(tmp_path, header, old, new, passe
     path = include / "gpupool" / header
     assert old in path.read_text()
     path.write_text(path.read_text().replace(old, new))
-    result = guard("--include", include)
+    result = guard("--include", include, "--record", shutil.copy(RECORD, tmp_path), "--update")
     assert (result.returncode == 0, "changed or removed" not in result.stdout) == (passes, passes)
 
 

@@ -25,6 +25,7 @@ def test_promtool_accepts_the_metrics_and_the_rules(fake):
 def test_prometheus_answers_every_query_of_the_dashboard(fake, tmp_path):
     daemon = fake("h100,t4", "--metrics=127.0.0.1:0")
     lease = daemon.api.lease(device="1")
+    greedy = daemon.api.lease(device="0", reserve_bytes=GIB, external=True)
     job = {"job_name": "gpupool", "static_configs": [{"targets": [daemon.http_address]}]}
     config = {
         "global": {"scrape_interval": "200ms", "evaluation_interval": "200ms"},
@@ -37,7 +38,10 @@ def test_prometheus_answers_every_query_of_the_dashboard(fake, tmp_path):
     panels = json.loads((GRAFANA / "dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
 
+    queries.append('ALERTS{alertname="GpupoolJobOverrun",device="0"}')
+
     def has_answer(query):
+        daemon.api.ReportUsage(lease_id=greedy, measured_bytes=2 * GIB)
         with out_of_memory():
             daemon.api.allocate(lease, 100 * GIB)
         query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")

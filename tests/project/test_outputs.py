@@ -26,11 +26,13 @@ def command_facts(daemon, folder):
     daemon.api.allocate(lease, MIB)
     with out_of_memory():
         daemon.api.allocate(lease, 100 * GIB)
+    job = daemon.api.lease(reserve_bytes=GIB, external=True)
+    daemon.api.ReportUsage(lease_id=job, measured_bytes=2 * GIB)
     (folder / "file").write_text("a x 1\n")
     for words in (
         ["put", folder / "file", "--name", "n"],
         *([name] for name in ("devices", "stats", "top", "health", "leases", "allocations")),
-        *([name] for name in ("events", "map", "names", "trim")),
+        *([name] for name in ("events", "map", "names", "trim", "doctor")),
         *(["stats", f"--view={view}"] for view in ("clika", "extended", "cal")),
         ["fit", "1MiB"],
         ["get", "n", folder / "copy"],

@@ -56,7 +56,7 @@ def test_a_watch_follows_changes(device, lease):
     watch = device.watch()
     assert next(watch).active_bytes == 0
     kept = []
-    # Later than one slice of the wait.
+    # Later than one step of the wait.
     timer = threading.Timer(0.3, lambda: kept.append(lease.alloc(MIB)))
     timer.start()
     assert next(stats for stats in watch if stats.active_bytes).active_bytes == MIB

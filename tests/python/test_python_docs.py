@@ -1,5 +1,7 @@
 """The examples of docs/python.md. tests/pytorch runs those that need PyTorch."""
 
+import inspect
+
 import pytest
 
 import gpupool
@@ -15,5 +17,5 @@ def test_example(host, tmp_path, code):
 def test_every_method_is_mentioned():
     text = (ROOT / "docs/python.md").read_text()
     for kind in gpupool.Client, gpupool.Device, gpupool.Lease, gpupool.Buffer, gpupool.Name:
-        methods = [name for name, value in vars(kind).items() if callable(value) and name[0] != "_"]
+        methods = [name for name, _ in inspect.getmembers(kind, callable) if name[0] != "_"]
         assert [name for name in methods if f"`{name}`" not in text] in ([], ["close"])

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import fcntl
 import os
+import pickle
 import random
 import signal
 import threading
@@ -34,6 +35,21 @@ def test_another_client_holds_and_maps_the_same_memory(host, lease):
         pooled = lease.alloc(1)
         with pytest.raises(gpupool.NotMappableError):
             holder.hold(pooled.allocation_id, mapped=True)
+
+
+def test_an_evictable_name_gives_way_once_nobody_holds_it(device):
+    with device.lease() as lease, lease.open_name("model", "create") as name:
+        name.seal([lease.alloc(768 * MIB)], evictable=True)
+        with pytest.raises(gpupool.Error, match="in use"):
+            device.delete_name("model", unused=True)
+    assert [name.evictable for name in device.names()] == [True]
+    assert device.stats().evictable_bytes == 768 * MIB
+    with pytest.raises(gpupool.OutOfMemoryError, match='"model"'):
+        device.lease(reserve_bytes=2048 * MIB)
+    device.lease(reserve_bytes=512 * MIB)
+    refusal, eviction = device.events()
+    assert refusal.unheld_names == (gpupool.UnheldNameInfo("model", 768 * MIB, "default", True),)
+    assert (eviction.kind, eviction.name, device.names()) == ("evicted", "model", [])
 
 
 def test_a_memfd_can_be_wrapped(device, lease):
@@ -102,6 +118,19 @@ def test_a_view_keeps_its_memory_and_lease_and_nothing_else(host, closing, expor
         view[-1] = 7
     del view
     wait_until(lambda: usage(host) == (0, closing == "buffer"))
+
+
+def test_a_pickle_buffer_is_a_view_like_any_other(host, lease):
+    buffer = lease.alloc(5, mapped=True)
+    buffer.write(b"hello")
+    wrapped = pickle.PickleBuffer(buffer)
+    assert pickle.loads(pickle.dumps(wrapped, protocol=5)) == b"hello"
+    buffer.close()
+    raw = wrapped.raw()
+    wrapped.release()
+    assert raw == b"hello" and usage(host) == (2 * MIB, 1)
+    raw.release()
+    wait_until(lambda: usage(host) == (0, 1))
 
 
 def test_a_child_lease_keeps_its_parent(host, device):
@@ -215,6 +244,22 @@ def test_a_forked_child_keeps_its_mappings_and_frees_nothing(host):
             print(os.waitstatus_to_exitcode(os.wait()[1]), buffer.read())
     """
     assert check_python(program, host) == "7 b'child'\n"
+
+
+def test_a_lease_that_is_ended_keeps_its_views(host):
+    with gpupool.connect(host.address) as client, client.device().lease() as lease:
+        buffer = lease.alloc(5, mapped=True)
+        view = memoryview(buffer)
+        lease.alloc(MIB)
+        lease.end()
+        lease.end()
+        view[:] = b"after"
+        assert host.api.stats().live_leases == 0
+        assert host.api.stats().active_bytes == host.api.stats().orphaned_bytes == 2 * MIB
+        with pytest.raises(gpupool.LeaseLostError, match="ended by this process"):
+            buffer.read()
+        view.release()
+    wait_until(lambda: host.api.stats().active_bytes == 0)
 
 
 def test_exit_releases_leases_after_the_last_handler_but_unmaps_no_view(host):

@@ -59,10 +59,10 @@ def devices(fake):
 @pytest.fixture
 def fractions(devices, monkeypatch):
     """PyTorch sees the third GPU and the first, in that order. These are the limits it is given."""
-    seen = [
-        types.SimpleNamespace(uuid=found.uuid[4:], total_memory=found.total_memory_bytes)
-        for found in (devices[2].properties(), devices[0].properties())
-    ]
+    visible = devices[2].properties(), devices[0].properties()
+    seen = [types.SimpleNamespace(total_memory=found.total_memory_bytes) for found in visible]
+    ordinals = {found.uuid: ordinal for ordinal, found in enumerate(visible)}
+    monkeypatch.setattr("gpupool.torch._devices._drivers_ordinal", ordinals.get)
     fractions = {}
     for name, function in {
         "is_available": lambda: True,
@@ -87,7 +87,7 @@ def test_gpus_are_matched_by_uuid(devices, fractions):
 
 def test_a_pool_is_given_working_functions_that_last_as_long_as_it(fake):
     program = """
-        import contextlib, ctypes, resource, types, torch, gpupool.torch
+        import contextlib, ctypes, resource, torch, gpupool.torch
         from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 
         class MemPool:
@@ -96,23 +96,42 @@ def test_a_pool_is_given_working_functions_that_last_as_long_as_it(fake):
                 self.free = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)(functions[1])
 
         device = gpupool.connect().device()
-        gpu = types.SimpleNamespace(uuid=device.properties().uuid[4:])
         torch._C._cuda_customAllocator = lambda *functions: functions
         torch.cuda.MemPool, torch.cuda.device = MemPool, contextlib.nullcontext
-        torch.cuda.device_count, torch.cuda.get_device_properties = lambda: 1, lambda _: gpu
+        torch.cuda.is_available = lambda: True
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024))
 
         pool = gpupool.torch.mem_pool(device.lease())
-        segments = [pool.alloc(2 << 20, 0, None) for _ in range(100)]
+        assert pool.device == torch.device("cuda", 1)
+        segments = [pool.alloc(2 << 20, 1, None) for _ in range(100)]
         print(device.stats().active_bytes >> 20)
         free = pool.free
         del pool
         print(device.stats().live_leases)
         for segment in segments:
-            free(segment, 2 << 20, 0, None)
+            free(segment, 2 << 20, 1, None)
         print(device.stats().live_leases)
     """
-    assert check_python(program, fake("h100"), **fake_driver("h100")).split() == ["200", "1", "0"]
+    reordered = fake_driver("h100,t4", CUDA_VISIBLE_DEVICES="1,0")
+    assert check_python(program, fake("h100,t4"), **reordered).split() == ["200", "1", "0"]
+
+
+def test_a_mig_slice_is_found_though_pytorch_gives_it_another_uuid(fake):
+    program = """
+        import ctypes, types, uuid, torch
+        from gpupool.torch._devices import cuda_ordinal
+
+        def properties_as_the_runtime_has_them(ordinal):
+            driver, found = ctypes.CDLL("libcuda.so.1"), ctypes.create_string_buffer(16)
+            assert driver.cuInit(0) == driver.cuDeviceGetUuid(found, ordinal) == 0
+            return types.SimpleNamespace(uuid=uuid.UUID(bytes=found.raw))
+
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
+        torch.cuda.get_device_properties = properties_as_the_runtime_has_them
+        print(*(cuda_ordinal(device.properties()) for device in gpupool.connect().devices()))
+    """
+    settings = fake_driver("mig,t4,a100", CUDA_VISIBLE_DEVICES="1,0")
+    assert check_python(program, fake("mig,t4,a100"), **settings).split() == ["1", "0", "None"]
 
 
 def test_each_visible_gpu_is_limited_to_its_reservations(devices, fractions, monkeypatch):

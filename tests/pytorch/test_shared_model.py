@@ -1,63 +1,63 @@
-"""examples/shared_model.py: workers that share one copy of a real model."""
+"""Workers that share a model as they start, stop and die."""
 
 import contextlib
-import os
 import runpy
 import select
+import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 from support.paths import MIB, ROOT
-from support.processes import environment, wait_until
+from support.processes import environment, pause, wait_until
 from support.python import package_settings, use_package
 
 use_package()
 EXAMPLE = ROOT / "examples/shared_model.py"
-answer = runpy.run_path(str(EXAMPLE))["answer"]
 PROMPT = "464 3139 286 4881 318"
 
-# The example, except that it stops for good after it has written half of the weights, wrongly.
-HALF_LOADER = f"""
-import runpy, signal, torch
+# As the writer, it fills the weights with its argument, and waits for a line before it goes on.
+LAYER = """
+import sys, torch, gpupool.torch
 
-def load_half(model, weights):
-    parameters = list(model.parameters())
-    for parameter in parameters[: len(parameters) // 2]:
-        parameter.fill_(1)
-    print("half-way", flush=True)
-    signal.pause()
+def load(layer):
+    layer.weight.fill_(float(sys.argv[1]))
+    print("loading", flush=True)
+    input()
 
-torch.nn.Module.load_state_dict = load_half
-runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
+layer = gpupool.torch.shared_module("layer", lambda: torch.nn.Linear(2, 1, bias=False), load)
+print(layer.weight.tolist(), flush=True)
 """
 
+# Neither it nor its child ever collects the module. Each waits for a line before it goes on.
+LINGERING = """
+import atexit, multiprocessing, os, threading
 
-def save_distilgpt2(folder):
-    files = ["config.json", "model.safetensors"]
-    cached = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    for name in files:
-        (folder / name).symlink_to(os.path.join(cached, name))
+def answer_at_the_very_end():
+    print(layer(torch.ones(2)).item(), flush=True)
+    os.read(0, 1)
 
+atexit.register(answer_at_the_very_end)
+import torch, gpupool.torch
 
-def save_llama(folder):
-    torch.manual_seed(5)
-    shape = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4}
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=5000, **shape, **heads)
-    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+def work():
+    global layer
+    build = lambda: torch.nn.Linear(2, 1, bias=False)
+    layer = gpupool.torch.shared_module("layer", build, lambda layer: layer.weight.fill_(3))
+    threading.Thread(target=lambda _: threading.Event().wait(), args=[layer], daemon=True).start()
+    print("ready", flush=True)
+    os.read(0, 1)
 
-
-def load_as_usual(folder):
-    """Its answer, and its size in bytes."""
-    # How a sum is split among threads decides its last bits.
-    torch.set_num_threads(1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    return answer(model, PROMPT), sum(t.nbytes for t in (*model.parameters(), *model.buffers()))
+child = multiprocessing.get_context("fork").Process(target=work)
+child.start()
+child.join()
+print("the child has gone", flush=True)
+os.read(0, 1)
+work()
+"""
 
 
 class Worker(subprocess.Popen):
@@ -65,25 +65,20 @@ class Worker(subprocess.Popen):
         assert select.select([self.stdout], [], [], 300)[0], "the worker says nothing"
         return self.stdout.readline().decode().strip()
 
-    def loaded(self):
-        """Waits until it is ready, and says whether it loaded the weights."""
-        has_loaded = (line := self.line()) == "loading the weights"
-        assert (self.line() if has_loaded else line) == "ready"
-        return has_loaded
-
-    def ask(self):
-        self.stdin.write(f"{PROMPT}\n".encode())
+    def ask(self, text=""):
+        self.stdin.write(f"{text}\n".encode())
         return self.line()
 
 
 @pytest.fixture
-def start_worker(host, tmp_path):
-    settings = {"GPUPOOL_SERVERS": host.address, "GPUPOOL_TTL": "3s", "OMP_NUM_THREADS": 1}
+def start_worker(host):
+    # No test can pass by waiting out this TTL.
+    settings = {"GPUPOOL_SERVERS": host.address, "GPUPOOL_TTL": "1h", "OMP_NUM_THREADS": 1}
     with contextlib.ExitStack() as stack:
 
-        def start(program=(EXAMPLE,)):
+        def start(*arguments):
             worker = Worker(
-                [sys.executable, *program, tmp_path],
+                [sys.executable, *arguments],
                 env=environment(**settings, **package_settings()),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -96,38 +91,52 @@ def start_worker(host, tmp_path):
         yield start
 
 
-@pytest.mark.parametrize("save", [save_distilgpt2, save_llama], ids=["distilgpt2", "llama"])
-def test_four_workers_share_one_copy_that_outlives_them(host, start_worker, tmp_path, save):
-    save(tmp_path)
-    expected, size = load_as_usual(tmp_path)
-    workers = [start_worker() for _ in range(4)]
-    loaded = [worker.loaded() for worker in workers]
-    assert sorted(loaded) == [False] * 3 + [True]
-    assert [worker.ask() for worker in workers] == [expected] * 4
+def test_the_examples_workers_share_one_copy_that_outlives_them(host, start_worker):
+    source = "distilbert/distilgpt2"
+    workers = [start_worker(EXAMPLE, source) for _ in range(2)]
+    # How a sum is split among threads decides its last bits.
+    torch.set_num_threads(1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    expected = runpy.run_path(str(EXAMPLE))["answer"](model, PROMPT)
+    size = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+    for worker in workers:
+        assert (worker.line(), worker.ask(PROMPT)) == ("ready", expected)
+    for worker in workers:
+        worker.stdin.close()
+        assert worker.wait(60) == 0
+    wait_until(lambda: host.api.stats().live_leases == 0)
     stats = host.api.stats()
     assert size <= stats.active_bytes == stats.peak_active_bytes < size + 3 * MIB
 
-    workers.pop(loaded.index(True)).kill()
-    (tmp_path / "model.safetensors").unlink()
-    workers.append(start_worker())
-    assert not workers[-1].loaded()
-    assert [worker.ask() for worker in workers] == [expected] * 4
 
-    for worker in workers:
-        worker.stdin.close()
-    assert [worker.wait(60) for worker in workers] == [0] * 4
+def test_a_worker_takes_over_from_a_writer_that_is_killed(host, start_worker):
+    writer = start_worker("-c", LAYER, "1")
+    assert writer.line() == "loading"
+    waiter = start_worker("-c", LAYER, "2")
+    wait_until(lambda: host.api.stats().live_leases == 2, timeout=300)
+    assert all(lease.ttl.ToMilliseconds() < 3000 for lease in host.api.leases())
+    writer.kill()
+    assert (waiter.line(), waiter.ask()) == ("loading", "[[2.0, 2.0]]")
+
+
+def test_a_writer_that_was_stopped_for_a_while_still_gets_its_model(host, start_worker):
+    writer = start_worker("-c", LAYER, "1")
+    assert writer.line() == "loading"
+    pause(writer)
     wait_until(lambda: host.api.stats().live_leases == 0)
-    assert (host.api.stats().num_allocs, host.api.stats().active_bytes) == (1, stats.active_bytes)
+    writer.send_signal(signal.SIGCONT)
+    assert (writer.ask(), writer.ask()) == ("loading", "[[1.0, 1.0]]")
 
 
-def test_a_worker_takes_over_from_a_loader_that_is_killed(host, start_worker, tmp_path):
-    save_llama(tmp_path)
-    loader = start_worker(["-c", HALF_LOADER])
-    expected, size = load_as_usual(tmp_path)
-    assert (loader.line(), loader.line()) == ("loading the weights", "half-way")
-    workers = [start_worker() for _ in range(2)]
-    wait_until(lambda: host.api.stats().live_leases == 3, timeout=300)
-    loader.kill()
-    assert sorted(worker.loaded() for worker in workers) == [False, True]
-    assert [worker.ask() for worker in workers] == [expected] * 2
-    assert host.api.stats().peak_active_bytes < size + 3 * MIB
+def test_a_worker_lets_go_as_it_exits_and_can_compute_until_then(host, start_worker):
+    def holders():
+        return host.api.stats().live_leases, host.json("names")["names"][0]["holder_count"]
+
+    worker = start_worker("-c", LINGERING)
+    assert (worker.line(), holders()) == ("ready", (1, 1))
+    assert (worker.ask(), holders()) == ("the child has gone", (0, 0))
+    assert (worker.ask(), holders()) == ("ready", (1, 1))
+    assert (worker.ask(), holders()) == ("6.0", (0, 0))
+    worker.stdin.close()
+    assert worker.wait(60) == 0

@@ -53,17 +53,18 @@ static enum topic reservation_promise(const struct order *order, struct model_le
     uint64_t drawing_bytes = model_drawing_bytes(owner), bytes = order_bytes(order);
     if (drawing_bytes + bytes + RESERVATION_MARGIN <= owner->reserve_bytes)
         return ON_kept_many_in_reservation;
-    return !drawing_bytes && order->count == 1 && bytes <= owner->reserve_bytes
-               ? ON_kept_whole_reservation
-               : 0;
+    if (!drawing_bytes && order->count == 1 && bytes <= owner->reserve_bytes)
+        return ON_kept_whole_reservation;
+    return 0;
 }
 
 static uint64_t limit_refusals(const struct order *order, const struct model_lease *lease)
 {
     const struct model_tenant *tenant = &model.tenants[lease->tenant];
     uint64_t refusals = limit_refusal(tenant->real.allocations, order->count, MAX_ALLOCATIONS);
-    /* Slabs that have yet to be released count too, and the model cannot tell how many. */
-    if (order->topic != ON_allocate && (tenant->elsewhere.slabs || tenant->elsewhere.holds))
+    /* Dedicated memory that is not yet released counts too, and the model cannot tell how much. */
+    if (order->topic != ON_allocate &&
+        (tenant->elsewhere.dedicated_count || tenant->elsewhere.holds))
         refusals |= IS(LIMIT_EXCEEDED);
     return refusals;
 }
@@ -85,29 +86,37 @@ static uint64_t expect_allocate(const struct order *order)
     if (refusals)
         return refusals;
 
-    refusals |= model_is_over_limit(lease, bytes) ? IS(QUOTA_EXCEEDED) : 0;
+    if (model_is_over_limit(lease, bytes))
+        refusals |= IS(QUOTA_EXCEEDED);
     if (order->topic == ON_wrap)
         refusals |= limit_refusal(model_wrapped_bytes(lease->tenant), order->specs[0].size_bytes,
                                   min_u64(model.tenants[lease->tenant].quota_bytes, TIB));
     uint64_t allowed = (refusals ? refusals : IS(OK)) | limit_refusals(order, lease);
-    if (order->topic != ON_wrap && !reservation_promise(order, lease))
-        allowed |= IS(OUT_OF_MEMORY) |
-                   (model_is_over_quota(lease->tenant, bytes) ? IS(QUOTA_EXCEEDED) : 0);
+    if (order->topic == ON_wrap || reservation_promise(order, lease))
+        return allowed;
+    if (model_is_over_quota(lease->tenant, bytes))
+        allowed |= IS(QUOTA_EXCEEDED);
+    return allowed | IS(OUT_OF_MEMORY);
     return allowed;
+}
+
+uint64_t allocate_refusals(const struct order *order)
+{
+    return expect_allocate(order) & (IS(QUOTA_EXCEEDED) | IS(LIMIT_EXCEEDED));
 }
 
 static struct block describe(const struct call *call, struct model_lease *lease, size_t index)
 {
-    struct books *books = &world.device->books;
+    struct ledger *ledger = &world.device->ledger;
     const struct allocation_spec *spec = item_of(&call->order, index);
     const struct allocation *real =
-        allocation_find(lease_find(books, ANYONE, lease->id), call->ids[index]);
+        allocation_find(lease_find(ledger, ALL_TENANTS, lease->id), call->ids[index]);
     EXPECT(real && real->spec.size_bytes == spec->size_bytes);
     EXPECT(!real->reservation ||
            (root_of(lease)->reserve_bytes && spec->heap == HEAP_DEVICE && !spec->is_wrapped));
     struct block block = {
         .id = real->id,
-        .address = allocation_address(books, real),
+        .address = allocation_address(ledger, real),
         .size_bytes = spec->size_bytes,
         .rounded_bytes = rounded_bytes(spec),
         .tenant = lease->tenant,
@@ -134,15 +143,19 @@ static void add_blocks(const struct call *call, struct model_lease *lease)
     for (size_t i = 0; i < order->count; i++) {
         struct block block = describe(call, lease, i);
         model_add_block(block, block.is_wrapped ? order->wrapped_value : 0);
-        model.heaps[block.heap].sure_hits += is_hit && !block.is_wrapped;
-        model.heaps[block.heap].sure_misses += block.is_mappable;
-        charged_bytes += block.source ? 0 : block.rounded_bytes;
+        if (is_hit && !block.is_wrapped)
+            model.heaps[block.heap].sure_hits++;
+        if (block.is_mappable)
+            model.heaps[block.heap].sure_misses++;
+        if (!block.source)
+            charged_bytes += block.rounded_bytes;
         if (promise && !block.source)
             fail("a block that its reservation had promised to hold was placed outside it");
         if (!block.source && block.heap == HEAP_DEVICE && root_of(lease)->reserve_bytes)
             tally(ON_block_spilled);
         /* The gaps before aligned blocks are not part of the promise. */
-        root_of(lease)->has_freed |= block.source && item_of(order, i)->alignment > 256;
+        if (block.source && item_of(order, i)->alignment > 256)
+            root_of(lease)->has_freed = true;
     }
     if (promise)
         tally(promise);
@@ -155,11 +168,12 @@ static void on_allocated(struct job *job, gpupool_error *error)
     struct call *call = call_of(job);
     model_advance();
     struct model_lease *lease = model_lease_of(call->order.caller);
-    model.heaps[call->job.batch.short_heap].ooms += error_is(error, STATUS_OUT_OF_MEMORY);
-    if (lease)
-        model.tenants[lease->tenant].quota_refusals += error_is(error, STATUS_QUOTA_EXCEEDED);
-    batch_destroy(&call->job.batch);
-    if (call_close(call, error, expect_allocate(&call->order)) && lease)
+    if (error_is(error, STATUS_OUT_OF_MEMORY))
+        model.heaps[call->job.batch.short_heap].ooms++;
+    if (lease && error_is(error, STATUS_QUOTA_EXCEEDED))
+        model.tenants[lease->tenant].quota_refusals++;
+    alloc_batch_destroy(&call->job.batch);
+    if (call_close(call, error, expect_allocate(&call->order) | call->passing_refusals) && lease)
         add_blocks(call, lease);
 }
 
@@ -172,8 +186,8 @@ void start_allocate(struct call *call)
     call->job.job.done = on_allocated;
     call->job.ids = call->ids;
     call->job.descriptor = order->wrapped_value;
-    gpupool_error *error = batch_init(&call->job.batch, viewer_of(order->caller),
-                                      order->caller.lease_id, specs, order->count);
+    gpupool_error *error = alloc_batch_init(&call->job.batch, scope_of(order->caller),
+                                            order->caller.lease_id, specs, order->count);
     if (error)
         on_allocated(&call->job.job, error);
     else
@@ -189,7 +203,8 @@ static struct allocation_spec pick_spec(bool is_mappable)
 {
     enum heap_kind heap = one_in(4) ? (enum heap_kind)below(HEAP_COUNT) : HEAP_DEVICE;
     struct allocation_spec spec = spec_of(heap, pick_size(world.heap_bytes[heap]), is_mappable);
-    spec.alignment <<= one_in(10) ? below(14) : 0;
+    if (one_in(10))
+        spec.alignment <<= below(14);
     return spec;
 }
 
@@ -237,9 +252,13 @@ static bool draw_on_promise(void)
             continue;
         uint64_t drawing_bytes = model_drawing_bytes(owner);
         uint64_t left = subtract_floor(owner->reserve_bytes, drawing_bytes + RESERVATION_MARGIN);
-        uint64_t size = !drawing_bytes && one_in(4) ? owner->reserve_bytes
-                        : one_in(8)                 ? left
-                                                    : min_u64(left, pick_size(left));
+        uint64_t size;
+        if (!drawing_bytes && one_in(4))
+            size = owner->reserve_bytes;
+        else if (one_in(8))
+            size = left;
+        else
+            size = min_u64(left, pick_size(left));
         if (size == 0)
             continue;
         bool is_mappable = one_in(4);
@@ -276,6 +295,13 @@ void step_wrap(void)
     send_or_make_room(&order);
 }
 
+void free_newest_block(struct model_lease *lease)
+{
+    struct block *block = model.blocks[model.block_count - 1];
+    device_free(world.device, ALL_TENANTS, lease->id, &block->id, 1);
+    model_let_go(lease, block);
+}
+
 void step_free(void)
 {
     struct caller caller = pick_holder();
@@ -284,7 +310,7 @@ void step_free(void)
     size_t count = one_in(4) ? 1 + below(COUNT_OF(ids)) : 1;
     for (size_t i = 0; i < count; i++)
         ids[i] = pick_held(caller);
-    device_free(world.device, viewer_of(caller), caller.lease_id, ids, count);
+    device_free(world.device, scope_of(caller), caller.lease_id, ids, count);
     for (size_t i = 0; lease && i < count; i++) {
         struct block *block = model_block(ids[i]);
         if (block && block->holders & bit_of(lease)) {

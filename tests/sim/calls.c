@@ -11,7 +11,7 @@ struct memo {
     struct order order;
     void (*start)(struct call *);
     uint64_t fingerprint; /* 0 if it was never used. */
-    struct request *open;
+    struct dedup_entry *open;
     uint64_t finished_at, first_id;
     enum status status;
 };
@@ -29,7 +29,8 @@ size_t calls_open_count(void)
 {
     size_t count = 0;
     for (size_t i = 0; i < CALLS; i++)
-        count += calls[i].is_open;
+        if (calls[i].is_open)
+            count++;
     return count;
 }
 
@@ -41,10 +42,13 @@ bool calls_are_reserving(void)
     return false;
 }
 
-/* A reservation is answered a while after it is refused, once its addresses are given back. */
+/* A reservation is answered a while after it is refused, once its addresses are given back. So is
+ * a batch whose dry run asks whether evicting would help. */
 void calls_watch(void)
 {
     for (struct call *call = calls; call < calls + CALLS; call++) {
+        if (call->is_open && call->order.count && ledger_has_evictables(&world.device->ledger))
+            call->passing_refusals |= allocate_refusals(&call->order);
         if (!call->is_open || !call->is_reserving)
             continue;
         size_t tenant = call->order.caller.tenant;
@@ -74,6 +78,7 @@ void call_submit(struct call *call, gpupool_error *(*run)(struct job *),
                  void (*done)(struct job *, gpupool_error *))
 {
     call->job.job = (struct job){.run = run, .done = done};
+    call->job.job.in_queue.tenant = &model.tenants[call->order.caller.tenant].real;
     device_submit(world.device, &call->job.job);
 }
 
@@ -84,15 +89,22 @@ uint64_t call_excuses(const struct call *call)
 
 static void remember(struct memo *memo, const gpupool_error *error, uint64_t first_id)
 {
-    uint64_t *reply = error ? NULL : malloc(sizeof *reply);
-    gpupool_error *kept = error ? error_copy(error) : reply ? NULL : error_no_memory();
-    if (reply)
-        *reply = first_id;
+    uint64_t *reply = NULL;
+    gpupool_error *kept = NULL;
+    if (error) {
+        kept = error_copy(error);
+    } else {
+        reply = malloc(sizeof *reply);
+        if (reply)
+            *reply = first_id;
+        else
+            kept = error_no_memory();
+    }
     memo->status = kept ? kept->status : STATUS_OK;
     memo->first_id = first_id;
     memo->finished_at = model.now;
-    requests_finish(&model.tenants[memo->order.caller.tenant].real.requests, memo->open, kept,
-                    reply, reply ? sizeof *reply : 0, model.now);
+    dedup_table_finish(&model.tenants[memo->order.caller.tenant].real.dedup_table, memo->open, kept,
+                       reply, reply ? sizeof *reply : 0, model.now);
     memo->open = NULL;
 }
 
@@ -103,6 +115,14 @@ bool call_close(struct call *call, gpupool_error *error, uint64_t allowed)
             fail("a promise was broken: %s", error->message);
         tally(call->order.promise);
     }
+    if (call->order.must_fail && !error)
+        fail("more was granted than the counters had offered");
+    if (call->order.is_alone && error && !call_excuses(call) && !driver.is_lost) {
+        if (call->has_evicted)
+            fail("a name was evicted in vain: %s", error->message);
+        if (ledger_has_evictables(&world.device->ledger))
+            tally(ON_refused_without_evicting);
+    }
     if (call->memo)
         remember(call->memo, error, call->ids[0]);
     call->is_open = false;
@@ -110,7 +130,7 @@ bool call_close(struct call *call, gpupool_error *error, uint64_t allowed)
     return answer(call->order.topic, error, allowed | call_excuses(call));
 }
 
-static void check_duplicate(const struct memo *memo, const struct request *request)
+static void check_duplicate(const struct memo *memo, const struct dedup_entry *request)
 {
     EXPECT_EQUAL(request->finished, !memo->open);
     if (memo->open) {
@@ -130,11 +150,11 @@ static void send_once(struct memo wanted, size_t index)
     uint8_t fingerprint[FINGERPRINT_BYTES] = {0};
     memcpy(fingerprint, &wanted.fingerprint, sizeof wanted.fingerprint);
 
-    struct request *request = NULL;
+    struct dedup_entry *request = NULL;
     bool is_new = false;
     gpupool_error *error =
-        requests_claim(&model.tenants[tenant].real.requests, (char[]){(char)('a' + index), 0},
-                       fingerprint, model.now, &request, &is_new);
+        dedup_table_claim(&model.tenants[tenant].real.dedup_table, (char[]){(char)('a' + index), 0},
+                          fingerprint, model.now, &request, &is_new);
     bool clashes = is_known && memo->fingerprint != wanted.fingerprint;
     if ((is_known || error) &&
         answer_now(ON_repeat, error, clashes ? IS(INVALID_ARGUMENT) : IS(OK))) {
@@ -157,7 +177,7 @@ void order_send(const struct order *order, void (*start)(struct call *))
 {
     if (calls_open_count() == CALLS)
         return;
-    if (order->promise || !one_in(12))
+    if (order->promise || order->is_alone || !one_in(12))
         start(call_open(order));
     else
         send_once((struct memo){*order, start, .fingerprint = world.steps + 1}, below(REQUEST_IDS));
@@ -168,7 +188,8 @@ void step_repeat(void)
 {
     size_t first = below((uint64_t)TENANTS * REQUEST_IDS);
     for (size_t i = 0; i < (size_t)TENANTS * REQUEST_IDS; i++)
-        first = memos[i / REQUEST_IDS][i % REQUEST_IDS].open ? i : first;
+        if (memos[i / REQUEST_IDS][i % REQUEST_IDS].open)
+            first = i;
     for (size_t i = first; i < first + (size_t)TENANTS * REQUEST_IDS; i++) {
         const struct memo *memo = &memos[i / REQUEST_IDS % TENANTS][i % REQUEST_IDS];
         if (memo->fingerprint && calls_open_count() < CALLS) {

@@ -7,8 +7,8 @@
 
 struct faults faults[FAULT_SOURCES];
 uint64_t live_mallocs;
+bool faults_are_paused;
 static uint64_t state;
-static bool is_recounting;
 
 void chance_seed(uint64_t seed)
 {
@@ -18,7 +18,8 @@ void chance_seed(uint64_t seed)
 /* SplitMix64. It stands in for the daemon's source of ids too. */
 uint64_t random_u64(void)
 {
-    uint64_t value = state += UINT64_C(0x9e3779b97f4a7c15);
+    state += UINT64_C(0x9e3779b97f4a7c15);
+    uint64_t value = state;
     value = (value ^ value >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
     value = (value ^ value >> 27) * UINT64_C(0x94d049bb133111eb);
     return value ^ value >> 31;
@@ -34,14 +35,17 @@ bool fault_strikes(enum fault_source source)
     struct faults *plan = &faults[source];
     plan->calls++;
     bool strikes = (plan->first <= plan->calls && plan->calls <= plan->last) || one_in(plan->odds);
-    plan->count += strikes;
+    if (strikes)
+        plan->count++;
     return strikes;
 }
 
 void faults_stop(void)
 {
-    for (size_t i = 0; i < FAULT_SOURCES; i++)
-        faults[i].odds = faults[i].last = 0;
+    for (size_t i = 0; i < FAULT_SOURCES; i++) {
+        faults[i].odds = 0;
+        faults[i].last = 0;
+    }
 }
 
 /* The linker's --wrap sends the product's calls to these names. */
@@ -52,51 +56,68 @@ void faults_stop(void)
 
 static bool malloc_fails(void)
 {
-    return !is_recounting && fault_strikes(FAULT_MALLOC);
+    return !faults_are_paused && fault_strikes(FAULT_MALLOC);
 }
 
 static void *counted(void *memory)
 {
-    live_mallocs += memory != NULL;
+    if (memory)
+        live_mallocs++;
     return memory;
 }
 
 WRAP(void *, malloc, (size_t size))
 {
-    return malloc_fails() ? NULL : counted(real_malloc(size));
+    if (malloc_fails())
+        return NULL;
+    return counted(real_malloc(size));
 }
 
 WRAP(void *, calloc, (size_t count, size_t size))
 {
-    return malloc_fails() ? NULL : counted(real_calloc(count, size));
+    if (malloc_fails())
+        return NULL;
+    return counted(real_calloc(count, size));
 }
 
 WRAP(void *, reallocarray, (void *memory, size_t count, size_t size))
 {
     if (malloc_fails())
         return NULL;
-    live_mallocs += memory == NULL;
+    if (!memory)
+        live_mallocs++;
     return real_reallocarray(memory, count, size);
 }
 
 /* Its buffer is the caller's to free. */
 WRAP(FILE *, open_memstream, (char **buffer, size_t *size))
 {
-    return malloc_fails() ? NULL : counted(real_open_memstream(buffer, size));
+    if (malloc_fails())
+        return NULL;
+    return counted(real_open_memstream(buffer, size));
+}
+
+WRAP(char *, strdup, (const char *text))
+{
+    if (malloc_fails())
+        return NULL;
+    return counted(real_strdup(text));
 }
 
 WRAP(void, free, (void *memory))
 {
-    live_mallocs -= memory != NULL;
+    if (memory)
+        live_mallocs--;
     real_free(memory);
 }
 
 /* Only some builds of the daemon recount, and a seed must run the same in all. */
-WRAP(const char *, books_check, (struct books * books))
+WRAP(const char *, ledger_check, (struct ledger * ledger))
 {
-    is_recounting = true;
-    const char *fault = real_books_check(books);
-    is_recounting = false;
+    bool were_paused = faults_are_paused;
+    faults_are_paused = true;
+    const char *fault = real_ledger_check(ledger);
+    faults_are_paused = were_paused;
     return fault;
 }
 

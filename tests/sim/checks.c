@@ -1,4 +1,4 @@
-/* Compares the books and the driver with the model. */
+/* Compares the ledger and the driver with the model. */
 #include "tests/sim/clients.h"
 #include "tests/sim/driver.h"
 
@@ -14,7 +14,10 @@ struct sums {
     uint64_t shared_pool_bytes; /* Live in the device heap's shared pool. */
     /* The most that live blocks keep of the device heap outside the pools of the living. */
     uint64_t scattered_bytes;
-    uint64_t slab_bytes[LEASES];
+    uint64_t dedicated_bytes[LEASES], gain_bytes[HEAP_COUNT];
+    /* Of the device heap: what no lease holds, what can be evicted, and of that what lies on the
+     * extents of ended reservations. */
+    uint64_t unheld_bytes, evictable_bytes, stranded_bytes, stranded_count;
     struct tenant_counts tenants[TENANTS];
 };
 
@@ -44,8 +47,27 @@ static void check_all_contents(void)
 static void add_usage(struct usage *usage, const struct block *block)
 {
     usage->active_bytes += block->rounded_bytes;
-    usage->requested_bytes += block->is_wrapped ? 0 : block->size_bytes;
+    if (!block->is_wrapped)
+        usage->requested_bytes += block->size_bytes;
     usage->count++;
+}
+
+static void add_named(struct sums *sums, const struct block *block)
+{
+    if (block->name->is_evictable)
+        sums->tenants[block->tenant].evictable_allocations++;
+    if (!block->source && model_name_can_be_evicted(block->name))
+        sums->gain_bytes[block->heap] += block->rounded_bytes;
+    if (block->heap != HEAP_DEVICE || model_name_is_held(block->name))
+        return;
+    sums->unheld_bytes += block->rounded_bytes;
+    if (!block->source && model_name_can_be_evicted(block->name)) {
+        sums->evictable_bytes += block->rounded_bytes;
+        if (block->outlived_bytes && !block->is_mappable) {
+            sums->stranded_bytes += block->rounded_bytes;
+            sums->stranded_count++;
+        }
+    }
 }
 
 static void add_block(struct sums *sums, const struct block *block)
@@ -61,42 +83,46 @@ static void add_block(struct sums *sums, const struct block *block)
     if (!block->holders && !block->name)
         sums->orphaned_bytes[block->heap] += block->rounded_bytes;
     if (block->is_mappable && block->source)
-        sums->slab_bytes[block->source - model.leases] += block->rounded_bytes;
+        sums->dedicated_bytes[block->source - model.leases] += block->rounded_bytes;
     if (round_down(block->address, TIB) == driver.pool_bases[HEAP_DEVICE])
         sums->shared_pool_bytes += block->rounded_bytes;
     else if (block->heap == HEAP_DEVICE && block->is_mappable)
         sums->scattered_bytes += block->rounded_bytes;
     else if (block->heap == HEAP_DEVICE && !block->is_wrapped && !block->source)
         sums->scattered_bytes += block->rounded_bytes + 2 * LARGEST_EXTENT;
+    if (block->name)
+        add_named(sums, block);
     sums->tenants[block->tenant].allocations++;
-    sums->tenants[block->tenant].slabs += block->is_mappable || block->is_wrapped;
+    if (block->is_mappable || block->is_wrapped)
+        sums->tenants[block->tenant].dedicated_count++;
     sums->tenants[block->tenant].mappings += block->mappings;
 }
 
-static void check_block(struct books *books, struct sums *sums, const struct block *block)
+static void check_block(struct ledger *ledger, struct sums *sums, const struct block *block)
 {
     const struct allocation *real =
-        allocation_after(books, &model.tenants[block->tenant].real, block->id - 1);
+        allocation_after(ledger, &model.tenants[block->tenant].real, block->id - 1);
     EXPECT(real && real->id == block->id && allocation_is_live(real));
-    EXPECT_EQUAL(allocation_address(books, real), block->address);
-    const struct sharing *sharing = real->sharing;
+    EXPECT_EQUAL(allocation_address(ledger, real), block->address);
+    const struct shared_owners *owners = real->shared_owners;
     uint64_t holders = (uint64_t)__builtin_popcount(block->holders);
-    EXPECT_EQUAL(sharing ? sharing->hold_count : 1, holders);
-    EXPECT_EQUAL(sharing && sharing->is_sealed, block->is_sealed);
-    sums->tenants[block->tenant].holds += sharing ? holders : 0;
+    EXPECT_EQUAL(owners ? owners->hold_count : 1, holders);
+    EXPECT_EQUAL(owners && owners->is_sealed, block->is_sealed);
+    if (owners)
+        sums->tenants[block->tenant].holds += holders;
 }
 
-static void check_lease(struct books *books, struct sums *sums, const struct model_lease *lease)
+static void check_lease(struct ledger *ledger, struct sums *sums, const struct model_lease *lease)
 {
-    const struct lease *real = lease_find(books, ANYONE, lease->id);
+    const struct lease *real = lease_find(ledger, ALL_TENANTS, lease->id);
     EXPECT_EQUAL(real != NULL, lease->is_live);
     if (!real)
         return;
     EXPECT_EQUAL(real->deadline, lease->deadline);
-    EXPECT(real->share->tenant == &model.tenants[lease->tenant].real);
-    EXPECT(!lease_find(books, &model.tenants[(lease->tenant + 1) % TENANTS].real, lease->id));
+    EXPECT(real->account->tenant == &model.tenants[lease->tenant].real);
+    EXPECT(!lease_find(ledger, &model.tenants[(lease->tenant + 1) % TENANTS].real, lease->id));
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
-        EXPECT(memcmp(&real->holdings[heap].usage, &sums->leases[lease - model.leases][heap],
+        EXPECT(memcmp(&real->heap_usages[heap].usage, &sums->leases[lease - model.leases][heap],
                       sizeof(struct usage)) == 0);
     EXPECT_EQUAL(real->held_bytes, model_held_bytes(model_family(lease)));
     EXPECT(!lease->limit_bytes || real->held_bytes <= lease->limit_bytes);
@@ -107,9 +133,10 @@ static void check_lease(struct books *books, struct sums *sums, const struct mod
     sums->tenants[lease->tenant].leases++;
 }
 
-static void check_name(struct share *share, const struct model_name *name, const char *text)
+static void check_name(struct tenant_account *account, const struct model_name *name,
+                       const char *text)
 {
-    const struct name *real = name_find(share, text);
+    const struct name *real = name_find(account, text);
     EXPECT_EQUAL(real != NULL, name->exists);
     if (!real)
         return;
@@ -118,6 +145,7 @@ static void check_name(struct share *share, const struct model_name *name, const
     EXPECT_EQUAL(real->is_lingering, !name->writer && !name->is_kept && !model_name_is_held(name));
     if (real->is_lingering)
         EXPECT_EQUAL(real->deadline, name->deadline);
+    EXPECT_EQUAL(real->is_evictable, name->is_evictable);
     EXPECT_EQUAL(real->count, name->count);
     EXPECT_EQUAL(real->metadata_bytes, name->metadata_bytes);
     for (size_t i = 0; i < name->count; i++)
@@ -126,61 +154,71 @@ static void check_name(struct share *share, const struct model_name *name, const
         EXPECT_EQUAL(((const uint8_t *)name_metadata(real))[i], name->metadata_value);
 }
 
-static bool is_settled(const struct books *books)
+static bool is_all_reclaimed(const struct ledger *ledger)
 {
-    return device_is_between_jobs() && !books->retired_count && !books->unreclaimed_count &&
-           !books->dropped_count && LIST_EMPTY(&books->closing);
+    return device_is_between_jobs() && !ledger->retired_count && !ledger->unreclaimed_count &&
+           !ledger->dropped_count && LIST_EMPTY(&ledger->closing);
 }
 
 static uint64_t unclear_refusals(void)
 {
-    return model.unclear_refusals + calls_are_reserving();
+    if (calls_are_reserving())
+        return model.unclear_refusals + 1;
+    return model.unclear_refusals;
 }
 
-static void check_tenant(struct books *books, struct tenant_counts counts, size_t index)
+static void check_tenant(struct ledger *ledger, struct tenant_counts counts, size_t index)
 {
     const struct model_tenant *tenant = &model.tenants[index];
-    struct share *share = share_find(books, &tenant->real);
+    struct tenant_account *account = account_find(ledger, &tenant->real);
     for (size_t i = 0; i < NAMES; i++) {
-        check_name(share, &tenant->names[i], name_texts[i]);
-        counts.names += tenant->names[i].exists;
+        check_name(account, &tenant->names[i], name_texts[i]);
+        if (tenant->names[i].exists)
+            counts.names++;
         counts.metadata_bytes += tenant->names[i].metadata_bytes;
     }
-    /* A slab counts from before it is made until after it is released. */
-    if (!is_settled(books))
-        counts.slabs = max_u64(counts.slabs, tenant->real.slabs - tenant->elsewhere.slabs);
+    /* Dedicated memory counts from before it is made until after it is released. */
+    if (!is_all_reclaimed(ledger))
+        counts.dedicated_count =
+            max_u64(counts.dedicated_count,
+                    tenant->real.dedicated_count - tenant->elsewhere.dedicated_count);
 #define CHECK_COUNT(name, limit) \
     EXPECT_EQUAL(tenant->real.name, counts.name + tenant->elsewhere.name); \
     EXPECT_WITHIN(tenant->real.name, 0, limit);
     TENANT_LIMITS(CHECK_COUNT)
 
-    EXPECT_EQUAL(share ? share->used_bytes : 0, model_used_bytes(index));
-    EXPECT_EQUAL(share ? share->live_leases : 0, counts.leases);
-    EXPECT_WITHIN(share ? share->num_quota_refusals : 0, tenant->quota_refusals,
+    EXPECT_EQUAL(account ? account->used_bytes : 0, model_used_bytes(index));
+    EXPECT_EQUAL(account ? account_evictable_bytes(ledger, account) : 0,
+                 model_evictable_bytes(index));
+    EXPECT_EQUAL(account ? account->live_leases : 0, counts.leases);
+    EXPECT_WITHIN(account ? account->num_quota_refusals : 0, tenant->quota_refusals,
                   tenant->quota_refusals + unclear_refusals());
 }
 
 /* A tenant's lists have all that is its own, and nothing else. */
-static void check_lists(struct books *books, struct tenant_counts counts, size_t index)
+static void check_lists(struct ledger *ledger, struct tenant_counts counts, size_t index)
 {
-    const struct tenant *viewer = &model.tenants[index].real;
-    for (const struct lease *lease = lease_after(books, viewer, 0); lease;
-         lease = lease_after(books, viewer, lease->id), counts.leases--)
+    const struct tenant *scope = &model.tenants[index].real;
+    for (const struct lease *lease = lease_after(ledger, scope, 0); lease;
+         lease = lease_after(ledger, scope, lease->id)) {
         EXPECT(model_lease_of((struct caller){index, false, lease->id}));
-    for (const struct allocation *real = allocation_after(books, viewer, 0); real;
-         real = allocation_after(books, viewer, real->id)) {
-        EXPECT(allocation_share(real)->tenant == viewer);
-        counts.allocations -= allocation_is_live(real);
+        counts.leases--;
     }
-    for (const struct name *name = name_after(books, viewer, 0); name;
-         name = name_after(books, viewer, name->id))
-        EXPECT(name->share->tenant == viewer);
-    const struct event *event = event_after(books, viewer, 0);
-    EXPECT(!event || event->subject.tenant == viewer);
+    for (const struct allocation *real = allocation_after(ledger, scope, 0); real;
+         real = allocation_after(ledger, scope, real->id)) {
+        EXPECT(allocation_account(real)->tenant == scope);
+        if (allocation_is_live(real))
+            counts.allocations--;
+    }
+    for (const struct name *name = name_after(ledger, scope, 0); name;
+         name = name_after(ledger, scope, name->id))
+        EXPECT(name->account->tenant == scope);
+    const struct event *event = event_after(ledger, scope, 0);
+    EXPECT(!event || event->subject.tenant == scope);
     EXPECT(counts.leases == 0 && counts.allocations == 0);
 
-    struct holder holders[EVENT_HOLDERS];
-    size_t count = books_biggest_holders(books, viewer, HEAP_DEVICE, holders, EVENT_HOLDERS);
+    struct holder_summary holders[EVENT_HOLDERS];
+    size_t count = ledger_biggest_holders(ledger, scope, HEAP_DEVICE, holders, EVENT_HOLDERS);
     for (size_t i = 0; i < count; i++)
         EXPECT(model_lease_of((struct caller){index, false, holders[i].id}) &&
                holders[i].bytes <= holders[i ? i - 1 : 0].bytes);
@@ -203,31 +241,39 @@ static void check_heap(const struct heap_counters *real, const struct sums *sums
     EXPECT_WITHIN(real->reserved_bytes, real->active_bytes, world.heap_bytes[kind]);
     EXPECT_EQUAL(real->cached_bytes, real->reserved_bytes - real->active_bytes);
     EXPECT_WITHIN(real->peak_reserved_bytes, real->reserved_bytes, driver.peak_bytes[kind]);
-    EXPECT_WITHIN(real->available_bytes, 0, world.heap_bytes[kind] - real->active_bytes);
+    EXPECT_WITHIN(real->available_bytes, 0,
+                  world.heap_bytes[kind] - real->active_bytes + sums->gain_bytes[kind]);
     if (!device_is_between_jobs())
         return;
     EXPECT_EQUAL(real->reserved_bytes, driver.held_bytes[kind]);
     /* One that could not be mapped or cleared goes straight back, and does not count. */
-    EXPECT_WITHIN(real->extents_created,
-                  subtract_floor(driver.created[kind], faults[FAULT_DRIVER].count),
-                  driver.created[kind]);
+    EXPECT_WITHIN(
+        real->extents_created,
+        subtract_floor(driver.created[kind], faults[FAULT_DRIVER].count + driver.unfilled_granules),
+        driver.created[kind]);
+}
+
+static uint64_t undrawn_bytes(const struct sums *sums, bool is_external)
+{
+    uint64_t undrawn = 0;
+    EACH_LEASE (lease) {
+        if (!lease->is_live || !lease->reserve_bytes || lease->is_external != is_external)
+            continue;
+        uint64_t drawn =
+            driver_mapped_bytes(lease->pool_base) + sums->dedicated_bytes[lease - model.leases];
+        EXPECT_WITHIN(drawn, 0, lease->reserve_bytes);
+        undrawn += lease->reserve_bytes - drawn;
+    }
+    return undrawn;
 }
 
 static uint64_t promised_bytes(const struct sums *sums)
 {
-    uint64_t undrawn[2] = {0};
-    EACH_LEASE (lease) {
-        if (!lease->is_live || !lease->reserve_bytes)
-            continue;
-        uint64_t drawn =
-            driver_mapped_bytes(lease->pool_base) + sums->slab_bytes[lease - model.leases];
-        EXPECT_WITHIN(drawn, 0, lease->reserve_bytes);
-        undrawn[lease->is_external] += lease->reserve_bytes - drawn;
-    }
+    uint64_t pooled = undrawn_bytes(sums, false), external = undrawn_bytes(sums, true);
     uint64_t by_others = driver.sampled_others_bytes - driver.least_others_bytes;
-    if (undrawn[true] && by_others)
+    if (external && by_others)
         tally(ON_neighbour_drew);
-    return undrawn[false] + subtract_floor(undrawn[true], by_others);
+    return pooled + subtract_floor(external, by_others);
 }
 
 /* Of an ended reservation, only the extents beneath blocks that outlive it may stay. */
@@ -235,8 +281,8 @@ static void check_released(const struct sums *sums)
 {
     uint64_t pooled = driver_mapped_bytes(driver.pool_bases[HEAP_DEVICE]);
     EACH_LEASE (lease)
-        pooled +=
-            lease->is_live && lease->reserve_bytes ? driver_mapped_bytes(lease->pool_base) : 0;
+        if (lease->is_live && lease->reserve_bytes)
+            pooled += driver_mapped_bytes(lease->pool_base);
     EXPECT_WITHIN(driver.held_bytes[HEAP_DEVICE], pooled, pooled + sums->scattered_bytes);
 }
 
@@ -247,25 +293,38 @@ static void check_capacity(const struct counters *real, const struct sums *sums)
     uint64_t promised = promised_bytes(sums);
     uint64_t cached = driver_mapped_bytes(driver.pool_bases[HEAP_DEVICE]) - sums->shared_pool_bytes;
     uint64_t kept = max_u64(world.headroom_bytes, world.slack_bytes) + promised;
-    uint64_t room = round_down(subtract_floor(free_bytes, kept), GRANULE);
+    uint64_t taken =
+        driver.held_bytes[HEAP_DEVICE] + undrawn_bytes(sums, false) + undrawn_bytes(sums, true);
+    EXPECT_WITHIN(taken, 0, world.heap_bytes[HEAP_DEVICE]);
+    uint64_t in_budget = world.heap_bytes[HEAP_DEVICE] - taken;
+    uint64_t room = round_down(min_u64(subtract_floor(free_bytes, kept), in_budget), GRANULE);
     EXPECT_EQUAL(real->device_free_bytes, free_bytes);
     EXPECT_EQUAL(real->bar1_free_bytes, driver.sampled_others_bytes);
     EXPECT_EQUAL(real->promised_bytes, promised);
-    EXPECT_EQUAL(real->available_bytes,
-                 subtract_floor(free_bytes + cached, world.headroom_bytes + promised));
+    /* An ended reservation's extent comes back whole, or stays for another block. */
+    uint64_t least = cached + sums->evictable_bytes - sums->stranded_bytes;
+    uint64_t most = cached + sums->evictable_bytes + sums->stranded_count * 2 * LARGEST_EXTENT;
+    /* Without host memory it may have failed to give back its others, which would go then. */
+    if (sums->stranded_count && faults[FAULT_MALLOC].count)
+        most = world.heap_bytes[HEAP_DEVICE];
+    EXPECT_WITHIN(real->available_bytes,
+                  min_u64(subtract_floor(free_bytes + least, world.headroom_bytes + promised),
+                          in_budget + least),
+                  min_u64(subtract_floor(free_bytes + most, world.headroom_bytes + promised),
+                          in_budget + most));
     EXPECT_WITHIN(real->reservable_bytes, room, real->available_bytes);
-    EXPECT_WITHIN(real->largest_block_bytes, room, room + cached);
+    EXPECT_WITHIN(real->largest_block_bytes, room, room + round_up(most, GRANULE));
     if (!faults[FAULT_MALLOC].count)
         check_released(sums);
     if (!driver.others_grown_bytes)
         EXPECT_WITHIN(driver_free_bytes(), kept, UINT64_MAX);
 }
 
-static void check_counters(struct books *books, const struct sums *sums)
+static void check_counters(struct ledger *ledger, const struct sums *sums)
 {
     struct counters real;
     uint64_t leases = 0, refusals = 0;
-    books_read_counters(books, &real);
+    ledger_read_counters(ledger, &real);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
         check_heap(&real.heaps[heap], sums, heap);
 #define CHECK_SAME(name, kind, help) EXPECT_EQUAL(real.name, real.heaps[HEAP_DEVICE].name);
@@ -274,7 +333,7 @@ static void check_counters(struct books *books, const struct sums *sums)
         leases += sums->tenants[i].leases;
         refusals += model.tenants[i].quota_refusals;
     }
-    EXPECT_EQUAL(real.device_total_bytes, world.heap_bytes[HEAP_DEVICE]);
+    EXPECT_EQUAL(real.device_total_bytes, world.device_bytes);
     EXPECT_EQUAL(real.wrapped_bytes, sums->wrapped_bytes);
     EXPECT_EQUAL(real.wrapped_allocs, sums->wrapped_count);
     EXPECT_EQUAL(real.host_to_device_transfers, model.writes);
@@ -284,45 +343,52 @@ static void check_counters(struct books *books, const struct sums *sums)
     EXPECT_EQUAL(real.live_leases, leases);
     EXPECT_EQUAL(real.leases_granted, model.granted);
     EXPECT_EQUAL(real.leases_expired, model.expired);
+    EXPECT_EQUAL(real.num_evictions, model.evictions);
+    EXPECT_EQUAL(real.evicted_bytes, model.evicted_bytes);
+    EXPECT_EQUAL(real.unheld_bytes, sums->unheld_bytes);
+    EXPECT_EQUAL(real.evictable_bytes, sums->evictable_bytes);
     EXPECT_WITHIN(real.num_quota_refusals, refusals, refusals + unclear_refusals());
     if (model.has_failed)
         EXPECT(!real.available_bytes && !real.largest_block_bytes && !real.reservable_bytes);
-    else if (is_settled(books) && !driver.has_spoiled && !driver.is_lost)
+    else if (is_all_reclaimed(ledger) && !driver.has_unusable_memory && !driver.is_lost)
         check_capacity(&real, sums);
 }
 
 void check_step(void)
 {
     struct sums sums = {0};
+    /* Reading the counters takes host memory, which the checks must not lack. */
+    faults_are_paused = true;
     model_advance();
     world.steps++;
     calls_watch();
-    struct books *books = device_lock(world.device);
-    EXPECT_EQUAL(books->now, model.now);
+    struct ledger *ledger = device_enter(world.device);
+    EXPECT_EQUAL(ledger->now, model.now);
     check_all_contents();
     EACH_BLOCK (block) {
         if (block->is_live) {
             add_block(&sums, block);
-            check_block(books, &sums, block);
+            check_block(ledger, &sums, block);
         }
     }
     EACH_LEASE (lease)
-        check_lease(books, &sums, lease);
+        check_lease(ledger, &sums, lease);
     for (size_t i = 0; i < TENANTS; i++)
-        check_tenant(books, sums.tenants[i], i);
-    check_counters(books, &sums);
+        check_tenant(ledger, sums.tenants[i], i);
+    check_counters(ledger, &sums);
 
     static uint64_t recounted_at;
     if (device_is_between_jobs() &&
         (world.steps >= recounted_at + STEPS_BETWEEN_RECOUNTS || world.steps < recounted_at)) {
-        const char *fault = books_check(books);
+        const char *fault = ledger_check(ledger);
         if (fault)
-            fail("books_check: %s", fault);
-        check_lists(books, sums.tenants[world.steps % TENANTS], world.steps % TENANTS);
-        tally(ON_books_recounted);
+            fail("ledger_check: %s", fault);
+        check_lists(ledger, sums.tenants[world.steps % TENANTS], world.steps % TENANTS);
+        tally(ON_ledger_recounted);
         recounted_at = world.steps;
     }
-    /* Not device_unlock, whose signal would hide one that the daemon forgot. */
+    /* Not device_leave, whose signal would hide one that the daemon forgot. */
     uv_mutex_unlock(&world.device->lock);
+    faults_are_paused = false;
     tally_begin_step();
 }

@@ -1,4 +1,4 @@
-/* What clients do. Each step calls the device as a handler of server/service would, and judges the
+/* What clients do. Each step calls the device as an operation of server/node would, and judges the
  * answer by the model. */
 #pragma once
 
@@ -32,6 +32,8 @@ struct order {
     int wrapped_value;
     uint64_t allocation_id;
     enum topic promise; /* If it must succeed; otherwise 0. */
+    bool must_fail;
+    bool is_alone; /* No client does anything until it is answered. */
 };
 
 struct call {
@@ -41,7 +43,7 @@ struct call {
     struct moment moment;
     uint64_t others_grown_bytes, memory_calls; /* The driver's, when it began. */
     uint64_t passing_refusals; /* Those that were justified at some time while it was open. */
-    bool is_open, is_reserving;
+    bool is_open, is_reserving, has_evicted;
     struct memo *memo;
 };
 
@@ -87,6 +89,9 @@ void step_allocate_mappable(void);
 void step_use_reservation(void);
 void step_wrap(void);
 void step_free(void);
+void free_newest_block(struct model_lease *lease);
+/* QUOTA_EXCEEDED and LIMIT_EXCEEDED, if the order could meet them now. */
+uint64_t allocate_refusals(const struct order *order);
 
 /* ---- sharing.c ---- */
 
@@ -102,7 +107,14 @@ void step_create_name(void);
 void step_seal_name(void);
 void step_open_name(void);
 void step_delete_name(void);
+void open_name(struct caller caller, size_t index, bool may_create);
+void seal_name(struct caller caller, size_t index, struct model_name wanted);
 void delete_name(size_t tenant, size_t index);
+
+/* ---- evictions.c ---- */
+
+void step_publish(void);
+void step_press(void);
 
 /* ---- transfers.c ---- */
 
@@ -115,7 +127,7 @@ void step_copy(void);
 
 void pass_time(uint64_t duration);
 void step_time(void);
-void step_neighbour(void);
+void step_other_processes(void);
 void step_set_quota(void);
 void step_crowd(void);
 void step_trim(void);

@@ -14,7 +14,7 @@ struct extent {
 struct region {
     uint64_t size, mapped_bytes;
     enum heap_kind heap;
-    bool is_slab;
+    bool is_dedicated;
     uint16_t *handles; /* For each granule. */
 };
 
@@ -28,7 +28,7 @@ static gpupool_error refused = {STATUS_INTERNAL, "the driver refused"};
 static gpupool_error full = {STATUS_OUT_OF_MEMORY, "the driver is out of memory"};
 static gpupool_error lost = {STATUS_DEVICE_FAILED, "the GPU has fallen off the bus"};
 
-static gpupool_error *try_luck(gpupool_error *error)
+static gpupool_error *maybe_fail(gpupool_error *error)
 {
     thread_yield();
     if (driver.is_lost)
@@ -36,14 +36,17 @@ static gpupool_error *try_luck(gpupool_error *error)
     if (!fault_strikes(FAULT_DRIVER))
         return NULL;
     driver.is_lost = one_in(driver.loss_odds);
-    return driver.is_lost ? &lost : error;
+    if (driver.is_lost)
+        return &lost;
+    return error;
 }
 
 /* For a call whose failure leaves memory that can never be used again. */
-static gpupool_error *try_luck_or_spoil(void)
+static gpupool_error *maybe_fail_for_good(void)
 {
-    gpupool_error *error = try_luck(&refused);
-    driver.has_spoiled |= error != NULL;
+    gpupool_error *error = maybe_fail(&refused);
+    if (error)
+        driver.has_unusable_memory = true;
     return error;
 }
 
@@ -54,7 +57,7 @@ static bool is_on_device(enum heap_kind heap)
 
 uint64_t driver_free_bytes(void)
 {
-    return world.heap_bytes[HEAP_DEVICE] - driver.others_bytes - driver.held_bytes[HEAP_DEVICE] -
+    return world.device_bytes - driver.others_bytes - driver.held_bytes[HEAP_DEVICE] -
            driver.held_bytes[HEAP_MANAGED];
 }
 
@@ -107,14 +110,15 @@ void driver_store(uint64_t address, uint64_t size, int value)
     driver.changes++;
 }
 
-static uint64_t add_region(enum heap_kind heap, uint64_t size, bool is_slab)
+static uint64_t add_region(enum heap_kind heap, uint64_t size, bool is_dedicated)
 {
-    EXPECT(size && size % GRANULE == 0 && ++driver.region_count < SLOTS);
+    driver.region_count++;
+    EXPECT(size && size % GRANULE == 0 && driver.region_count < SLOTS);
     do
         last_region = last_region % (SLOTS - 1) + 1;
     while (regions[last_region].size);
     size_t table_bytes = size / GRANULE * sizeof(uint16_t);
-    regions[last_region] = (struct region){size, 0, heap, is_slab,
+    regions[last_region] = (struct region){size, 0, heap, is_dedicated,
                                            memset(own_resize(NULL, table_bytes), 0, table_bytes)};
     return (uint64_t)last_region << REGION_SHIFT;
 }
@@ -145,12 +149,13 @@ static uint64_t add_extent(enum heap_kind heap, uint64_t size, int value, bool i
 
 static void remove_extent(struct extent *extent)
 {
-    driver.held_bytes[extent->heap] -= extent->is_imported ? 0 : extent->size;
+    if (!extent->is_imported)
+        driver.held_bytes[extent->heap] -= extent->size;
     runs_destroy(&extent->contents);
     *extent = (struct extent){0};
 }
 
-static void set_handles(struct segment where, uint64_t from, uint64_t to)
+static void set_handles(struct backend_interval where, uint64_t from, uint64_t to)
 {
     struct extent *extent = &extents[from ? from : to];
     struct region *region = region_at(where.address);
@@ -162,7 +167,10 @@ static void set_handles(struct segment where, uint64_t from, uint64_t to)
         *handle_at(at) = (uint16_t)to;
     }
     extent->address = to ? where.address : 0;
-    region->mapped_bytes += to ? where.size : -where.size;
+    if (to)
+        region->mapped_bytes += where.size;
+    else
+        region->mapped_bytes -= where.size;
     driver.changes++;
 }
 
@@ -170,7 +178,7 @@ static gpupool_error *reserve_addresses(struct backend *self, enum heap_kind hea
                                         uint64_t *out_base)
 {
     EXPECT(self->has_heap[heap]);
-    TRY(try_luck(&refused));
+    TRY(maybe_fail(&refused));
     *out_base = add_region(heap, size, false);
     if (!driver.pool_bases[heap])
         driver.pool_bases[heap] = *out_base;
@@ -180,7 +188,7 @@ static gpupool_error *reserve_addresses(struct backend *self, enum heap_kind hea
 static gpupool_error *free_addresses(struct backend *self, uint64_t base, uint64_t size)
 {
     (void)self;
-    TRY(try_luck_or_spoil());
+    TRY(maybe_fail_for_good());
     EXPECT(region_at(base)->size == size && region_at(base)->mapped_bytes == 0);
     remove_region(region_at(base));
     return NULL;
@@ -189,17 +197,18 @@ static gpupool_error *free_addresses(struct backend *self, uint64_t base, uint64
 static gpupool_error *sample(struct backend *self, struct sample *out)
 {
     (void)self;
-    TRY(try_luck(&refused));
+    TRY(maybe_fail(&refused));
     driver.sampled_others_bytes = driver.others_bytes;
     driver.least_others_bytes = min_u64(driver.least_others_bytes, driver.others_bytes);
-    *out = (struct sample){driver_free_bytes(), driver.others_bytes};
+    *out =
+        (struct sample){.free_bytes = driver_free_bytes(), .bar1_free_bytes = driver.others_bytes};
     return NULL;
 }
 
 static gpupool_error *find_memory(enum heap_kind heap, uint64_t size)
 {
     driver.memory_calls++;
-    TRY(try_luck(faults[FAULT_DRIVER].calls % 4 ? &full : &refused));
+    TRY(maybe_fail(faults[FAULT_DRIVER].calls % 4 ? &full : &refused));
     if (!is_on_device(heap) || size + world.slack_bytes <= driver_free_bytes())
         return NULL;
     tally(ON_driver_was_full);
@@ -218,17 +227,17 @@ static gpupool_error *release(struct backend *self, enum heap_kind heap, uint64_
                               uint64_t handle)
 {
     (void)self;
-    TRY(try_luck_or_spoil());
+    TRY(maybe_fail_for_good());
     EXPECT(extents[handle].size == size && extents[handle].heap == heap);
     EXPECT(!extents[handle].address);
     remove_extent(&extents[handle]);
     return NULL;
 }
 
-static gpupool_error *map(struct backend *self, struct segment where, uint64_t handle)
+static gpupool_error *map(struct backend *self, struct backend_interval where, uint64_t handle)
 {
     (void)self;
-    TRY(try_luck(&refused));
+    TRY(maybe_fail(&refused));
     set_handles(where, 0, handle);
     if (extents[handle].was_mapped)
         tally(ON_extent_moved);
@@ -236,80 +245,83 @@ static gpupool_error *map(struct backend *self, struct segment where, uint64_t h
     return NULL;
 }
 
-static gpupool_error *unmap(struct backend *self, struct segment where)
+static gpupool_error *unmap(struct backend *self, struct backend_interval where)
 {
     (void)self;
     driver.memory_calls++;
-    TRY(try_luck_or_spoil());
+    TRY(maybe_fail_for_good());
     set_handles(where, (uint64_t)(extent_at(where.address) - extents), 0);
     return NULL;
 }
 
-static void add_slab(struct backend_slab *slab, int value, bool is_imported)
+static void add_dedicated(struct backend_dedicated *dedicated, int value, bool is_imported)
 {
-    EXPECT(world.can_map[slab->where.heap]);
-    slab->handle = add_extent(slab->where.heap, slab->where.size, value, is_imported);
-    slab->where.address = add_region(slab->where.heap, slab->where.size, true);
-    set_handles(slab->where, 0, slab->handle);
-    driver.slab_count++;
+    EXPECT(world.can_map[dedicated->where.heap]);
+    dedicated->handle =
+        add_extent(dedicated->where.heap, dedicated->where.size, value, is_imported);
+    dedicated->where.address = add_region(dedicated->where.heap, dedicated->where.size, true);
+    set_handles(dedicated->where, 0, dedicated->handle);
+    driver.dedicated_count++;
 }
 
-static gpupool_error *create_slab(struct backend *self, struct backend_slab *slab)
+static gpupool_error *create_dedicated(struct backend *self, struct backend_dedicated *dedicated)
 {
     (void)self;
-    TRY(find_memory(slab->where.heap, slab->where.size));
-    add_slab(slab, 0, false);
+    TRY(find_memory(dedicated->where.heap, dedicated->where.size));
+    add_dedicated(dedicated, 0, false);
     return NULL;
 }
 
 /* The descriptor is the byte that the client's memory is full of. */
-static gpupool_error *import_slab(struct backend *self, struct backend_slab *slab, int descriptor,
-                                  uint64_t used_bytes)
+static gpupool_error *import_dedicated(struct backend *self, struct backend_dedicated *dedicated,
+                                       int descriptor, uint64_t used_bytes)
 {
     (void)self;
-    TRY(try_luck(&refused));
-    add_slab(slab, GARBAGE, true);
-    driver_store(slab->where.address, used_bytes, descriptor);
+    TRY(maybe_fail(&refused));
+    add_dedicated(dedicated, GARBAGE, true);
+    driver_store(dedicated->where.address, used_bytes, descriptor);
     return NULL;
 }
 
 /* The descriptor is the handle. */
-static gpupool_error *export_slab(struct backend *self, struct backend_slab slab, int *out)
+static gpupool_error *export_dedicated(struct backend *self, struct backend_dedicated dedicated,
+                                       int *out)
 {
     (void)self;
-    TRY(try_luck(&refused));
-    EXPECT(extents[slab.handle].address == slab.where.address && !extents[slab.handle].is_imported);
-    *out = (int)slab.handle;
+    TRY(maybe_fail(&refused));
+    EXPECT(extents[dedicated.handle].address == dedicated.where.address &&
+           !extents[dedicated.handle].is_imported);
+    *out = (int)dedicated.handle;
     return NULL;
 }
 
-static gpupool_error *release_slab(struct backend *self, struct backend_slab slab)
+static gpupool_error *release_dedicated(struct backend *self, struct backend_dedicated dedicated)
 {
     (void)self;
-    gpupool_error *error = try_luck(&refused);
-    if (error && !extents[slab.handle].is_imported && is_on_device(slab.where.heap))
-        driver_set_others(driver.others_bytes + slab.where.size);
-    set_handles(slab.where, slab.handle, 0);
-    remove_extent(&extents[slab.handle]);
-    remove_region(region_at(slab.where.address));
-    driver.slab_count--;
+    gpupool_error *error = maybe_fail(&refused);
+    if (error && !extents[dedicated.handle].is_imported && is_on_device(dedicated.where.heap))
+        driver_set_others(driver.others_bytes + dedicated.where.size);
+    set_handles(dedicated.where, dedicated.handle, 0);
+    remove_extent(&extents[dedicated.handle]);
+    remove_region(region_at(dedicated.where.address));
+    driver.dedicated_count--;
     return error;
 }
 
 enum { LOADS = -1, COPIES = -2 };
 
 /* `what` is one of those, or a byte to store. */
-static void move_part(const struct segment *segments, size_t index, uint64_t offset, uint64_t end,
-                      int what)
+static void move_interval(const struct backend_interval *intervals, size_t index, uint64_t offset,
+                          uint64_t end, int what)
 {
-    uint64_t address = segments[index].address;
-    EXPECT(region_at(address)->heap == segments[index].heap);
-    EXPECT(region_at(address)->is_slab == segments[index].is_in_slab);
+    uint64_t address = intervals[index].address;
+    EXPECT(region_at(address)->heap == intervals[index].heap);
+    EXPECT(region_at(address)->is_dedicated == intervals[index].is_dedicated);
     if (what >= 0)
         driver_store(address + offset, end - offset, what);
     for (uint64_t at = offset, next; what == COPIES && at < end; at = next) {
-        struct run run = driver_load(segments[1].address + at);
-        next = min_u64(end, run.end - segments[1].address);
+        struct run run = driver_load(intervals[1].address + at);
+        next = min_u64(end, run.end - intervals[1].address);
         driver_store(address + at, next - at, run.value);
     }
     if (thread_current() != DEVICE_THREAD)
@@ -317,60 +329,70 @@ static void move_part(const struct segment *segments, size_t index, uint64_t off
 }
 
 /* Half of the bytes move, and the rest after a stall, unless the call fails there. */
-static gpupool_error *move(const struct segment *segments, size_t count, int what)
+static gpupool_error *move(const struct backend_interval *intervals, size_t count, int what)
 {
     bool is_clear = thread_current() == DEVICE_THREAD;
     if (!is_clear)
         transfer_on_enter();
     thread_yield();
     for (size_t i = 0; i < count; i++)
-        move_part(segments, i, 0, segments[i].size / 2, what);
-    gpupool_error *error = is_clear ? try_luck_or_spoil() : try_luck(&refused);
+        move_interval(intervals, i, 0, intervals[i].size / 2, what);
+    gpupool_error *error;
+    if (is_clear)
+        error = maybe_fail_for_good();
+    else
+        error = maybe_fail(&refused);
     for (size_t i = 0; i < count && !error; i++)
-        move_part(segments, i, segments[i].size / 2, segments[i].size, what);
+        move_interval(intervals, i, intervals[i].size / 2, intervals[i].size, what);
     if (!is_clear)
         transfer_on_leave();
     return error;
 }
 
 /* Every byte of a source is the same. */
-static gpupool_error *write_bytes(struct backend *self, const struct segment *targets, size_t count,
-                                  struct parts *source)
+static gpupool_error *write_bytes(struct backend *self, const struct backend_interval *targets,
+                                  size_t count, struct iov_reader *source)
 {
     (void)self;
-    return move(targets, count, *(const uint8_t *)source->part->iov_base);
+    return move(targets, count, *(const uint8_t *)source->iov->iov_base);
 }
 
-static gpupool_error *read_bytes(struct backend *self, void *target, const struct segment *sources,
-                                 size_t count)
+static gpupool_error *read_bytes(struct backend *self, void *target,
+                                 const struct backend_interval *sources, size_t count)
 {
-    (void)self, (void)target;
+    (void)self;
+    (void)target;
     return move(sources, count, LOADS);
 }
 
-static gpupool_error *fill(struct backend *self, const struct segment *targets, size_t count,
-                           uint8_t value)
+static gpupool_error *fill(struct backend *self, const struct backend_interval *targets,
+                           size_t count, uint8_t value)
 {
     (void)self;
-    return move(targets, count, value);
+    gpupool_error *error = move(targets, count, value);
+    for (size_t i = 0; error && i < count; i++)
+        driver.unfilled_granules += targets[i].size / GRANULE;
+    return error;
 }
 
-static gpupool_error *copy(struct backend *self, struct segment target, struct segment source)
+static gpupool_error *copy(struct backend *self, struct backend_interval target,
+                           struct backend_interval source)
 {
     (void)self;
-    return move((struct segment[]){target, source}, 1, COPIES);
+    return move((struct backend_interval[]){target, source}, 1, COPIES);
 }
 
 static void close_driver(struct backend *self)
 {
     size_t pools = 0;
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
-        pools += heap != HEAP_DEVICE && self->has_heap[heap];
-        if (!driver.has_spoiled && !driver.is_lost)
+        if (heap != HEAP_DEVICE && self->has_heap[heap])
+            pools++;
+        if (!driver.has_unusable_memory && !driver.is_lost)
             EXPECT_EQUAL(driver.held_bytes[heap], 0);
     }
-    EXPECT_EQUAL(driver.slab_count, 0);
-    if (!driver.has_spoiled && !driver.is_lost)
+    EXPECT_EQUAL(driver.dedicated_count, 0);
+    if (!driver.has_unusable_memory && !driver.is_lost)
         EXPECT_WITHIN(driver.region_count, 0, pools);
     for (size_t i = 0; i < SLOTS; i++) {
         if (extents[i].size)
@@ -390,20 +412,21 @@ struct backend *driver_open(uint64_t others_bytes, uint64_t loss_odds)
         .release = release,
         .map = map,
         .unmap = unmap,
-        .create_slab = create_slab,
-        .import_slab = import_slab,
-        .export_slab = export_slab,
-        .release_slab = release_slab,
+        .create_dedicated = create_dedicated,
+        .import_dedicated = import_dedicated,
+        .export_dedicated = export_dedicated,
+        .release_dedicated = release_dedicated,
         .write = write_bytes,
         .read = read_bytes,
         .fill = fill,
         .copy = copy,
         .close = close_driver,
     };
-    last_extent = last_region = 0;
+    last_extent = 0;
+    last_region = 0;
     driver = (struct driver){
         .backend = {.ops = &ops,
-                    .properties.total_memory_bytes = world.heap_bytes[HEAP_DEVICE],
+                    .properties.total_memory_bytes = world.device_bytes,
                     .granule_bytes = GRANULE,
                     .slack_bytes = world.slack_bytes,
                     .creates_zeroed = blunders(4)},

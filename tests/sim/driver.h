@@ -8,14 +8,15 @@
 struct driver {
     struct backend backend;
     uint64_t held_bytes[HEAP_COUNT], peak_bytes[HEAP_COUNT], created[HEAP_COUNT];
+    uint64_t unfilled_granules; /* Of the fills that failed. */
     uint64_t pool_bases[HEAP_COUNT];
-    uint64_t slab_count, region_count;
+    uint64_t dedicated_count, region_count;
     uint64_t others_bytes, sampled_others_bytes; /* What other processes use. */
     uint64_t others_grown_bytes; /* All that they ever took, whatever they gave back. */
     uint64_t least_others_bytes; /* Sampled since the model last set it. */
     uint64_t changes;            /* To what any address shows. */
     uint64_t memory_calls;       /* That create, map or unmap. */
-    bool has_spoiled;            /* A clear, an unmap or a release has failed. */
+    bool has_unusable_memory;    /* A clear, an unmap or a release has failed. */
     bool is_lost;
     uint64_t loss_odds; /* One fault in this many is the end of the device. */
 };

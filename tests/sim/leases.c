@@ -19,9 +19,11 @@ static uint64_t expect_acquire(const struct call *call)
 
     uint64_t count = model.tenants[tenant].elsewhere.leases;
     EACH_LEASE (lease)
-        count += lease->is_live && lease->tenant == tenant;
+        if (lease->is_live && lease->tenant == tenant)
+            count++;
     uint64_t refusals = limit_refusal(count, 1, MAX_LEASES);
-    refusals |= model_is_over_quota(tenant, order->reserve_bytes) ? IS(QUOTA_EXCEEDED) : 0;
+    if (model_is_over_quota(tenant, order->reserve_bytes))
+        refusals |= IS(QUOTA_EXCEEDED);
     return refusals ? refusals : IS(OK);
 }
 
@@ -60,7 +62,7 @@ static gpupool_error *grant(struct job *job)
     struct lease *lease = NULL;
     struct lease_terms terms = {
         .tenant = order->caller.lease_id ? NULL : &model.tenants[order->caller.tenant].real,
-        .viewer = viewer_of(order->caller),
+        .scope = scope_of(order->caller),
         .labels = labels_new(&(struct label){"job", "sim"}, 1),
         .ttl = order->ttl,
         .limit_bytes = order->limit_bytes,
@@ -72,8 +74,11 @@ static gpupool_error *grant(struct job *job)
         return error_no_memory();
     call->is_reserving = order->reserve_bytes > 0;
     calls_watch();
-    gpupool_error *error = call->is_reserving ? device_reserve(world.device, terms, &lease)
-                                              : lease_acquire(&world.device->books, &terms, &lease);
+    gpupool_error *error;
+    if (call->is_reserving)
+        error = device_reserve(world.device, terms, &lease);
+    else
+        error = lease_acquire(&world.device->ledger, &terms, &lease);
     labels_drop(terms.labels);
     call->ids[0] = error ? 0 : lease->id;
     call->ids[1] = !error && call->is_reserving ? lease->reservation->pool.base : 0;
@@ -84,9 +89,10 @@ static void on_granted(struct job *job, gpupool_error *error)
 {
     struct call *call = call_of(job);
     model_advance();
-    model.heaps[HEAP_DEVICE].ooms += error_is(error, STATUS_OUT_OF_MEMORY);
-    model.tenants[call->order.caller.tenant].quota_refusals +=
-        error_is(error, STATUS_QUOTA_EXCEEDED);
+    if (error_is(error, STATUS_OUT_OF_MEMORY))
+        model.heaps[HEAP_DEVICE].ooms++;
+    if (error_is(error, STATUS_QUOTA_EXCEEDED))
+        model.tenants[call->order.caller.tenant].quota_refusals++;
     uint64_t allowed = expect_acquire(call) | call->passing_refusals;
     if (call_close(call, error, allowed | (call->is_reserving ? IS(OUT_OF_MEMORY) : 0)))
         add_lease(call, call->ids[1]);
@@ -96,16 +102,17 @@ void start_acquire(struct call *call)
 {
     size_t count = calls_open_count();
     EACH_LEASE (lease)
-        count += lease->is_live;
+        if (lease->is_live)
+            count++;
     if (count > LEASES) {
         call->order.promise = 0;
         call_close(call, error_new(STATUS_CANCELLED, "the model is full"), IS(CANCELLED));
     } else if (call->order.reserve_bytes) {
         call_submit(call, grant, on_granted);
     } else {
-        device_lock(world.device);
+        device_enter(world.device);
         gpupool_error *error = grant(&call->job.job);
-        device_unlock(world.device);
+        device_leave(world.device);
         on_granted(&call->job.job, error);
     }
 }
@@ -114,7 +121,8 @@ static void acquire(struct order order)
 {
     size_t count = 0;
     EACH_LEASE (lease)
-        count += lease->is_live;
+        if (lease->is_live)
+            count++;
     order.ttl = SECOND + below(world.is_scripted ? HOUR : 30 * SECOND);
     order.limit_bytes = blunders(4) ? 1 + below(world.heap_bytes[HEAP_DEVICE] / 3) : 0;
     if (count < MOST_LIVE)
@@ -141,12 +149,12 @@ void step_reserve(void)
 
 static void renew(struct caller caller)
 {
-    struct books *books = device_lock(world.device);
-    struct lease *real = lease_find(books, viewer_of(caller), caller.lease_id);
+    struct ledger *ledger = device_enter(world.device);
+    struct lease *real = lease_find(ledger, scope_of(caller), caller.lease_id);
     struct model_lease *lease = model_lease_of(caller);
     if (real)
-        lease_renew(books, real);
-    device_unlock(world.device);
+        lease_renew(ledger, real);
+    device_leave(world.device);
     static gpupool_error lost = {STATUS_LEASE_LOST, "the lease is lost"};
     if (answer(ON_renew, real ? NULL : &lost, lease ? IS(OK) : IS(LEASE_LOST)) && lease)
         lease->deadline = model.now + lease->ttl;
@@ -163,11 +171,11 @@ void step_renew(void)
 void step_release(void)
 {
     struct caller caller = pick_caller();
-    struct books *books = device_lock(world.device);
-    struct lease *real = lease_find(books, viewer_of(caller), caller.lease_id);
+    struct ledger *ledger = device_enter(world.device);
+    struct lease *real = lease_find(ledger, scope_of(caller), caller.lease_id);
     if (real)
-        lease_end(books, real);
-    device_unlock(world.device);
+        lease_end(ledger, real);
+    device_leave(world.device);
     if (model_lease_of(caller)) {
         model_end_lease(model_lease_of(caller));
         tally(ON_release);
@@ -177,12 +185,12 @@ void step_release(void)
 void step_revoke(void)
 {
     struct caller caller = {ADMIN, true, pick_caller().lease_id};
-    struct books *books = device_lock(world.device);
+    struct ledger *ledger = device_enter(world.device);
     struct lease *real = NULL;
-    gpupool_error *error = lease_require(books, ANYONE, caller.lease_id, &real);
+    gpupool_error *error = lease_require(ledger, ALL_TENANTS, caller.lease_id, &real);
     if (!error)
-        lease_lose(books, real, LEASE_REVOKED, error_new(STATUS_LEASE_LOST, "it was revoked"));
-    device_unlock(world.device);
+        lease_lose(ledger, real, LEASE_REVOKED, error_new(STATUS_LEASE_LOST, "it was revoked"));
+    device_leave(world.device);
     uint64_t refusal = model_lease_refusal(caller);
     if (answer_now(ON_revoke, error, refusal ? refusal : IS(OK)))
         model_end_lease(model_lease_of(caller));

@@ -18,14 +18,16 @@ void step_time(void)
     } else if (lease->is_live && lease->deadline - model.now < 2 * SECOND) {
         /* To the very end of a lease, or just short of it. */
         pass_time(lease->deadline - model.now - below(2));
+    } else if (one_in(300)) {
+        pass_time(below(MINUTE));
     } else {
-        pass_time(below(one_in(300) ? MINUTE : one_in(20) ? 5 * SECOND : 500 * MILLISECOND));
+        pass_time(below(one_in(20) ? 5 * SECOND : 500 * MILLISECOND));
     }
 }
 
-void step_neighbour(void)
+void step_other_processes(void)
 {
-    if (!world.has_neighbours)
+    if (!world.has_other_processes)
         return;
     uint64_t free_bytes = driver_free_bytes();
     uint64_t most = one_in(2) ? min_u64(free_bytes, world.headroom_bytes) : free_bytes;
@@ -37,9 +39,14 @@ void step_neighbour(void)
 void step_set_quota(void)
 {
     struct model_tenant *tenant = &model.tenants[below(ADMIN)];
-    uint64_t total = world.heap_bytes[HEAP_DEVICE];
+    uint64_t total = world.device_bytes;
     uint64_t exact = model_used_bytes((size_t)(tenant - model.tenants)) + below(3) * GRANULE;
-    tenant->quota_bytes = one_in(3) ? NO_QUOTA : blunders(4) ? exact : below(total);
+    if (one_in(3))
+        tenant->quota_bytes = NO_QUOTA;
+    else if (blunders(4))
+        tenant->quota_bytes = exact;
+    else
+        tenant->quota_bytes = below(total);
     tenant->real.quota_bytes = tenant->quota_bytes;
     tally(ON_set_quota);
 }
@@ -61,7 +68,7 @@ void step_crowd(void)
 static gpupool_error *run_trim(struct job *job)
 {
     (void)job;
-    device_settle(world.device);
+    TRY(device_await_all_reclaiming(world.device));
     return device_trim(world.device, UINT64_MAX);
 }
 
@@ -82,8 +89,8 @@ void step_reset_peaks(void)
 {
     struct counters counters;
     device_read_counters(world.device, &counters);
-    books_reset_peaks(device_lock(world.device));
-    device_unlock(world.device);
+    ledger_reset_peaks(device_enter(world.device));
+    device_leave(world.device);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         model.heaps[heap].peak_bytes = counters.heaps[heap].active_bytes;
         driver.peak_bytes[heap] =
@@ -136,19 +143,17 @@ void step_probe(void)
     run_threads_out();
     /* The promises cover memory that is still on its way back. */
     for (uint64_t count = below(3); count > 0; count--) {
-        (void (*[])(void)){step_free, step_free, step_unmap, step_release}[below(4)]();
+        static void (*const frees[])(void) = {step_free, step_free, step_unmap, step_release};
+        frees[below(COUNT_OF(frees))]();
         check_step();
     }
     struct model_lease *lease = find_unbound_lease();
     if (!lease || driver.others_bytes != driver.sampled_others_bytes)
         return;
-    uint64_t newest = model.block_count;
+    uint64_t allocations = model.tenants[ADMIN].real.allocations, evictions = model.evictions;
     ask_for_what_is_promised(lease);
     check_step();
     run_threads_out();
-    if (model.block_count > newest) {
-        struct block *block = model.blocks[newest];
-        device_free(world.device, ANYONE, lease->id, &block->id, 1);
-        model_let_go(lease, block);
-    }
+    if (model.evictions == evictions && model.tenants[ADMIN].real.allocations > allocations)
+        free_newest_block(lease);
 }

@@ -1,3 +1,4 @@
+/* The simulator's command line, and how it reports a failure. */
 #include <getopt.h>
 #include <sanitizer/common_interface_defs.h>
 #include <signal.h>
@@ -67,7 +68,7 @@ static void simulate(const char *program, uint64_t first, uint64_t seeds, uint64
     uint64_t total = 0, done = 0;
     /* Any change to the product changes what each seed meets, so a rare answer may need more. */
     for (; done < seeds || (must_cover && done / COVER_PATIENCE < seeds && tally_gaps(false));
-         done++, total += world.steps) {
+         done++) {
         uint64_t seed = first + done;
         (void)snprintf(replay, sizeof replay,
                        "sim: seed %" PRIu64 " failed; replay it with: %s --seed %" PRIu64
@@ -75,6 +76,7 @@ static void simulate(const char *program, uint64_t first, uint64_t seeds, uint64
                        seed, program, seed, steps);
         alarm((unsigned)(SECONDS_TO_HANG + steps / STEPS_A_SECOND_AT_LEAST));
         run_seed(seed, steps);
+        total += world.steps;
     }
     tally_print();
     printf("%" PRIu64 " steps over %" PRIu64 " seeds found no fault\n", total, done);
@@ -152,8 +154,12 @@ int main(int argc, char **argv)
     };
     uint64_t values[OPTION_COUNT] = {[SEED] = 1, [SEEDS] = 1, [STEPS] = 10000};
     bool is_valid = true;
-    for (int option; is_valid && (option = getopt_long(argc, argv, "", options, NULL)) != -1;)
+    while (is_valid) {
+        int option = getopt_long(argc, argv, "", options, NULL);
+        if (option == -1)
+            break;
         is_valid = option < OPTION_COUNT && parse_number(optarg ? optarg : "1", &values[option]);
+    }
     if (values[HELP])
         return fputs(usage, stdout) < 0;
     if (!is_valid || optind < argc) {

@@ -13,7 +13,8 @@ void model_reset(void)
     for (size_t i = 0; i < TENANTS; i++) {
         struct model_tenant *tenant = &model.tenants[i];
         (void)snprintf(tenant->real.name, sizeof tenant->real.name, "tenant%zu", i);
-        tenant->real.quota_bytes = tenant->quota_bytes = NO_QUOTA;
+        tenant->quota_bytes = NO_QUOTA;
+        tenant->real.quota_bytes = NO_QUOTA;
     }
 }
 
@@ -27,7 +28,9 @@ struct model_lease *model_lease_of(struct caller caller)
 
 uint64_t model_lease_refusal(struct caller caller)
 {
-    return model.has_failed ? IS(DEVICE_FAILED) : model_lease_of(caller) ? 0 : IS(LEASE_LOST);
+    if (model.has_failed)
+        return IS(DEVICE_FAILED);
+    return model_lease_of(caller) ? 0 : IS(LEASE_LOST);
 }
 
 struct block *model_block(uint64_t id)
@@ -51,7 +54,8 @@ uint32_t model_family(const struct model_lease *lease)
 {
     uint32_t family = bit_of(lease);
     EACH_LEASE (child)
-        family |= child->is_live && child->parent == lease ? bit_of(child) : 0;
+        if (child->is_live && child->parent == lease)
+            family |= bit_of(child);
     return family;
 }
 
@@ -59,7 +63,8 @@ uint64_t model_held_bytes(uint32_t leases)
 {
     uint64_t bytes = 0;
     EACH_BLOCK (block)
-        bytes += block->holders & leases ? block->rounded_bytes : 0;
+        if (block->holders & leases)
+            bytes += block->rounded_bytes;
     return bytes;
 }
 
@@ -67,7 +72,8 @@ uint64_t model_drawing_bytes(const struct model_lease *lease)
 {
     uint64_t bytes = 0;
     EACH_BLOCK (block)
-        bytes += block->is_live && block->source == lease ? block->rounded_bytes : 0;
+        if (block->is_live && block->source == lease)
+            bytes += block->rounded_bytes;
     return bytes;
 }
 
@@ -75,7 +81,8 @@ uint64_t model_used_bytes(size_t tenant)
 {
     uint64_t bytes = 0;
     EACH_LEASE (lease)
-        bytes += lease->is_live && lease->tenant == tenant ? lease->reserve_bytes : 0;
+        if (lease->is_live && lease->tenant == tenant)
+            bytes += lease->reserve_bytes;
     EACH_BLOCK (block)
         if (block->is_live && block->tenant == tenant && !block->source)
             bytes += block->rounded_bytes;
@@ -122,11 +129,37 @@ bool model_name_is_held(const struct model_name *name)
     return false;
 }
 
+bool model_name_can_be_evicted(const struct model_name *name)
+{
+    if (!name || !name->is_evictable)
+        return false;
+    EACH_BLOCK (block)
+        if (block->name == name && (block->holders || block->mappings))
+            return false;
+    return true;
+}
+
+uint64_t model_evictable_bytes(size_t tenant)
+{
+    uint64_t bytes = 0;
+    EACH_BLOCK (block)
+        if (block->tenant == tenant && !block->source && model_name_can_be_evicted(block->name))
+            bytes += block->rounded_bytes;
+    return bytes;
+}
+
+void model_use_name(struct model_name *name)
+{
+    name->deadline = add_ceiling(model.now, name->linger);
+    name->used_at = world.steps;
+}
+
 size_t model_external_count(void)
 {
     size_t count = 0;
     EACH_LEASE (lease)
-        count += lease->is_live && lease->is_external;
+        if (lease->is_live && lease->is_external)
+            count++;
     return count;
 }
 
@@ -137,7 +170,8 @@ void model_add_block(struct block block, int value)
         uint64_t other_size = other->is_wrapped ? other->size_bytes : other->rounded_bytes;
         if (block.address < other->address + other_size && other->address < block.address + size)
             fail("allocations %" PRIu64 " and %" PRIu64 " share memory", block.id, other->id);
-        active_bytes += other->is_live && other->heap == block.heap ? other->rounded_bytes : 0;
+        if (other->is_live && other->heap == block.heap)
+            active_bytes += other->rounded_bytes;
     }
     EXPECT(!model_block(block.id) && model.block_count < BLOCKS);
     runs_init(&block.contents, size, value);
@@ -146,7 +180,8 @@ void model_add_block(struct block block, int value)
     *model.blocks[model.block_count++] = block;
 
     struct model_heap *heap = &model.heaps[block.heap];
-    heap->allocs += !block.is_wrapped;
+    if (!block.is_wrapped)
+        heap->allocs++;
     heap->peak_bytes = max_u64(heap->peak_bytes, active_bytes + block.rounded_bytes);
 }
 
@@ -156,7 +191,8 @@ void model_collect(void)
     EACH_BLOCK (block) {
         if (block->is_live && !block->holders && !block->name && !block->mappings) {
             block->is_live = false;
-            model.heaps[block->heap].frees += !block->is_wrapped;
+            if (!block->is_wrapped)
+                model.heaps[block->heap].frees++;
             if (block->source)
                 block->source->has_freed = true;
             if (block->pins)
@@ -178,7 +214,7 @@ void model_let_go(struct model_lease *lease, struct block *block)
         return;
     block->holders &= ~bit_of(lease);
     if (block->name)
-        block->name->deadline = add_ceiling(model.now, block->name->linger);
+        model_use_name(block->name);
     else if (!block->holders && block->mappings)
         tally(ON_block_orphaned);
 }
@@ -207,7 +243,8 @@ void model_end_lease(struct model_lease *lease)
         }
     }
     EACH_BLOCK (block) {
-        count += block->holders == bit_of(lease);
+        if (block->holders == bit_of(lease))
+            count++;
         model_let_go(lease, block);
         if (block->source == lease && (block->holders || block->name || block->mappings))
             tally(ON_block_outlived_reservation);
@@ -258,12 +295,13 @@ void model_advance(void)
     /* The daemon learns of a loss a little after the driver. With no device it has shut down. */
     if (!world.device) {
         lose_everything();
-    } else if (world.device->books.failure[0] && !model.has_failed) {
+    } else if (world.device->ledger.failure[0] && !model.has_failed) {
         EXPECT(driver.is_lost || (world.steps == 0 && faults[FAULT_DRIVER].count));
         tally(ON_device_lost);
         lose_everything();
     }
-    for (struct model_lease *lease; (lease = first_to_expire()); model.expired++) {
+    for (struct model_lease *lease = first_to_expire(); lease; lease = first_to_expire()) {
+        model.expired++;
         tally(ON_lease_expired);
         model_end_lease(lease);
     }

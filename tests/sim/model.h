@@ -15,9 +15,10 @@ enum { ADMIN = TENANTS - 1 };
     X(leases, MAX_LEASES) \
     X(allocations, MAX_ALLOCATIONS) \
     X(holds, MAX_HOLDS) \
-    X(slabs, MAX_SLABS) \
+    X(dedicated_count, MAX_DEDICATED) \
     X(mappings, MAX_MAPPINGS) \
     X(names, MAX_NAMES) \
+    X(evictable_allocations, MAX_EVICTABLE_ALLOCATIONS) \
     X(metadata_bytes, MAX_TENANT_METADATA_BYTES)
 
 #define LIMIT_MEMBER(name, limit) uint64_t name;
@@ -40,9 +41,10 @@ struct model_lease {
 };
 
 struct model_name {
-    bool exists, is_kept;
+    bool exists, is_kept, is_evictable;
     struct model_lease *writer;
     uint64_t writer_id, linger, deadline;
+    uint64_t used_at; /* The step. */
     uint64_t ids[NAME_BLOCKS];
     size_t count, metadata_bytes;
     uint8_t metadata_value;
@@ -89,7 +91,7 @@ struct model {
     size_t block_count;
     struct model_mapping mappings[MAPPINGS];
     struct model_heap heaps[HEAP_COUNT];
-    uint64_t granted, expired, writes, reads, moved_bytes, moving_time;
+    uint64_t granted, expired, writes, reads, moved_bytes, moving_time, evictions, evicted_bytes;
     /* Calls that the daemon may have counted as refused, without yet or ever saying so. */
     uint64_t unclear_refusals;
 };
@@ -119,9 +121,9 @@ struct caller {
     uint64_t lease_id;
 };
 
-static inline const struct tenant *viewer_of(struct caller caller)
+static inline const struct tenant *scope_of(struct caller caller)
 {
-    return caller.is_admin ? ANYONE : &model.tenants[caller.tenant].real;
+    return caller.is_admin ? ALL_TENANTS : &model.tenants[caller.tenant].real;
 }
 
 void model_reset(void);
@@ -155,6 +157,11 @@ uint64_t model_most_stranded(size_t tenant);
 bool model_is_over_quota(size_t tenant, uint64_t more_bytes);
 bool model_is_over_limit(struct model_lease *lease, uint64_t more_bytes);
 bool model_name_is_held(const struct model_name *name);
+bool model_name_can_be_evicted(const struct model_name *name);
+/* What evicting would take off model_used_bytes. */
+uint64_t model_evictable_bytes(size_t tenant);
+/* It is sealed, opened or let go of. */
+void model_use_name(struct model_name *name);
 size_t model_external_count(void);
 
 /* checks.c: the memory at an address must be as that part of the block. */

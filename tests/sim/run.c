@@ -29,10 +29,12 @@ static const struct {
     {step_create_name, 5},
     {step_seal_name, 6},
     {step_open_name, 5},
+    {step_publish, 10},
+    {step_press, 4},
     {step_renew, 6},
     {step_time, 12},
     {step_free, 36},
-    {step_neighbour, 6},
+    {step_other_processes, 6},
     {step_set_quota, 1},
     {step_release, 2},
     {step_unmap, 4},
@@ -72,6 +74,9 @@ static void begin(uint64_t seed, bool is_scripted)
     world = (struct world){.is_scripted = is_scripted};
     world.heap_bytes[HEAP_DEVICE] =
         is_scripted ? 128 * MIB : (32 * MIB << below(6)) + below(8 * MIB);
+    world.device_bytes = world.heap_bytes[HEAP_DEVICE];
+    if (!is_scripted && seed % 4 == 3)
+        world.device_bytes += below(world.device_bytes);
     for (enum heap_kind heap = HEAP_DEVICE + 1; heap < HEAP_COUNT; heap++)
         world.heap_bytes[heap] = blunders(5) ? 0 : 8 * MIB + below(48 * MIB);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
@@ -79,7 +84,7 @@ static void begin(uint64_t seed, bool is_scripted)
             heap == HEAP_DEVICE || (heap == HEAP_PINNED && world.heap_bytes[heap]);
     world.headroom_bytes = one_in(2) ? below(8 * MIB) : 0;
     world.slack_bytes = one_in(2) ? GRANULE : 0;
-    world.has_neighbours = one_in(3);
+    world.has_other_processes = one_in(3);
     world.has_floods = blunders(6);
     world.most_blocks = one_in(4) ? 160 : 48;
     world.idle_trim = one_in(2) ? 2 * SECOND : HOUR;
@@ -120,8 +125,8 @@ static void let_everything_end(void)
     if (world.idle_trim > MINUTE)
         step_trim();
     run_threads_out();
-    for (enum heap_kind heap = 0; heap < HEAP_COUNT && !driver.has_spoiled && !driver.is_lost;
-         heap++)
+    for (enum heap_kind heap = 0;
+         heap < HEAP_COUNT && !driver.has_unusable_memory && !driver.is_lost; heap++)
         EXPECT_EQUAL(driver.held_bytes[heap], 0);
     EXPECT(model.has_failed || !driver.is_lost);
 }
@@ -133,6 +138,11 @@ static void end(void)
         close_mappings(0);
         check_step();
         faults_stop();
+        run_threads_out();
+        if (!world.is_scripted && !driver.is_lost && one_in(4))
+            expect_hang_noticed();
+        if (!world.is_scripted)
+            expect_timely_expiry();
         if (one_in(2))
             let_everything_end();
         device_close(world.device);
@@ -140,7 +150,7 @@ static void end(void)
     }
     model_advance();
     for (struct model_tenant *tenant = model.tenants; tenant < model.tenants + TENANTS; tenant++) {
-        requests_destroy(&tenant->real.requests);
+        dedup_table_destroy(&tenant->real.dedup_table);
 #define EXPECT_NONE_HERE(name, limit) EXPECT_EQUAL(tenant->real.name, tenant->elsewhere.name);
         TENANT_LIMITS(EXPECT_NONE_HERE)
     }
@@ -154,7 +164,8 @@ static void step_client(const uint64_t *weights, uint64_t total)
         at -= weights[i];
     size_t live_leases = 0;
     EACH_LEASE (lease)
-        live_leases += lease->is_live && !lease->is_abandoned;
+        if (lease->is_live && !lease->is_abandoned)
+            live_leases++;
     if (live_leases < 2 && !model.has_failed && one_in(3))
         step_acquire();
     else
@@ -169,8 +180,10 @@ void run_seed(uint64_t seed, uint64_t step_count)
     /* Each seed leans on other steps, leaves some out, and has threads that are quicker or slower.
      */
     uint64_t weights[COUNT_OF(steps)], total = 0, pace = 1 + below(4);
-    for (size_t i = 0; i < COUNT_OF(steps); i++)
-        total += weights[i] = one_in(8) ? 0 : steps[i].weight << below(3);
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        weights[i] = one_in(8) ? 0 : steps[i].weight << below(3);
+        total += weights[i];
+    }
     bool loses_device = one_in(8);
     open_device(0);
     faults[FAULT_MALLOC].odds = one_in(4) ? 20 + below(200) : 0;

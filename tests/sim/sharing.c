@@ -23,8 +23,10 @@ static uint64_t expect_hold(struct model_lease *lease, const uint64_t *ids, size
     }
     for (size_t i = 0; i < count; i++) {
         struct block *block = model_block(ids[i]);
-        if (!(block->holders & bit_of(lease)))
-            (added[added_count++] = block)->holders |= bit_of(lease);
+        if (block->holders & bit_of(lease))
+            continue;
+        block->holders |= bit_of(lease);
+        added[added_count++] = block;
     }
     bool is_over = model_is_over_limit(lease, 0);
     while (added_count)
@@ -36,8 +38,8 @@ static bool judge_hold(enum topic topic, struct caller caller, gpupool_error *er
                        const uint64_t *ids, size_t count)
 {
     struct model_lease *lease = model_lease_of(caller);
-    if (lease)
-        model.tenants[lease->tenant].quota_refusals += error_is(error, STATUS_QUOTA_EXCEEDED);
+    if (lease && error_is(error, STATUS_QUOTA_EXCEEDED))
+        model.tenants[lease->tenant].quota_refusals++;
     if (!answer_now(topic, error,
                     lease ? expect_hold(lease, ids, count) : model_lease_refusal(caller)))
         return false;
@@ -46,15 +48,15 @@ static bool judge_hold(enum topic topic, struct caller caller, gpupool_error *er
     return true;
 }
 
-static gpupool_error *hold(struct books *books, struct caller caller, const uint64_t *ids,
+static gpupool_error *hold(struct ledger *ledger, struct caller caller, const uint64_t *ids,
                            size_t count)
 {
     struct allocation *allocations[NAME_BLOCKS];
     struct lease *lease = NULL;
-    TRY(lease_require(books, viewer_of(caller), caller.lease_id, &lease));
+    TRY(lease_require(ledger, scope_of(caller), caller.lease_id, &lease));
     for (size_t i = 0; i < count; i++)
-        TRY(sharing_require(lease->share, ids[i], &allocations[i]));
-    return lease_hold(books, lease, allocations, count);
+        TRY(allocation_require_holdable(lease->account, ids[i], &allocations[i]));
+    return lease_hold(ledger, lease, allocations, count);
 }
 
 void step_hold(void)
@@ -64,16 +66,18 @@ void step_hold(void)
     size_t count = 1 + below(NAME_BLOCKS);
     for (size_t i = 0; i < count; i++)
         ids[i] = pick_allocation(caller);
-    gpupool_error *error = hold(device_lock(world.device), caller, ids, count);
-    device_unlock(world.device);
+    gpupool_error *error = hold(device_enter(world.device), caller, ids, count);
+    device_leave(world.device);
     judge_hold(ON_hold, caller, error, ids, count);
 }
 
 static void close_mapping(struct model_mapping *mapping)
 {
-    mapping_close(device_lock(world.device), mapping->real);
-    device_unlock(world.device);
+    mapping_close(device_enter(world.device), mapping->real);
+    device_leave(world.device);
     mapping->block->mappings--;
+    if (mapping->block->name)
+        mapping->block->name->used_at = world.steps;
     *mapping = (struct model_mapping){0};
     model_collect();
 }
@@ -91,20 +95,21 @@ static gpupool_error *run_map(struct job *job)
 
     struct block *block;
     uint64_t refusal = model_block_refusal(caller, call->order.allocation_id, &block);
+    if (!refusal && !block->is_mappable)
+        refusal = IS(NOT_MAPPABLE);
     if (!refusal)
-        refusal = block->is_mappable
-                      ? limit_refusal(model.tenants[block->tenant].real.mappings, 1, MAX_MAPPINGS)
-                      : IS(NOT_MAPPABLE);
+        refusal = limit_refusal(model.tenants[block->tenant].real.mappings, 1, MAX_MAPPINGS);
     call->passing_refusals = refusal ? refusal : IS(OK);
-    struct range range = {caller.lease_id, call->order.allocation_id, .viewer = viewer_of(caller)};
-    TRY(mapping_open(&world.device->books, &range, &mapping->real));
+    struct alloc_range range = {caller.lease_id, call->order.allocation_id,
+                                .scope = scope_of(caller)};
+    TRY(mapping_open(&world.device->ledger, &range, 0, &mapping->real));
     EXPECT(!refusal);
     *mapping = (struct model_mapping){mapping->real, block, caller.lease_id, false};
     block->mappings++;
 
     int descriptor;
     gpupool_error *error =
-        device_export(world.device, mapping->real->allocation->slab, &descriptor);
+        device_export(world.device, mapping->real->allocation->dedicated, &descriptor);
     mapping->is_ready = true;
     return error;
 }
@@ -170,27 +175,25 @@ void close_mappings(uint64_t lease_id)
             close_mapping(&model.mappings[i]);
 }
 
-static void open_name(bool may_create)
+void open_name(struct caller caller, size_t index, bool may_create)
 {
-    struct caller caller = pick_caller();
-    size_t index = below(NAMES);
-    struct books *books = device_lock(world.device);
+    struct ledger *ledger = device_enter(world.device);
     struct lease *real = NULL;
     struct name *opened = NULL;
-    gpupool_error *error = lease_require(books, viewer_of(caller), caller.lease_id, &real);
+    gpupool_error *error = lease_require(ledger, scope_of(caller), caller.lease_id, &real);
     struct model_lease *lease = model_lease_of(caller);
     struct model_tenant *tenant = &model.tenants[lease ? lease->tenant : caller.tenant];
     uint64_t at_limit = limit_refusal(tenant->real.names, 1, MAX_NAMES);
     if (!error)
-        error = name_open(books, real, name_texts[index], may_create, &opened);
-    EXPECT(error || opened == name_find(real->share, name_texts[index]));
-    device_unlock(world.device);
+        error = name_open(ledger, real, name_texts[index], may_create, &opened);
+    EXPECT(error || opened == name_find(real->account, name_texts[index]));
+    device_leave(world.device);
 
     struct model_name *name = &tenant->names[index];
     enum topic topic = may_create ? ON_create_name : ON_open_name;
     if (!lease || (name->exists && !name->writer)) {
         if (judge_hold(lease ? ON_open_name : topic, caller, error, name->ids, name->count))
-            name->deadline = add_ceiling(model.now, name->linger);
+            model_use_name(name);
     } else if (!may_create || name->exists) {
         answer_now(topic, error, may_create && name->writer == lease ? IS(OK) : IS(NOT_FOUND));
     } else if (answer_now(topic, error, at_limit ? at_limit : IS(OK))) {
@@ -200,12 +203,14 @@ static void open_name(bool may_create)
 
 void step_create_name(void)
 {
-    open_name(true);
+    struct caller caller = pick_caller();
+    open_name(caller, below(NAMES), true);
 }
 
 void step_open_name(void)
 {
-    open_name(false);
+    struct caller caller = pick_caller();
+    open_name(caller, below(NAMES), false);
 }
 
 static bool is_same_seal(const struct model_name *a, const struct model_name *b)
@@ -230,15 +235,21 @@ static uint64_t expect_seal(struct caller caller, size_t index, const struct mod
 
     uint64_t refusals = limit_refusal(tenant->real.metadata_bytes, wanted->metadata_bytes,
                                       MAX_TENANT_METADATA_BYTES);
+    if (wanted->is_evictable)
+        refusals |= limit_refusal(tenant->real.evictable_allocations, wanted->count,
+                                  MAX_EVICTABLE_ALLOCATIONS);
     for (size_t i = 0; i < wanted->count; i++) {
         struct block *block;
         uint64_t refusal = model_block_refusal(caller, wanted->ids[i], &block);
-        refusals |= refusal             ? refusal
-                    : block->name       ? IS(SEALED)
-                    : block->write_pins ? IS(WRONG_STATE)
-                                        : 0;
+        if (refusal)
+            refusals |= refusal;
+        else if (block->name)
+            refusals |= IS(SEALED);
+        else if (block->write_pins)
+            refusals |= IS(WRONG_STATE);
         for (size_t j = 0; j < i; j++)
-            refusals |= wanted->ids[j] == wanted->ids[i] ? IS(INVALID_ARGUMENT) : 0;
+            if (wanted->ids[j] == wanted->ids[i])
+                refusals |= IS(INVALID_ARGUMENT);
     }
     return (refusals ? refusals : IS(OK)) | holds_refusal(lease);
 }
@@ -248,6 +259,7 @@ static struct model_name pick_contents(struct caller caller)
     struct model_name wanted = {
         .exists = true,
         .is_kept = one_in(8),
+        .is_evictable = one_in(2),
         .writer_id = caller.lease_id,
         .linger = (uint64_t[]){0, INT64_MAX, SECOND, 3 * SECOND, 10 * SECOND}[below(5)],
         .count = one_in(2) ? 1 : below(NAME_BLOCKS + 1),
@@ -264,14 +276,14 @@ static gpupool_error *seal(struct caller caller, size_t index, const struct mode
     uint8_t metadata[METADATA_BYTES];
     struct lease *lease = NULL;
     memset(metadata, wanted->metadata_value, sizeof metadata);
-    struct books *books = device_lock(world.device);
-    gpupool_error *error = lease_require(books, viewer_of(caller), caller.lease_id, &lease);
+    struct ledger *ledger = device_enter(world.device);
+    gpupool_error *error = lease_require(ledger, scope_of(caller), caller.lease_id, &lease);
     if (!error)
-        error = name_seal(books, lease, name_texts[index],
+        error = name_seal(ledger, lease, name_texts[index],
                           &(struct name_contents){wanted->ids, wanted->count, metadata,
                                                   wanted->metadata_bytes, wanted->linger,
-                                                  wanted->is_kept});
-    device_unlock(world.device);
+                                                  wanted->is_kept, wanted->is_evictable});
+    device_leave(world.device);
     return error;
 }
 
@@ -288,14 +300,20 @@ void step_seal_name(void)
     }
     const struct model_lease *lease = model_lease_of(caller);
     struct model_name *name = &model.tenants[lease ? lease->tenant : 0].names[index];
-    struct model_name wanted =
-        name->exists && !name->writer && one_in(2) ? *name : pick_contents(caller);
+    seal_name(caller, index,
+              name->exists && !name->writer && one_in(2) ? *name : pick_contents(caller));
+}
+
+void seal_name(struct caller caller, size_t index, struct model_name wanted)
+{
+    const struct model_lease *lease = model_lease_of(caller);
+    struct model_name *name = &model.tenants[lease ? lease->tenant : 0].names[index];
     wanted.writer_id = caller.lease_id;
     uint64_t allowed = expect_seal(caller, index, &wanted);
     if (!answer_now(ON_seal_name, seal(caller, index, &wanted), allowed) || !name->writer)
         return;
     *name = wanted;
-    name->deadline = add_ceiling(model.now, name->linger);
+    model_use_name(name);
     for (size_t i = 0; i < name->count; i++) {
         model_block(name->ids[i])->name = name;
         model_block(name->ids[i])->is_sealed = true;
@@ -306,12 +324,12 @@ void delete_name(size_t tenant, size_t index)
 {
     static gpupool_error missing = {STATUS_NOT_FOUND, "there is no such name"};
     struct model_name *name = &model.tenants[tenant].names[index];
-    struct books *books = device_lock(world.device);
+    struct ledger *ledger = device_enter(world.device);
     struct name *real =
-        name_find(share_find(books, &model.tenants[tenant].real), name_texts[index]);
+        name_find(account_find(ledger, &model.tenants[tenant].real), name_texts[index]);
     if (real)
-        name_delete(books, real);
-    device_unlock(world.device);
+        name_delete(ledger, real);
+    device_leave(world.device);
     if (answer(ON_delete_name, real ? NULL : &missing, name->exists ? IS(OK) : IS(NOT_FOUND)))
         model_delete_name(name);
 }

@@ -9,12 +9,13 @@
 /* What one seed's run is like. */
 struct world {
     struct device *device;
-    uint64_t heap_bytes[HEAP_COUNT], headroom_bytes, slack_bytes;
+    uint64_t device_bytes, heap_bytes[HEAP_COUNT], headroom_bytes, slack_bytes;
     bool can_map[HEAP_COUNT];
-    bool has_neighbours; /* Other processes change their use of the device. */
-    bool has_floods;     /* Some batches have hundreds of blocks. */
-    bool is_scripted;    /* Clients make no mistakes, so that a short run gets far. */
-    size_t most_blocks;  /* Clients free some when there are more. */
+    bool has_other_processes; /* Other processes change their use of the device. */
+    bool has_floods;          /* Some batches have hundreds of blocks. */
+    bool is_scripted;         /* Clients make no mistakes, so that a short run gets far. */
+    bool is_driver_hung;
+    size_t most_blocks; /* Clients free some when there are more. */
     uint64_t idle_trim, steps;
 };
 
@@ -66,6 +67,7 @@ struct faults {
 
 extern struct faults faults[FAULT_SOURCES];
 extern uint64_t live_mallocs;
+extern bool faults_are_paused;
 
 /* Counts a call, and says whether it is to fail. */
 bool fault_strikes(enum fault_source source);
@@ -105,6 +107,7 @@ void *own_resize(void *memory, size_t size);
     X(seal_name, CREATE_ANSWERS | IS(SEALED) | IS(WRONG_STATE) | IS(INVALID_ARGUMENT)) \
     X(open_name, LEASE_ANSWERS | IS(NOT_FOUND) | IS(QUOTA_EXCEEDED)) \
     X(delete_name, IS(OK) | IS(NOT_FOUND)) \
+    X(evict, IS(OK)) \
     X(write, RANGE_ANSWERS | IS(SEALED)) \
     X(read, RANGE_ANSWERS) \
     X(fill, RANGE_ANSWERS | IS(SEALED)) \
@@ -125,6 +128,13 @@ void *own_resize(void *memory, size_t size);
     X(block_spilled, IS(OK)) \
     X(linger_ran_out, IS(OK)) \
     X(writer_died, IS(OK)) \
+    X(evicted_for_quota, IS(OK)) \
+    X(evicted_for_reservation, IS(OK)) \
+    X(evicted_within_reservation, IS(OK)) \
+    X(evicted_after_reservation, IS(OK)) \
+    X(newer_name_spared, IS(OK)) \
+    X(refused_without_evicting, IS(OK)) \
+    X(promise_kept_by_evicting, IS(OK)) \
     X(request_joined, IS(OK)) \
     X(request_forgotten, IS(OK)) \
     X(extent_moved, IS(OK)) \
@@ -133,7 +143,9 @@ void *own_resize(void *memory, size_t size);
     X(neighbour_drew, IS(OK)) \
     X(daemon_paused, IS(OK)) \
     X(device_lost, IS(OK)) \
-    X(books_recounted, IS(OK)) \
+    X(expired_in_time, IS(OK)) \
+    X(hang_noticed, IS(OK)) \
+    X(ledger_recounted, IS(OK)) \
     X(kept_largest_block, IS(OK)) \
     X(kept_largest_mappable, IS(OK)) \
     X(kept_reservable, IS(OK)) \
@@ -186,6 +198,17 @@ void clock_pass(uint64_t duration, bool is_paused);
 
 /* Ends a step: brings the model up to date and compares everything. */
 void check_step(void);
+
+/* ---- evictions.c ---- */
+
+/* The daemon is about to evict that name. */
+void on_eviction(const char *tenant_name, const char *text);
+
+/* ---- deadlines.c ---- */
+
+/* Every client dies, and nobody calls the daemon again. */
+void expect_timely_expiry(void);
+void expect_hang_noticed(void);
 
 /* ---- run.c ---- */
 

@@ -19,8 +19,12 @@ struct moment moment_now(void)
 
 uint64_t excuses_since(struct moment moment)
 {
-    return (moment.faults[FAULT_MALLOC] < faults[FAULT_MALLOC].count ? IS(OUT_OF_HOST_MEMORY) : 0) |
-           (moment.faults[FAULT_DRIVER] < faults[FAULT_DRIVER].count ? IS(INTERNAL) : 0);
+    uint64_t excuses = 0;
+    if (moment.faults[FAULT_MALLOC] < faults[FAULT_MALLOC].count)
+        excuses |= IS(OUT_OF_HOST_MEMORY);
+    if (moment.faults[FAULT_DRIVER] < faults[FAULT_DRIVER].count)
+        excuses |= IS(INTERNAL);
+    return excuses;
 }
 
 void tally_begin_step(void)
@@ -40,7 +44,8 @@ bool answer(enum topic topic, gpupool_error *error, uint64_t allowed)
         fail("%s gave %s (%s), where the model expects %s", topics[topic].name, status_name(status),
              error ? error->message : "", status_name((enum status)__builtin_ctzll(allowed)));
     counts[topic][status]++;
-    model.unclear_refusals += status == STATUS_OUT_OF_HOST_MEMORY;
+    if (status == STATUS_OUT_OF_HOST_MEMORY)
+        model.unclear_refusals++;
     error_free(error);
     return status == STATUS_OK;
 }

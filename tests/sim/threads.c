@@ -1,4 +1,4 @@
-/* What server/device takes from its surroundings: threads, the lock, the clocks and the log. Each
+/* What server/device takes from its surroundings: threads, locks, the clocks and the log. Each
  * thread is a coroutine that stops wherever a real one could be overtaken, so the seed decides the
  * order of everything. */
 #include <sanitizer/common_interface_defs.h>
@@ -6,9 +6,9 @@
 #include <stdio.h>
 #include <ucontext.h>
 
-#include "server/core/lease_clock.h"
-#include "server/device/clock.h"
-#include "server/log.h"
+#include "server/base/clock.h"
+#include "server/base/lease_clock.h"
+#include "server/base/log.h"
 #include "tests/sim/sim.h"
 
 enum { STACK_BYTES = 256 * 1024 };
@@ -20,13 +20,15 @@ struct thread {
     void (*run)(void *);
     void *argument;
     bool is_alive;
+    const uv_cond_t *awaited;
     uint64_t wakes_at; /* 0 unless it waits. */
 };
 
 static struct thread threads[THREAD_COUNT + 1];
 static _Alignas(16) char stacks[THREAD_COUNT][STACK_BYTES];
 static size_t current = CLIENTS;
-static bool is_locked, is_between_jobs;
+static size_t held_locks;
+static bool is_between_jobs;
 static uint64_t real_time;
 static struct lease_clock lease_clock;
 
@@ -52,7 +54,7 @@ static void switch_to(size_t next)
 {
     struct thread *from = &threads[current];
     void *fake_stack = NULL;
-    EXPECT(!is_locked);
+    EXPECT(held_locks == 0);
     current = next;
 #ifdef __SANITIZE_ADDRESS__
     __sanitizer_start_switch_fiber(&fake_stack, threads[next].stack, threads[next].stack_bytes);
@@ -99,7 +101,8 @@ bool thread_can_run(size_t thread)
 
 void thread_run(size_t thread)
 {
-    is_between_jobs &= thread != DEVICE_THREAD;
+    if (thread == DEVICE_THREAD)
+        is_between_jobs = false;
     switch_to(thread);
 }
 
@@ -121,12 +124,31 @@ bool device_is_between_jobs(void)
 
 void device_note_job_done(void)
 {
-    is_between_jobs |= current == DEVICE_THREAD;
+    if (current == DEVICE_THREAD)
+        is_between_jobs = true;
+}
+
+static pid_t id_of(size_t thread)
+{
+    return (pid_t)thread + 1;
+}
+
+/* With these two, the invariants tell the coroutines apart. */
+pid_t fake_gettid(void) __asm__("__wrap_gettid");
+pid_t fake_gettid(void)
+{
+    return id_of(current);
+}
+
+pthread_t fake_pthread_self(void) __asm__("__wrap_pthread_self");
+pthread_t fake_pthread_self(void)
+{
+    return (pthread_t)id_of(current);
 }
 
 int uv_thread_create(uv_thread_t *tid, uv_thread_cb entry, void *arg)
 {
-    (void)tid;
+    *tid = (uv_thread_t)id_of(DEVICE_THREAD);
     thread_start(DEVICE_THREAD, entry, arg);
     return 0;
 }
@@ -141,16 +163,10 @@ int uv_thread_join(uv_thread_t *tid)
     return 0;
 }
 
-int sched_yield(void)
-{
-    thread_yield();
-    return 0;
-}
-
 /* The simulator starts a worker for each transfer itself. */
-gpupool_error *workers_start(struct workers *workers)
+gpupool_error *workers_start(struct workers *workers, size_t count)
 {
-    (void)workers;
+    (void)workers, (void)count;
     return NULL;
 }
 
@@ -159,48 +175,67 @@ void workers_stop(struct workers *workers)
     (void)workers;
 }
 
-/* The device's lock and condition are the only ones. */
+/* The owner is recorded where holds_mutex looks for it. */
+static void take(uv_mutex_t *mutex)
+{
+    EXPECT(!mutex->__data.__owner);
+    mutex->__data.__owner = id_of(current);
+    held_locks++;
+}
+
+/* A thread can be overtaken as it asks for the device's lock. None stops with a lock held, so none
+ * ever finds one taken. */
 void uv_mutex_lock(uv_mutex_t *handle)
 {
-    (void)handle;
-    thread_yield();
-    EXPECT(!is_locked);
-    is_locked = true;
+    if (world.device && handle == &world.device->lock)
+        thread_yield();
+    take(handle);
 }
 
 void uv_mutex_unlock(uv_mutex_t *handle)
 {
-    (void)handle;
-    EXPECT(is_locked);
-    is_locked = false;
+    EXPECT(holds_mutex(handle));
+    handle->__data.__owner = 0;
+    held_locks--;
 }
 
-static void wait_until(uint64_t time, uv_mutex_t *mutex)
+static void wait_until(uint64_t time, const uv_cond_t *cond, uv_mutex_t *mutex)
 {
+    struct thread *self = &threads[current];
+    EXPECT(current != CLIENTS);
     uv_mutex_unlock(mutex);
-    threads[DEVICE_THREAD].wakes_at = time;
-    uv_mutex_lock(mutex);
-    threads[DEVICE_THREAD].wakes_at = 0;
+    self->awaited = cond;
+    self->wakes_at = time;
+    thread_yield();
+    self->awaited = NULL;
+    self->wakes_at = 0;
+    take(mutex);
 }
 
 void uv_cond_wait(uv_cond_t *cond, uv_mutex_t *mutex)
 {
-    (void)cond;
-    wait_until(UINT64_MAX, mutex);
+    wait_until(UINT64_MAX, cond, mutex);
 }
 
+/* Only the device's thread waits with a timeout, and only when it has nothing to do. */
 int uv_cond_timedwait(uv_cond_t *cond, uv_mutex_t *mutex, uint64_t timeout)
 {
-    (void)cond;
     is_between_jobs = true;
-    wait_until(real_time + timeout, mutex);
+    wait_until(real_time + timeout, cond, mutex);
     return 0;
 }
 
+void uv_cond_broadcast(uv_cond_t *cond)
+{
+    for (struct thread *thread = threads; thread < threads + THREAD_COUNT; thread++)
+        if (thread->awaited == cond)
+            thread->wakes_at = 0;
+}
+
+/* No condition that is signalled has more than one waiter. */
 void uv_cond_signal(uv_cond_t *cond)
 {
-    (void)cond;
-    threads[DEVICE_THREAD].wakes_at = 0;
+    uv_cond_broadcast(cond);
 }
 
 int fake_clock_gettime(clockid_t clock, struct timespec *out) __asm__("__wrap_clock_gettime");
@@ -225,7 +260,7 @@ void clock_pass(uint64_t duration, bool is_paused)
 /* The daemon has something to say only when something failed. */
 void log_line(enum log_level level, const char *format, ...)
 {
-    if (level == LOG_LEVEL_INFO || excuses_since((struct moment){{0}}))
+    if (level == LOG_LEVEL_INFO || world.is_driver_hung || excuses_since((struct moment){{0}}))
         return;
     char text[512];
     va_list arguments;
@@ -237,5 +272,8 @@ void log_line(enum log_level level, const char *format, ...)
 
 void log_event(const char *event, const struct log_field *fields, size_t count)
 {
-    (void)event, (void)fields, (void)count;
+    if (strcmp(event, "name_evicted") != 0)
+        return;
+    EXPECT(count > 2 && strcmp(fields[0].key, "tenant") == 0 && strcmp(fields[2].key, "name") == 0);
+    on_eviction(fields[0].text, fields[2].text);
 }

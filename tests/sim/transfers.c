@@ -9,7 +9,7 @@ struct transfer {
     uint8_t value;
     bool is_pinned;
     struct caller caller;
-    struct range ranges[RANGES]; /* For a copy, the target and the source. */
+    struct alloc_range ranges[RANGES]; /* For a copy, the target and the source. */
     size_t count;
     struct block *pinned[RANGES];
     uint64_t entered_at, elapsed;
@@ -19,7 +19,7 @@ static struct transfer transfers[THREAD_COUNT];
 
 static uint64_t range_refusal(const struct transfer *transfer, size_t index, struct block **out)
 {
-    const struct range *range = &transfer->ranges[index];
+    const struct alloc_range *range = &transfer->ranges[index];
     uint64_t refusal = model_block_refusal(transfer->caller, range->allocation_id, out);
     if (refusal)
         return refusal;
@@ -35,7 +35,8 @@ void transfer_on_enter(void)
     for (size_t i = 0; i < transfer->count; i++) {
         EXPECT_EQUAL(range_refusal(transfer, i, &transfer->pinned[i]), 0);
         transfer->pinned[i]->pins++;
-        transfer->pinned[i]->write_pins += transfer->ranges[i].is_target;
+        if (transfer->ranges[i].is_target)
+            transfer->pinned[i]->write_pins++;
     }
     transfer->is_pinned = true;
     transfer->entered_at = monotonic_ns();
@@ -67,7 +68,7 @@ void transfer_on_leave(void)
     transfer->elapsed = monotonic_ns() - transfer->entered_at;
 }
 
-static void pick_range(struct range *range, uint64_t most_bytes)
+static void pick_range(struct alloc_range *range, uint64_t most_bytes)
 {
     const struct block *block = model_block(range->allocation_id);
     uint64_t total = block ? block->size_bytes : KIB;
@@ -78,8 +79,8 @@ static void pick_range(struct range *range, uint64_t most_bytes)
         range->offset = one_in(2) ? total - size + 1 : UINT64_MAX;
 }
 
-/* The service never gives the driver a copy whose ranges overlap. */
-static void pick_copy(struct range *target, struct range *source)
+/* The daemon never gives the driver a copy whose ranges overlap. */
+static void pick_copy(struct alloc_range *target, struct alloc_range *source)
 {
     pick_range(source, UINT64_MAX);
     pick_range(target, source->size_bytes);
@@ -90,9 +91,9 @@ static void pick_copy(struct range *target, struct range *source)
     source->size_bytes = target->size_bytes;
 }
 
-static gpupool_error *move_piece(struct transfer *transfer, enum tally kind)
+static gpupool_error *move_piece(struct transfer *transfer, enum counting kind)
 {
-    struct range *ranges = transfer->ranges;
+    struct alloc_range *ranges = transfer->ranges;
     if (transfer->topic == ON_copy) {
         pick_copy(&ranges[0], &ranges[1]);
         return device_copy(world.device, &ranges[0], &ranges[1]);
@@ -104,7 +105,7 @@ static gpupool_error *move_piece(struct transfer *transfer, enum tally kind)
     if (transfer->topic == ON_read)
         return device_read(world.device, NULL, ranges, transfer->count, kind);
     return device_write(world.device, ranges, transfer->count,
-                        &(struct parts){&(struct iovec){&transfer->value, 1}, 0, 1}, kind);
+                        &(struct iov_reader){&(struct iovec){&transfer->value, 1}, 0, 1}, kind);
 }
 
 static void count_piece(const struct transfer *transfer, bool is_first)
@@ -112,7 +113,10 @@ static void count_piece(const struct transfer *transfer, bool is_first)
     for (size_t i = 0; i < transfer->count; i++)
         model.moved_bytes += transfer->ranges[i].size_bytes;
     model.moving_time += transfer->elapsed;
-    *(transfer->topic == ON_write ? &model.writes : &model.reads) += is_first;
+    if (is_first && transfer->topic == ON_write)
+        model.writes++;
+    else if (is_first)
+        model.reads++;
 }
 
 static bool run_piece(struct transfer *transfer, bool is_first)
@@ -120,14 +124,15 @@ static bool run_piece(struct transfer *transfer, bool is_first)
     struct moment start = moment_now();
     transfer->is_pinned = false;
     transfer->value = (uint8_t)below(256);
-    gpupool_error *error = move_piece(transfer, is_first ? TALLY_BYTES_AND_CALL : TALLY_BYTES);
+    gpupool_error *error = move_piece(transfer, is_first ? COUNT_BYTES_AND_CALL : COUNT_BYTES);
     model_advance();
 
     uint64_t allowed = transfer->is_pinned ? IS(OK) : 0;
     for (size_t i = 0; i < transfer->count; i++) {
         if (transfer->is_pinned) {
             transfer->pinned[i]->pins--;
-            transfer->pinned[i]->write_pins -= transfer->ranges[i].is_target;
+            if (transfer->ranges[i].is_target)
+                transfer->pinned[i]->write_pins--;
         } else {
             allowed |= range_refusal(transfer, i, &(struct block *){NULL});
         }
@@ -158,9 +163,9 @@ static void start(enum topic topic, size_t count)
     *transfer = (struct transfer){topic, .caller = pick_holder(), .count = count};
     for (size_t i = 0; i < count; i++)
         transfer->ranges[i] =
-            (struct range){transfer->caller.lease_id, pick_held(transfer->caller),
-                           .viewer = viewer_of(transfer->caller),
-                           .is_target = topic == ON_copy ? i == 0 : topic != ON_read};
+            (struct alloc_range){transfer->caller.lease_id, pick_held(transfer->caller),
+                                 .scope = scope_of(transfer->caller),
+                                 .is_target = topic == ON_copy ? i == 0 : topic != ON_read};
     thread_start(thread, work, transfer);
 }
 

@@ -16,6 +16,6 @@ endfunction()
 
 add_swept(swept_daemon gpupoold)
 target_compile_definitions(swept_daemon PRIVATE SWEEPS_THE_DAEMON)
-target_link_options(swept_daemon PRIVATE LINKER:--wrap=books_check)
+target_link_options(swept_daemon PRIVATE LINKER:--wrap=ledger_check)
 add_swept(swept_client gpupool tour.c)
 target_link_libraries(swept_client PRIVATE soak_support)

@@ -1,5 +1,6 @@
 """One tenant reaches every limit and stalls its streams. The daemon's memory and descriptors must
-stay within the bound of docs/guarantees.md, and another tenant must be served meanwhile."""
+stay within the bound of docs/guarantees.md, and another tenant must be served meanwhile. Then it
+floods each queue in turn, and the other tenant's small calls are timed."""
 
 import asyncio
 import contextlib
@@ -23,19 +24,24 @@ from typing import Any
 
 import grpc
 
-from support import map_socket, soak
+from support import floods, map_socket, soak
 from support.paths import GIB, KIB, MIB, ROOT
 from support.processes import Daemon, status_bytes, wait_until
 from support.trust import TrustedApi, as_tenant, token_of, write_config
 from support.wire import error_info, message, refused, span
 
 BATCH, CALLS_PER_CONNECTION, OPEN_WAIT, OPEN_CREATE = 4096, 2000, 2, 3
-LIMIT_FILES = ("common/limits.h", "server/core/requests.h", "server/trust/access.c")
+LIMIT_FILES = (
+    "common/limits.h",
+    "server/core/dedup_table.h",
+    "server/node/session_table.h",
+    "server/trust/access.c",
+)
 GREEDY = (("authorization", f"Bearer {token_of('greedy')}"),)
 TEXT = "x" * 256
 LABELS = {f"{number:256}": TEXT for number in range(16)}
 
-BASE_BYTES, BASE_DESCRIPTORS = 128 * MIB, 32
+BASE_BYTES, BASE_DESCRIPTORS = 128 * MIB, 48
 SILENT_CONNECTIONS = 256
 # The most host memory that one of each takes. A name or a mapping keeps its lease's labels.
 COSTS = {
@@ -44,12 +50,13 @@ COSTS = {
     "HOLDS": 128,
     "NAMES": 10 * KIB,
     "TENANT_METADATA_BYTES": 1,
-    "SLABS": KIB,
+    "DEDICATED": KIB,
     "MAPPINGS": 10 * KIB,
     "TICKETS": KIB,
     "REQUESTS": 256,
     "REQUEST_ANSWER_BYTES": 2,
     "KEPT_REQUEST_BYTES": 4,
+    "SESSION_BYTES": 1,
     "CALLS": 32 * KIB,
     "STREAMS": 4 * MIB,
     "large message bytes": 2,
@@ -165,7 +172,7 @@ class Load:
         counts = self.counts
         used, descriptors = status_bytes(self.pid, "VmHWM"), soak.descriptor_count(self.pid)
         bound = BASE_BYTES + sum(COSTS[name] * count for name, count in counts.items())
-        held = counts["SLABS"] + counts["MAPPINGS"] + counts["connections"]
+        held = counts["DEDICATED"] + counts["MAPPINGS"] + 3 * counts["connections"]
         most = BASE_DESCRIPTORS + held + min(self.silent_count, SILENT_CONNECTIONS)
         print(
             f"{step:12} {(used - self.last_bytes) / MIB:+8.1f} {used / MIB:8.0f} {bound / MIB:8.0f}"
@@ -210,14 +217,14 @@ class Load:
     def mappable(self) -> Any:
         spec = {"mappable": True, "label": TEXT, "element_type": TEXT}
         block = self.api.allocate(self.lease, 1, **spec)
-        self.counts["SLABS"] += 1
+        self.counts["DEDICATED"] += 1
         self.counts["ALLOCATIONS"] += 1
         return block
 
     def mappings(self) -> None:
-        """The daemon keeps a quarter of its descriptors back, and these leave half for slabs."""
+        """A tenant's share is under a quarter of the descriptors. These leave half for memfds."""
         block = self.mappable()
-        count = min(self.wanted("MAPPINGS"), resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 8)
+        count = min(self.wanted("MAPPINGS"), resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 10)
         for lease in self.labelled_leases(count):
             (held,) = self.api.Hold(lease_id=lease, allocation_ids=[block.id]).allocations
             self.stack.enter_context(map_socket.count_as_mapped(self.daemon, self.api, held))
@@ -230,14 +237,14 @@ class Load:
                 map_socket.count_as_mapped(self.daemon, self.api, block)
                 raise AssertionError("a mapping past the limit")
 
-    def slabs(self) -> None:
+    def dedicated(self) -> None:
         try:
-            for _ in range(self.wanted("SLABS")):
+            for _ in range(self.wanted("DEDICATED")):
                 self.mappable()
         except grpc.RpcError as error:
             assert error_info(error).reason == "LIMIT_EXCEEDED" and "descriptors" in error.details()
-            self.notes.append(f"refused for descriptors at {self.counts['SLABS']}")
-        self.expect_limit("SLABS", self.mappable)
+            self.notes.append(f"refused for descriptors at {self.counts['DEDICATED']}")
+        self.expect_limit("DEDICATED", self.mappable)
 
     def allocations(self) -> None:
         spec = {"size_bytes": 1, "label": TEXT, "element_type": TEXT}
@@ -279,6 +286,12 @@ class Load:
             assert all(call.code() == grpc.StatusCode.NOT_FOUND for call in calls)
         self.counts["REQUESTS"] += count
 
+    def sessions(self) -> None:
+        """Twice as many as the daemon keeps."""
+        wanted = self.wanted("SESSION_BYTES")
+        self.send_all("OpenSession", [{}] * (2 * wanted // 512))
+        self.counts["SESSION_BYTES"] += min(2 * wanted, limit("SESSION_BYTES"))
+
     def tickets(self) -> None:
         spec = {"size_bytes": 4096, "label": TEXT, "element_type": TEXT}
         request, count = {"lease_id": self.lease, "wrap": spec}, self.wanted("TICKETS")
@@ -287,10 +300,9 @@ class Load:
         self.expect_limit("TICKETS", lambda: self.api.CreateMapTicket(**request))
 
     def oversized(self) -> None:
-        """One at a time: gRPC takes in a whole message before it refuses it for its size."""
         most = limit("MESSAGE_BYTES")
         too_many_items = b"\x1a\x00" * (most // 2)
-        self.counts["large message bytes"] += 8 * most
+        self.counts["large message bytes"] += most
         for request in (padded(b"", most + 1), padded(b"", 8 * most), too_many_items):
             for _ in range(math.ceil(8 * self.scale)):
                 code = self.api.start("Allocate", request).code().name
@@ -365,12 +377,14 @@ class Load:
 
 def main() -> int:
     parser = soak.parser(__doc__)
+    parser.add_argument("--untimed", action="store_true", help="leave out the timed floods")
     parser.add_argument("--scale", type=float, default=1, help="the part of each limit to reach")
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     print(f"bounds: {options.scale:g} of each limit, with ulimit -n {most_files}")
+    is_fair = options.untimed or floods.time_all(options.scale)
     print("step         MiB more  peak MiB   bound     fds   bound  ms to serve another tenant")
     with soak.scratch() as folder:
         config: Path = write_config(folder / "config", {"greedy": {"map": "yes"}, "modest": {}})
@@ -379,8 +393,8 @@ def main() -> int:
             load = Load(daemon, stack, options.scale, options.seed)
             load.measure("idle")
             for step in (
-                *(load.names, load.mappings, load.slabs, load.allocations, load.holds),
-                *(load.leases, load.requests, load.tickets, load.oversized),
+                *(load.names, load.mappings, load.dedicated, load.allocations, load.holds),
+                *(load.leases, load.requests, load.sessions, load.tickets, load.oversized),
                 *(load.connections, load.calls, load.streams),
             ):
                 step()
@@ -390,7 +404,7 @@ def main() -> int:
     print(f"at every limit, one tenant is bounded by {whole / GIB:.1f} GiB")
     if soak.IS_SANITIZED:
         print("memory was not checked, since this build has a sanitizer")
-    return 0
+    return int(not is_fair)
 
 
 if __name__ == "__main__":

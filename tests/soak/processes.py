@@ -1,5 +1,6 @@
 """Real clients of a host daemon and a simulated GPU's, while they and the daemons are killed,
-paused and cut off from each other. Every error that a client sees must have one of those causes."""
+paused and cut off from each other, and while relays between them deliver calls late. Every error
+that a client sees must have one of those causes."""
 
 import contextlib
 import math
@@ -19,10 +20,12 @@ from pathlib import Path
 from support import soak
 from support.paths import MIB
 from support.processes import Daemon, check, fake_driver, pause, wait_until
+from support.proxy import REPLIES, REQUESTS, Proxy
 from support.wire import span
 
 STEPS_PER_SECOND = 300
 LINKS = 2
+RELAYS = 2
 ROUND_SECONDS = 60
 OUTAGE_STATUSES = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "SHUTTING_DOWN", "CANCELLED"}
 UNSHARE = ["unshare", *(["--map-root-user"] if os.getuid() else []), "--net"]
@@ -48,33 +51,38 @@ class Server(Victim):
 
 @dataclass(eq=False, kw_only=True)
 class Link(Victim):
-    """A veth pair to a namespace, which lasts as long as its keeper."""
+    """A veth pair to a namespace, which lasts as long as the process in it."""
 
     name: str
     subnet: str
-    keeper: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes]
 
     @property
     def prefix(self) -> list[str]:
-        return ["nsenter", f"--net=/proc/{self.keeper.pid}/ns/net"]
+        return ["nsenter", f"--net=/proc/{self.process.pid}/ns/net"]
+
+
+@dataclass(eq=False, kw_only=True)
+class Relay(Victim):
+    proxies: list[Proxy]  # One for each server.
 
 
 @dataclass(eq=False, kw_only=True)
 class Client(Victim):
     process: subprocess.Popen[bytes]
     output: Path
-    link: Link | None
+    way: Link | Relay | None
 
 
 def make_link(number: int, stack: contextlib.ExitStack) -> Link:
-    keeper = stack.enter_context(
+    process = stack.enter_context(
         subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
     )
-    link = Link(name=f"link{number}", subnet=f"10.0.{number}", keeper=keeper)
+    link = Link(name=f"link{number}", subnet=f"10.0.{number}", process=process)
     wait_until(
-        lambda: os.readlink(f"/proc/{keeper.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+        lambda: os.readlink(f"/proc/{process.pid}/ns/net") != os.readlink("/proc/self/ns/net")
     )
-    check(*f"ip link add name {link.name} type veth peer name far netns {keeper.pid}".split())
+    check(*f"ip link add name {link.name} type veth peer name far netns {process.pid}".split())
     for prefix, name, host in (([], link.name, 1), (link.prefix, "far", 2)):
         check(*prefix, "ip", "address", "add", f"{link.subnet}.{host}/24", "dev", name)
         check(*prefix, "ip", "link", "set", name, "up")
@@ -84,10 +92,12 @@ def make_link(number: int, stack: contextlib.ExitStack) -> Link:
 class Run:
     def __init__(self, folder: Path, seed: int, ttl: int, client_count: int) -> None:
         self.folder, self.ttl, self.client_count = folder, ttl, client_count
+        self.timeout = max(ttl, 4)
         self.random = random.Random(seed)
         self.timers = sched.scheduler()
         self.servers: list[Server] = []
         self.links: list[Link] = []
+        self.relays: list[Relay] = []
         self.clients: list[Client] = []
         self.machine = Victim()
         self.started = 0
@@ -114,6 +124,9 @@ class Run:
                 soak.serving(*flags, *listeners, "--insecure", "--idle-trim=2s", **settings)
             )
             self.servers.append(Server(daemon=daemon, port=port))
+        for number in range(RELAYS):
+            proxies = [Proxy(server.daemon, name=f"relay{number}") for server in self.servers]
+            self.relays.append(Relay(proxies=list(map(stack.enter_context, proxies))))
         stack.callback(self.kill_all)
 
     def kill_all(self) -> None:
@@ -123,30 +136,36 @@ class Run:
 
     # ---- Clients ----
 
+    def addresses_by(self, way: Link | Relay | None) -> list[str]:
+        if isinstance(way, Link):
+            return [f"{way.subnet}.1:{server.port}" for server in self.servers]
+        if isinstance(way, Relay):
+            return [proxy.address for proxy in way.proxies]
+        return [server.daemon.address for server in self.servers]
+
     def add_client(self) -> None:
         self.started += 1
-        link = self.links[self.started // 2 % LINKS] if self.links and self.started % 2 else None
-        addresses = [
-            f"{link.subnet}.1:{s.port}" if link else s.daemon.address for s in self.servers
-        ]
+        ways = [None, None, *self.links, *self.relays]
+        way = ways[self.started % len(ways)]
+        link = way if isinstance(way, Link) else None
         output = self.folder / f"client-{self.started}"
         process = soak.start_client(
             "worker",
             output,
             link.prefix if link else (),
-            GPUPOOL_SERVERS=",".join(addresses),
+            GPUPOOL_SERVERS=",".join(self.addresses_by(way)),
             GPUPOOL_TTL=f"{self.ttl}s",
-            GPUPOOL_TIMEOUT=f"{max(self.ttl, 4)}s",
+            GPUPOOL_TIMEOUT=f"{self.timeout}s",
             SOAK_SEED=self.random.getrandbits(63),
             SOAK_PACE_MS=1000 * self.client_count // STEPS_PER_SECOND,
             **fake_driver("t4"),
             **({"SOAK_REMOTE": 1} if link else {}),
         )
-        self.clients.append(Client(process=process, output=output, link=link))
+        self.clients.append(Client(process=process, output=output, way=way))
 
     def has_cause(self, client: Client, status: str, device: int, start: float, end: float) -> bool:
         """A loss spans its lease's life, and another error its step."""
-        victims = [client, client.link or client, self.servers[device], self.machine]
+        victims = [client, client.way or client, self.servers[device], self.machine]
         # TCP and gRPC back off, so a connection comes back some time after its link.
         near = [
             outage
@@ -210,7 +229,7 @@ class Run:
 
     def replace_client(self, kills: bool) -> bool:
         # One that is asked to end must be able to, without holding the timers up.
-        able = [c for c in self.clients if kills or (self.is_free(c) and not c.link)]
+        able = [c for c in self.clients if kills or (self.is_free(c) and not c.way)]
         if not able or not (kills or all(map(self.is_free, self.servers))):
             return False
         self.end_client(self.random.choice(able), kills)
@@ -231,6 +250,30 @@ class Run:
         return self.interrupt(
             link, is_long, lambda: check(*command, "down"), lambda: check(*command, "up")
         )
+
+    def deliver_late(self, resets: bool) -> bool:
+        """What a relay holds back arrives after its client has given up and gone on."""
+        if not (free := list(filter(self.is_free, self.relays))):
+            return False
+        relay = self.random.choice(free)
+        outage = Outage(time.monotonic(), may_lose_leases=not resets)
+        relay.outages.append(outage)
+        direction = self.random.choice([REQUESTS, REQUESTS, REPLIES])
+        for proxy in relay.proxies:
+            if resets:
+                proxy.stall(direction)
+                self.timers.enter(0.1 * self.ttl, 0, proxy.reset)
+            else:
+                # Only some, so that leases are often renewed and their memory is still checked.
+                proxy.stall_some(direction, self.random)
+
+        def heal() -> None:
+            for proxy in relay.proxies:
+                proxy.heal()
+            outage.end = time.monotonic()
+
+        self.timers.enter(0.3 * self.ttl if resets else 1.3 * self.timeout, 0, heal)
+        return True
 
     def disturb_daemon(self, how: str) -> bool:
         if not (free := list(filter(self.is_free, self.servers))):
@@ -262,6 +305,8 @@ class Run:
             ("client exits", 5, lambda: self.replace_client(kills=False)),
             ("brief client pauses", 20, lambda: self.pause_client(is_long=False)),
             ("long client pauses", 10, lambda: self.pause_client(is_long=True)),
+            ("relay resets", 6, lambda: self.deliver_late(resets=True)),
+            ("relay stalls", 2, lambda: self.deliver_late(resets=False)),
             ("daemon pauses", 1, lambda: self.disturb_daemon("pause")),
             (
                 "daemon restarts",
@@ -329,10 +374,10 @@ def audit(daemon: Daemon, idle_descriptors: int) -> None:
         api.TrimPool()
     api.ReleaseLease(lease_id=lease)
     assert not any(heap.reserved_bytes for heap in api.stats().heaps), api.stats()
-    # One more is this script's connection. Keepalives end those whose peer vanished in a partition.
+    # This script's connection has up to three. Keepalives end those that a partition has left.
     wait_until(
-        lambda: soak.descriptor_count(daemon.process.pid) <= idle_descriptors + 1,
-        f"the daemon to be down to {idle_descriptors + 1} descriptors",
+        lambda: soak.descriptor_count(daemon.process.pid) <= idle_descriptors + 3,
+        f"the daemon to be down to {idle_descriptors + 3} descriptors",
         timeout=120,
     )
 

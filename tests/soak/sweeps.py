@@ -21,6 +21,7 @@ import grpc
 from support import soak
 from support.paths import BUILD, MIB
 from support.processes import Daemon, check, fake_driver, run, wait_until
+from support.wire import Api
 
 PROGRAMS = {"daemon": BUILD / "tests/swept_daemon", "client": BUILD / "tests/swept_client"}
 GPUS = "t4:256MiB,t4:256MiB"
@@ -88,6 +89,10 @@ def failures(folder: Path, side: str) -> list[str]:
     return [result for name, result in trace(folder, side) if result != "0" and name != "leak"]
 
 
+def is_the_daemons(error: grpc.RpcError) -> bool:
+    return "grpc-status-details-bin" in dict(error.trailing_metadata())
+
+
 @functools.cache
 def source_of(side: str, address: str) -> str:
     return str(check("addr2line", "-fpse", PROGRAMS[side], address).strip())
@@ -152,8 +157,7 @@ class Case:
         try:
             return action()
         except grpc.RpcError as error:
-            is_own = "grpc-status-details-bin" in dict(error.trailing_metadata())
-            assert self.has_struck and is_own, error
+            assert self.has_struck and is_the_daemons(error), error
         if self.has_lost_gpu:
             self.check_loss(None)
         return action()
@@ -162,20 +166,29 @@ class Case:
         found = [device.properties for device in self.daemon.api.ListDevices().devices]
         return [str(device.index) for device in found if not device.unavailable_reason]
 
-    def take_witness(self) -> int | None:
+    def take_idle_lease(self) -> int | None:
         """A lease that the tour leaves alone, if the daemon can give one."""
-        with contextlib.suppress(grpc.RpcError):
+        try:
             return int(self.daemon.api.lease(device="0"))
-        assert self.has_struck
+        except grpc.RpcError as error:
+            assert self.has_struck
+            if not is_the_daemons(error):
+                self.connect_again()
         return None
 
-    def check_loss(self, witness: int | None) -> None:
+    def connect_again(self) -> None:
+        """The daemon had no memory for the script's connection, and grpcio would back off."""
+        wait_until(lambda: "accept_failed" in self.daemon.log, "the cause in the log")
+        self.daemon.api.channel.close()
+        self.daemon.api = Api(self.daemon.address)
+
+    def check_loss(self, idle_lease: int | None) -> None:
         api = self.daemon.api
         survivors = int(self.fault.code == ORDINARY)
         wait_until(lambda: len(self.working_devices()) <= survivors, "an unavailable_reason")
-        if witness:
+        if idle_lease:
             assert api.Check(service="liveness").status != SERVING, "it is still live"
-            is_lost = bool(api.RenewLeases(lease_ids=[witness]).lost_lease_ids)
+            is_lost = bool(api.RenewLeases(lease_ids=[idle_lease]).lost_lease_ids)
             assert is_lost or "0" in self.working_devices(), "the lease is not lost"
         assert survivors or api.Check().status != SERVING, "it is still ready"
 
@@ -208,12 +221,12 @@ class Case:
         assert reserved == 0 or is_excused, api.stats("0")
 
     def use_daemon(self) -> None:
-        witness = self.take_witness()
+        idle_lease = self.take_idle_lease()
         self.tour()
         if self.has_lost_gpu:
-            self.check_loss(witness)
+            self.check_loss(idle_lease)
         left = self.despite_fault(self.daemon.api.leases)
-        assert self.has_struck or [lease.id for lease in left] == [witness], left
+        assert self.has_struck or [lease.id for lease in left] == [idle_lease], left
         self.despite_fault(self.audit)
         assert self.daemon.process.poll() is None, self.daemon.log
 

@@ -187,6 +187,7 @@ static void look(void)
     DID(gpupool_list_leases(client, 0, visit_lease, NULL));
     DID(gpupool_list_allocations(client, 0, 0, visit_allocation, NULL));
     DID(gpupool_list_names(client, 0, visit_name, NULL));
+    DID(gpupool_name_lookup(client, 0, "absent", visit_name, NULL));
     DID(gpupool_list_layout(client, 0, 0, visit_layout, NULL));
     DID(gpupool_list_events(client, 0, visit_event, NULL));
     DID(gpupool_list_fits(client, MIB, NULL, visit_fit, NULL));

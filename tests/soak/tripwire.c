@@ -109,7 +109,10 @@ void *__wrap_calloc(size_t count, size_t size)
 
 void *__wrap_realloc(void *old, size_t size)
 {
-    return WATCHED((forget(old), __real_realloc(old, size)));
+    if (must_fail(CALLER))
+        return NULL;
+    forget(old);
+    return remember(__real_realloc(old, size), CALLER);
 }
 
 char *__wrap_strdup(const char *text)
@@ -124,13 +127,13 @@ void __wrap_free(void *block)
 }
 
 #ifdef SWEEPS_THE_DAEMON
-const char *__real_books_check(void *books), *__wrap_books_check(void *books);
+const char *__real_ledger_check(void *ledger), *__wrap_ledger_check(void *ledger);
 
-/* A build that recounts its books aborts if it cannot, and the sweep wants that recount. */
-const char *__wrap_books_check(void *books)
+/* A build that recounts its ledger aborts if it cannot, and the sweep wants that recount. */
+const char *__wrap_ledger_check(void *ledger)
 {
     is_spared = true;
-    const char *fault = __real_books_check(books);
+    const char *fault = __real_ledger_check(ledger);
     is_spared = false;
     return fault;
 }

@@ -23,7 +23,8 @@ bool succeeded_unless(struct site *site, gpupool_status refusal, gpupool_error *
         printf("error %s %zu %" PRIu64 " %" PRIu64 " %s\n", gpupool_status_name(status),
                site->device, is_loss ? site->leased_at : step_began_at, monotonic_ns(),
                gpupool_error_message(error));
-        site->is_lost |= is_loss;
+        if (is_loss)
+            site->is_lost = true;
         site->is_doubtful = true;
     }
     gpupool_error_free(error);

@@ -21,7 +21,7 @@ struct site {
     uint64_t leased_at;
     bool maps_names;  /* A lease holds an allocation either mapped or not. */
     bool is_lost;     /* The leases are to be replaced. */
-    bool is_doubtful; /* A call had no answer, so the server may hold more than the worker knows. */
+    bool is_doubtful; /* A call had no answer, so for a while the server may hold more. */
     struct block blocks[BLOCKS];
 };
 

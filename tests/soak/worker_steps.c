@@ -1,11 +1,11 @@
-/* What the worker does with its memory. A block whose write failed holds a mix, and is freed. */
+/* What the worker does with its memory. */
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "tests/soak/worker.h"
 
-enum { NAMES = 8, GPU_DEVICE = 1, MAX_PIECES = 4 };
+enum { NAMES = 8, GPU_DEVICE = 1, MAX_PIECES = 4, TIDYING_SECONDS = 60 };
 
 struct part {
     size_t offset, size;
@@ -62,6 +62,15 @@ static bool verify(struct site *site, struct block *block)
     return compare(site, block->pointer, block->bytes, block->size);
 }
 
+/* A write that failed leaves a mix of bytes. It must not come back to spoil this one. */
+static void restore(struct site *site, struct block *block)
+{
+    if (succeeded(site, gpupool_write(client, block->pointer, block->bytes, block->size)))
+        puts("step restore");
+    else
+        drop(site, block);
+}
+
 static bool wrote(struct site *site, struct block *block, gpupool_error *error)
 {
     if (block->is_sealed) {
@@ -71,7 +80,7 @@ static bool wrote(struct site *site, struct block *block, gpupool_error *error)
     }
     bool is_written = succeeded(site, error);
     if (!is_written)
-        drop(site, block);
+        restore(site, block);
     return is_written;
 }
 
@@ -200,11 +209,15 @@ static bool step_name(struct site *site, struct block *block)
                          gpupool_name_delete(client, site->device, name, NULL));
     /* The wait runs out if the name's writer is paused or dead. */
     bool is_done = succeeded_unless(site, GPUPOOL_DEADLINE_EXCEEDED,
-                                    gpupool_name_open(site->lease, name, &options, &contents)) &&
-                   (contents->writer ? publish(site, block, name) : adopt(site, block, contents));
+                                    gpupool_name_open(site->lease, name, &options, &contents));
+    if (is_done && contents->writer)
+        is_done = publish(site, block, name);
+    else if (is_done)
+        is_done = adopt(site, block, contents);
+    /* The lease may still be the name's writer, or have sealed it. */
+    if (!is_done && contents && contents->writer)
+        site->is_lost = true;
     gpupool_contents_free(contents);
-    /* The lease may be the name's writer or holder all the same. */
-    site->is_lost |= !is_done;
     return is_done;
 }
 
@@ -252,7 +265,7 @@ static bool step_copy(struct site *site, struct block *block)
                         status == GPUPOOL_CANCELLED;
     succeeded_unless(site, other != site && is_of_a_site ? status : GPUPOOL_OK, error);
     compare(other, source->pointer, source->bytes, source->size);
-    drop(site, block);
+    restore(site, block);
     return false;
 }
 
@@ -275,13 +288,14 @@ static bool step_scatter(struct site *site, struct block *block)
     bool cancels = is_done && random_below(8) == 0;
     if (cancels)
         gpupool_transfer_cancel(writing);
-    is_done &= succeeded_unless(site, cancels ? GPUPOOL_CANCELLED : GPUPOOL_OK,
-                                gpupool_transfer_finish(writing));
-    is_done &= succeeded(site, gpupool_transfer_finish(reading));
+    bool is_written = succeeded_unless(site, cancels ? GPUPOOL_CANCELLED : GPUPOOL_OK,
+                                       gpupool_transfer_finish(writing));
+    bool is_read = succeeded(site, gpupool_transfer_finish(reading));
+    is_done = is_done && is_written && is_read;
     if (is_done)
         CHECK(memcmp(found, block->bytes, block->size) == 0);
     else
-        drop(site, block);
+        restore(site, block);
     free(data);
     free(found);
     return is_done;
@@ -317,19 +331,24 @@ static int add_size(const gpupool_allocation_info *allocation, void *total)
     return 0;
 }
 
+/* What a call without an answer has left, the library takes back in the background. */
 static bool step_recount(struct site *site, struct block *unused)
 {
-    uint64_t listed = 0, known = 0;
+    uint64_t known = 0, deadline = monotonic_ns() + TIDYING_SECONDS * SECOND;
     (void)unused;
     for (size_t i = 0; i < BLOCKS; i++)
         known += site->blocks[i].size;
-    if (site->is_doubtful ||
-        !succeeded(site,
-                   gpupool_list_allocations(client, site->device, gpupool_lease_id(site->lease),
-                                            add_size, &listed)))
-        return false;
-    CHECK(listed == known);
-    return true;
+    for (;;) {
+        uint64_t listed = 0;
+        if (!succeeded(site,
+                       gpupool_list_allocations(client, site->device, gpupool_lease_id(site->lease),
+                                                add_size, &listed)))
+            return false;
+        if (listed == known)
+            return true;
+        CHECK(site->is_doubtful && listed > known && monotonic_ns() < deadline);
+        usleep(50000);
+    }
 }
 
 struct step {
@@ -350,8 +369,11 @@ void take_step(struct site *site)
         {"free", step_free}, {"recount", step_recount},
     };
     struct block *block = &site->blocks[random_below(BLOCKS)];
-    const struct step *step = block->pointer ? &on_a_block[random_below(COUNT_OF(on_a_block))]
-                                             : &on_nothing[random_below(COUNT_OF(on_nothing))];
+    const struct step *step;
+    if (block->pointer)
+        step = &on_a_block[random_below(COUNT_OF(on_a_block))];
+    else
+        step = &on_nothing[random_below(COUNT_OF(on_nothing))];
     if (step->take(site, block))
         printf("step %s\n", step->name);
 }

@@ -1,9 +1,15 @@
 """An independent client of the map socket."""
 
+import contextlib
+import fcntl
 import os
 import socket
+import struct
 
 from support.wire import message
+
+# Not every build of Python has these.
+F_ADD_SEALS, F_SEAL_SHRINK, F_SEAL_GROW, F_SEAL_WRITE = 1033, 2, 4, 8
 
 
 class Refused(Exception):
@@ -44,3 +50,24 @@ def count_as_mapped(daemon, api, block):
     link, _, descriptor = redeem(daemon, ticket_for(api, block))
     os.close(descriptor)
     return link
+
+
+@contextlib.contextmanager
+def slow_to_close():
+    """A socket whose last close waits ten minutes for a peer that does not read."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        slow = socket.create_connection(listener.getsockname())
+        slow.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while slow.send(bytes(1 << 20)):
+                pass
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 600))
+        yield slow
+
+
+@contextlib.contextmanager
+def memfd(size, seals=F_SEAL_SHRINK):
+    with open(os.memfd_create("own", os.MFD_ALLOW_SEALING), "r+b") as file:
+        file.truncate(size)
+        fcntl.fcntl(file, F_ADD_SEALS, seals)
+        yield file.fileno()

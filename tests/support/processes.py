@@ -32,12 +32,14 @@ def environment(**settings):
     return kept | {key: str(value) for key, value in settings.items()}
 
 
-def fake_driver(devices, **settings):
+def fake_driver(devices, FAKE_CUDA_MODE="", **settings):
     """The environment that puts a process on the fake driver."""
+    modes = filter(None, [os.environ.get("GPUPOOL_TEST_FAKE_MODE"), FAKE_CUDA_MODE])
     visible = ",".join(str(i) for i in range(len(devices.split(","))))
     return {
         "LD_LIBRARY_PATH": FAKE_CUDA,
         "FAKE_CUDA_DEVICES": devices,
+        "FAKE_CUDA_MODE": ",".join(modes),
         "CUDA_VISIBLE_DEVICES": visible,
     } | settings
 

@@ -12,6 +12,7 @@ from support.paths import BUILD, ROOT
 from support.processes import check, environment
 
 PACKAGE = BUILD / "python"
+EXAMPLE_PAGES = ("python.md", "models.md", "counters.md")
 
 
 def use_package():
@@ -54,7 +55,9 @@ def check_python(code, daemon, *arguments, **settings):
 
 def doc_examples(with_torch):
     pattern = r"^(<!-- not run: .*? -->\n)?```python\n((?s:.*?))^```"
-    blocks = re.findall(pattern, (ROOT / "docs/python.md").read_text(), re.M)
+    paths = [*(ROOT / "docs" / name for name in EXAMPLE_PAGES), *sorted(ROOT.glob("docs/guides/*"))]
+    pages = [path.read_text() for path in paths]
+    blocks = re.findall(pattern, "".join(pages), re.M)
     found = [code for skip, code in blocks if not skip and ("torch" in code) == with_torch]
     assert found
     return found

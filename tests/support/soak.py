@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 from collections import Counter
@@ -10,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from support.paths import BUILD
+from support.paths import BUILD, DAEMON
 from support.processes import Daemon, environment, wait_until
 
 # Or grpcio prints a line whenever a daemon stops.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-IS_SANITIZED = "-fsanitize" in (BUILD / "CMakeCache.txt").read_text()
+IS_SANITIZED = bool(re.search(rb"__[at]san_init", DAEMON.read_bytes()))
 LIVE = ("live_leases", "active_bytes", "wrapped_allocs", "wrapped_bytes", "promised_bytes")
 
 

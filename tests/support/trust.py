@@ -45,7 +45,7 @@ class Authority:
             *("-subj", f"/CN={folder.name}", "-keyout", self.key, "-out", self.cert),
         )
 
-    def issue(self, name, *alternatives, start=-DAY, end=DAY, key=P256):
+    def issue(self, name, *alternatives, start=-DAY, end=DAY, key=P256, digest="sha256", use=None):
         """Valid from `start` to `end`, in seconds from now. An alternative is like DNS:host."""
         self.count += 1
         pair = Pair(self.folder / f"{self.count}.crt", self.folder / f"{self.count}.key")
@@ -53,6 +53,7 @@ class Authority:
         check(
             *("openssl", "req", "-nodes", "-newkey", *key, "-subj", f"/CN={name}"),
             *(("-addext", f"subjectAltName={','.join(alternatives)}") if alternatives else ()),
+            *(("-addext", f"extendedKeyUsage={use}") if use else ()),
             *("-keyout", pair.key, "-out", request),
         )
         dates = [
@@ -61,7 +62,7 @@ class Authority:
         check(
             *("openssl", "ca", "-batch", "-notext", "-config", self.folder / "ca.cnf"),
             *("-cert", self.cert, "-keyfile", self.key, "-in", request, "-out", pair.cert),
-            *("-startdate", dates[0], "-enddate", dates[1]),
+            *("-startdate", dates[0], "-enddate", dates[1], "-md", digest),
         )
         return pair
 

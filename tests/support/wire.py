@@ -58,6 +58,11 @@ def lease_lost():
     return refused("NOT_FOUND", "no lease", "LEASE_LOST")
 
 
+def about(size):
+    """For a GPU's free memory, of which the driver takes some for page tables as it likes."""
+    return pytest.approx(size, abs=8 * MIB)
+
+
 def out_of_memory(words=""):
     return refused("RESOURCE_EXHAUSTED", words, "OUT_OF_MEMORY")
 

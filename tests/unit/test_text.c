@@ -70,7 +70,8 @@ TEST(addresses_have_one_spelling)
 {
     const char *good[][2] = {{" unix:/a/b ", "unix:/a/b"}, {"UNIX:///a", "unix:/a"},
                              {"./s", "unix:./s"},          {"Node-1:80", "node-1:80"},
-                             {"node", "node:7411"},        {"[::1]", "[::1]:7411"}};
+                             {"node", "node:7411"},        {"[::1]", "[::1]:7411"},
+                             {"[0:0::01]", "[::1]:7411"}};
     struct address address;
     for (size_t i = 0; i < COUNT_OF(good); i++) {
         assert_ok(address_parse(good[i][0], &address));
@@ -83,6 +84,25 @@ TEST(addresses_have_one_spelling)
     char path[200] = "/";
     memset(path + 1, 'x', 107);
     assert_fails(address_parse(path, &address), INVALID_ARGUMENT, "has 108 bytes");
+}
+
+TEST(lists_of_addresses_take_any_separator)
+{
+    const char *cases[][2] = {
+        {" a:1,b , c\td\r\n\n[::1]:2 ", "a:1|b|c|d|[::1]:2|"},
+        {"unix:/a unix:b ./c /d dns:e f", "unix:/a|unix:b|./c|/d|dns:e|f|"},
+        {"/a b:1 /c [::1]", "/a|b:1|/c|[::1]|"},
+        {"unix:/my files/at 12:30/a sock ,b", "unix:/my files/at 12:30/a sock|b|"},
+        {"/a\nb", "/a|b|"},
+        {" ,\n", ""},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        char text[100], joined[100] = "", *list = text, *end = joined;
+        text_copy(text, sizeof text, cases[i][0]);
+        for (const char *item; (item = address_next_in_list(&list));)
+            end = stpcpy(stpcpy(end, item), "|");
+        assert_string_equal(joined, cases[i][1]);
+    }
 }
 
 TEST(text_cannot_steer_a_terminal)
@@ -116,6 +136,7 @@ int main(void)
         cmocka_unit_test(durations_need_a_unit),
         cmocka_unit_test(figures_print_short),
         cmocka_unit_test(addresses_have_one_spelling),
+        cmocka_unit_test(lists_of_addresses_take_any_separator),
         cmocka_unit_test(text_cannot_steer_a_terminal),
         cmocka_unit_test(text_is_cut_between_characters),
     };

@@ -6,12 +6,12 @@
 enum { MAX_BYTES = 1024 };
 
 /* Cuts the bytes into pieces of 0 to 4, so that keys and lengths straddle them. */
-static struct parts shred(uint8_t *bytes, size_t size)
+static struct iov_reader shred(uint8_t *bytes, size_t size)
 {
     static struct iovec pieces[8 * MAX_BYTES];
     for (size_t done = 0, i = 0; done < size; done += pieces[i++].iov_len)
         pieces[i] = (struct iovec){bytes + done, min_u64(random_below(5), size - done)};
-    return (struct parts){.part = pieces, .left_bytes = size};
+    return (struct iov_reader){.iov = pieces, .left_bytes = size};
 }
 
 static size_t append_random_message(uint8_t *out)
@@ -31,7 +31,7 @@ static size_t append_random_message(uint8_t *out)
 static void compare_readers(uint8_t *bytes, size_t size, bool is_damaged)
 {
     PbWriteRequest *ours = NULL, *theirs = gpupool__v1__write_request__unpack(NULL, size, bytes);
-    struct parts payload;
+    struct iov_reader payload;
     gpupool_error *error = wire_unpack_bulk(shred(bytes, size), PB_TYPE(write_request),
                                             WRITE_DATA_FIELD, &ours, &payload);
     /* They may differ on whether an over-long key or length is an error. */
@@ -43,7 +43,7 @@ static void compare_readers(uint8_t *bytes, size_t size, bool is_damaged)
             assert_int_equal(ours->ranges[i]->offset, theirs->ranges[i]->offset);
         if (ours->data.len == 0) {
             assert_int_equal(payload.left_bytes, theirs->data.len);
-            parts_read(&payload, data, theirs->data.len);
+            iov_reader_read(&payload, data, theirs->data.len);
             assert_memory_equal(data, theirs->data.data, theirs->data.len);
         }
     }
@@ -79,7 +79,7 @@ TEST(a_truncated_payload_is_refused)
 {
     uint8_t bytes[] = {0x12, 0x05, 'a', 'b'};
     PbWriteRequest *request = NULL;
-    struct parts payload;
+    struct iov_reader payload;
     assert_fails(wire_unpack_bulk(shred(bytes, sizeof bytes), PB_TYPE(write_request),
                                   WRITE_DATA_FIELD, &request, &payload),
                  INVALID_ARGUMENT, "not a valid gpupool.v1.WriteRequest");
@@ -91,7 +91,8 @@ TEST(a_small_message_cannot_take_much_memory)
     for (size_t i = 0; i < sizeof bytes; i += 2)
         bytes[i] = 0x0A; /* An empty range. */
     PbReadRequest *request = NULL;
-    struct parts all = {.part = &(struct iovec){bytes, sizeof bytes}, .left_bytes = sizeof bytes};
+    struct iov_reader all = {.iov = &(struct iovec){bytes, sizeof bytes},
+                             .left_bytes = sizeof bytes};
     assert_fails(wire_unpack(all, PB_TYPE(read_request), &request), INVALID_ARGUMENT,
                  "too many items");
 }

@@ -87,9 +87,9 @@ typedef struct gpupool_options {
     uint64_t insecure;           /* Not 0: the token may go beyond loopback without TLS. */
 } gpupool_options;
 
-/* Makes a client for `servers`, a comma-separated list of unix:PATH, HOST:PORT and dns:NAME:PORT,
- * which stands for every address that the name has from time to time. NULL means GPUPOOL_SERVERS,
- * else the local daemon's default socket. Servers are first contacted when a call
+/* Makes a client for `servers`, which commas or white space separate: unix:PATH, HOST:PORT, and
+ * dns:NAME:PORT, which stands for every address that the name has from time to time. NULL means
+ * GPUPOOL_SERVERS, else the local daemon's default socket. Servers are first contacted when a call
  * needs them, and again whenever a connection breaks, so this fails only on bad settings. */
 GPUPOOL_FALLIBLE gpupool_connect(const char *servers, const gpupool_options *options,
                                  gpupool_client **out);

@@ -68,7 +68,7 @@ typedef struct gpupool_memory_stats {
     uint64_t num_oom;
     uint64_t wrapped_bytes;
     uint64_t wrapped_allocs;
-    uint64_t available_bytes;     /* Free plus cached, less headroom; maybe in many pieces. */
+    uint64_t available_bytes;     /* Free, cached or evictable, less headroom; maybe in pieces. */
     uint64_t largest_block_bytes; /* If nothing changes, an allocation up to this succeeds. */
     uint64_t extents_created;
     uint64_t pool_hits;
@@ -87,6 +87,14 @@ typedef struct gpupool_memory_stats {
     uint64_t reservable_bytes; /* The largest reservation that would be granted. */
     uint64_t num_quota_refusals;
     uint64_t allowance_bytes; /* What this client may still take, under its quota. */
+    uint64_t unheld_bytes;    /* Active, in sealed names that no lease holds. */
+    uint64_t evictable_bytes; /* Of those, what gives way. The figures of room count it as free. */
+    uint64_t num_evictions;
+    uint64_t evicted_bytes;
+    uint64_t measured_reserve_bytes; /* What the jobs that report their use have reserved, */
+    uint64_t measured_used_bytes;    /* what they use, */
+    uint64_t overrun_bytes;          /* and how much of that is beyond their reservations. */
+    uint64_t num_overruns;
 } gpupool_memory_stats;
 
 /* The same figures for one heap. One that the device lacks has all zero. */

@@ -39,6 +39,11 @@ GPUPOOL_FALLIBLE gpupool_lease_acquire(gpupool_client *client, size_t device,
  * result: an error means that the server has not been told yet. Takes NULL. */
 GPUPOOL_FALLIBLE gpupool_lease_release(gpupool_lease *lease);
 
+/* Lets go of all that the lease holds, but destroys nothing: the lease is then lost, and is still
+ * to be released. So a process can let go as it exits, while its other threads use mapped memory.
+ * An error means that the server has not been told yet. */
+GPUPOOL_FALLIBLE gpupool_lease_end(gpupool_lease *lease);
+
 /* The lease's id on its server, as `gpupool leases` prints it. */
 GPUPOOL_API uint64_t gpupool_lease_id(const gpupool_lease *lease);
 
@@ -48,6 +53,12 @@ GPUPOOL_API size_t gpupool_lease_device(const gpupool_lease *lease);
 /* GPUPOOL_LEASE_LOST, with the cause, once the server has said that the lease ended. It makes no
  * call. A lost lease's pointers stay reserved, and fail likewise, until they are freed. */
 GPUPOOL_FALLIBLE gpupool_lease_check(gpupool_lease *lease);
+
+/* For an external reservation: tells the server what its program has taken through CUDA, as NVML
+ * counts it. That stands for 10 s, so report about once a second. `out_overrun_bytes`, which may be
+ * NULL, gets how far the lease is beyond its reservation. It waits for 2 s at most. */
+GPUPOOL_FALLIBLE gpupool_lease_report_usage(gpupool_lease *lease, uint64_t measured_bytes,
+                                            uint64_t *out_overrun_bytes);
 
 #ifdef __cplusplus
 }

@@ -23,6 +23,15 @@ typedef struct gpupool_holder_info {
     const char *tenant;
 } gpupool_holder_info;
 
+/* A sealed name that no lease holds, and what it takes of one heap. */
+typedef struct gpupool_unheld_name_info {
+    size_t struct_size;
+    const char *name;
+    uint64_t active_bytes;
+    const char *tenant;
+    uint64_t evictable;
+} gpupool_unheld_name_info;
+
 /* One tenant on one device. */
 typedef struct gpupool_tenant_info {
     size_t struct_size;
@@ -31,7 +40,38 @@ typedef struct gpupool_tenant_info {
     uint64_t quota_bytes; /* GPUPOOL_UNLIMITED without a quota. */
     uint64_t live_leases;
     uint64_t num_quota_refusals;
+    uint64_t evictable_bytes; /* Of used_bytes, what gives way when the quota is needed. */
 } gpupool_tenant_info;
+
+typedef struct gpupool_lease_info {
+    size_t struct_size;
+    uint64_t id;
+    uint64_t ttl_ms;
+    uint64_t expires_in_ms;
+    int64_t created_at_ns; /* Since the Unix epoch. */
+    const gpupool_label *labels;
+    size_t label_count;
+    uint64_t active_bytes;
+    uint64_t requested_bytes;
+    uint64_t allocation_count;
+    const char *tenant;
+    uint64_t reserve_bytes;
+    uint64_t drawn_bytes; /* What the daemon holds under the reservation. */
+    uint64_t external;
+    uint64_t limit_bytes;
+    uint64_t parent_lease_id;
+    uint64_t measured;        /* Not 0: its use has been reported in the last 10 s. */
+    uint64_t used_bytes;      /* Then, what it surely uses of its reservation, or beyond it. */
+    uint64_t uncertain_bytes; /* What it may use besides. */
+} gpupool_lease_info;
+
+/* Another process on a GPU. */
+typedef struct gpupool_process_info {
+    size_t struct_size;
+    uint64_t pid; /* As the daemon sees it. */
+    const char *name;
+    uint64_t used_bytes;
+} gpupool_process_info;
 
 typedef struct gpupool_device_info {
     size_t struct_size;
@@ -46,6 +86,12 @@ typedef struct gpupool_device_info {
     size_t holder_count;
     const gpupool_tenant_info *const *tenants; /* For a user, its own alone. */
     size_t tenant_count;
+    const gpupool_unheld_name_info *const *unheld_names; /* Like the holders. */
+    size_t unheld_name_count;
+    const gpupool_lease_info *const *measured_leases; /* The five that use the most. */
+    size_t measured_lease_count;
+    const gpupool_process_info *const *processes; /* Likewise, and only for an admin. */
+    size_t process_count;
 } gpupool_device_info;
 
 enum { GPUPOOL_ROLE_OBSERVER = 1, GPUPOOL_ROLE_USER = 2, GPUPOOL_ROLE_ADMIN = 3 };
@@ -81,25 +127,6 @@ typedef struct gpupool_health_info {
 GPUPOOL_FALLIBLE gpupool_list_health(gpupool_client *client,
                                      int (*visit)(const gpupool_health_info *, void *),
                                      void *context);
-
-typedef struct gpupool_lease_info {
-    size_t struct_size;
-    uint64_t id;
-    uint64_t ttl_ms;
-    uint64_t expires_in_ms;
-    int64_t created_at_ns; /* Since the Unix epoch. */
-    const gpupool_label *labels;
-    size_t label_count;
-    uint64_t active_bytes;
-    uint64_t requested_bytes;
-    uint64_t allocation_count;
-    const char *tenant;
-    uint64_t reserve_bytes;
-    uint64_t drawn_bytes; /* What the daemon holds under the reservation. */
-    uint64_t external;
-    uint64_t limit_bytes;
-    uint64_t parent_lease_id;
-} gpupool_lease_info;
 
 /* The tenant's leases on a device, in id order. Here and below, an admin gets every tenant's. */
 GPUPOOL_FALLIBLE gpupool_list_leases(gpupool_client *client, size_t device,
@@ -176,11 +203,18 @@ typedef struct gpupool_name_info {
     uint64_t holder_count;
     uint64_t linger_ms;
     uint64_t expires_in_ms; /* GPUPOOL_UNLIMITED unless it is lingering. */
+    uint64_t evictable;
 } gpupool_name_info;
 
 /* The names on a device, in id order. */
 GPUPOOL_FALLIBLE gpupool_list_names(gpupool_client *client, size_t device,
                                     int (*visit)(const gpupool_name_info *, void *), void *context);
+
+/* Visits just the name that is spelled so, if the device has it, and for an admin each tenant's.
+ * It is one short call however many names there are, and it neither holds nor waits. */
+GPUPOOL_FALLIBLE gpupool_name_lookup(gpupool_client *client, size_t device, const char *name,
+                                     int (*visit)(const gpupool_name_info *, void *),
+                                     void *context);
 
 /* An extent of physical memory, which has no allocation_id, or a block that lies on extents. */
 typedef struct gpupool_layout_info {
@@ -197,7 +231,12 @@ GPUPOOL_FALLIBLE gpupool_list_layout(gpupool_client *client, size_t device, gpup
                                      int (*visit)(const gpupool_layout_info *, void *),
                                      void *context);
 
-enum { GPUPOOL_EVENT_REFUSED = 1, GPUPOOL_EVENT_LEASE_LOST = 2 };
+enum {
+    GPUPOOL_EVENT_REFUSED = 1,
+    GPUPOOL_EVENT_LEASE_LOST = 2,
+    GPUPOOL_EVENT_EVICTED = 3,
+    GPUPOOL_EVENT_OVERRUN = 4,
+};
 
 typedef struct gpupool_event_info {
     size_t struct_size;
@@ -209,14 +248,19 @@ typedef struct gpupool_event_info {
     uint64_t lease_id;
     const gpupool_label *labels;
     size_t label_count;
-    uint64_t size_bytes; /* What was asked for, or what the lost lease held. */
+    uint64_t size_bytes; /* What was asked for, or what the lease or the name held or used. */
     gpupool_heap heap;
     const gpupool_holder_info *const *holders; /* The biggest of that heap at the time. */
     size_t holder_count;
     const char *tenant;
+    const char *name; /* The one that was evicted, or "". The lease is then its writer. */
+    /* Of a refusal: the biggest of that heap that the caller may see, and what all of them took. */
+    const gpupool_unheld_name_info *const *unheld_names;
+    size_t unheld_name_count;
+    uint64_t unheld_bytes;
 } gpupool_event_info;
 
-/* A device's recent refusals and lost leases, oldest first. */
+/* A device's recent refusals, lost leases, evictions and overruns, oldest first. */
 GPUPOOL_FALLIBLE gpupool_list_events(gpupool_client *client, size_t device,
                                      int (*visit)(const gpupool_event_info *, void *),
                                      void *context);

@@ -39,8 +39,10 @@ GPUPOOL_FALLIBLE gpupool_alloc_many(gpupool_lease *lease, const size_t *sizes, s
 
 /* Frees an allocation by its first address; to be exact, it is one gpupool_decrement. NULL
  * succeeds; an unknown or interior pointer is GPUPOOL_INVALID_POINTER. After any other error the
- * pointer is gone all the same, and the library goes on telling the server. A free may reach the
- * server a few milliseconds late, but unless it fails does so before this client's next call. */
+ * pointer is gone all the same, and the library goes on telling the server; only if this process is
+ * too short of memory to note the free does the pointer stay, to be freed again. A free may reach
+ * the server a few milliseconds late, but unless it fails does so before this client's next call.
+ */
 GPUPOOL_FALLIBLE gpupool_free(gpupool_client *client, void *pointer);
 
 /* Each range lies within one allocation, and may have any size. When a call returns, the bytes

@@ -28,6 +28,10 @@ typedef struct gpupool_pointer_info {
 GPUPOOL_FALLIBLE gpupool_get_pointer_info(gpupool_client *client, const void *pointer,
                                           gpupool_pointer_info *out);
 
+/* The ordinal by which CUDA in this process knows the GPU or MIG slice with a device's `uuid`. It
+ * starts the driver, but makes no context. GPUPOOL_NOT_FOUND if this process cannot use it. */
+GPUPOOL_FALLIBLE gpupool_cuda_ordinal(const char *uuid, int32_t *out);
+
 typedef struct gpupool_hold_options {
     size_t struct_size;
     uint64_t mapped; /* Not 0: map it into this process. It must be mappable. */
@@ -92,6 +96,9 @@ typedef struct gpupool_seal_options {
     size_t metadata_size;
     uint64_t linger_ms; /* How long it stays after its last holder has gone. Default: 1 h. */
     uint64_t keep;      /* Not 0: it stays until it is deleted. */
+    /* Not 0: while nobody holds or maps it, it is deleted for any allocation or reservation that
+     * needs its room, the longest unused first. */
+    uint64_t evictable;
 } gpupool_seal_options;
 
 /* Publishes up to 4,096 of the writer's allocations. It waits for this process's work on the GPU,
@@ -106,6 +113,10 @@ GPUPOOL_FALLIBLE gpupool_name_abandon(gpupool_lease *lease, const char *name);
 /* Like unlink: holders keep their memory. `tenant` is NULL, unless an admin means another's. */
 GPUPOOL_FALLIBLE gpupool_name_delete(gpupool_client *client, size_t device, const char *name,
                                      const char *tenant);
+
+/* The same, but GPUPOOL_WRONG_STATE if the name is being written, held or mapped. */
+GPUPOOL_FALLIBLE gpupool_name_delete_unused(gpupool_client *client, size_t device, const char *name,
+                                            const char *tenant);
 
 #ifdef __cplusplus
 }

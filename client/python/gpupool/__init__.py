@@ -8,10 +8,7 @@ Sizes are in bytes and times in seconds. PyTorch's helpers are in gpupool.torch.
 """
 
 from gpupool import _abi
-from gpupool._arguments import Heap, OpenMode
-from gpupool._buffer import Buffer
-from gpupool._client import Client, connect
-from gpupool._device import Device
+from gpupool._abi import Heap, OpenMode, Status
 from gpupool._errors import (
     DeadlineExceededError,
     Error,
@@ -25,11 +22,10 @@ from gpupool._errors import (
     PermissionDeniedError,
     QuotaExceededError,
     SealedError,
-    Status,
     UnauthenticatedError,
     UnavailableError,
 )
-from gpupool._lease import Lease, Name
+from gpupool._objects import Buffer, Client, Device, Lease, Name, connect
 from gpupool._records import (
     AllocationInfo,
     CalStatus,
@@ -46,10 +42,13 @@ from gpupool._records import (
     MappingInfo,
     MemoryStats,
     NameInfo,
+    ProcessInfo,
     RevocationInfo,
     ServerInfo,
     TenantInfo,
+    UnheldNameInfo,
 )
+from gpupool._resource import free_garbage
 from gpupool._transfer import Transfer
 
 __all__ = [
@@ -85,6 +84,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "PermissionDeniedError",
+    "ProcessInfo",
     "QuotaExceededError",
     "RevocationInfo",
     "SealedError",
@@ -94,6 +94,8 @@ __all__ = [
     "Transfer",
     "UnauthenticatedError",
     "UnavailableError",
+    "UnheldNameInfo",
     "connect",
+    "free_garbage",
 ]
-__version__: str = _abi.function("version")().decode()
+__version__: str = _abi.gpupool_version().decode()

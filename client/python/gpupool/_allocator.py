@@ -3,22 +3,24 @@
 import weakref
 
 from gpupool import _native
-from gpupool._calls import Resource
-from gpupool._errors import Status, error_for
-from gpupool._lease import Lease
+from gpupool._abi import Status
+from gpupool._errors import error_for
+from gpupool._objects import Lease
+from gpupool._resource import Resource
 
 _free_slots = list(reversed(range(_native.SLOT_COUNT)))
 
 
-def _give_back(handle: _native.Handle, slot: int) -> None:
+def _free_slot(handle: _native.Handle, slot: int) -> None:
     handle.close()
     _free_slots.append(slot)
 
 
 class Allocator(Resource):
-    """Two symbols of a library. Once it is closed, with its lease, the first gives only NULL.
+    """The names of a library and of its functions that allocate from one lease, and free.
 
-    Keep it for as long as anything may call that one, since its slot then goes to another lease.
+    It closes with its lease, and `alloc_symbol` then returns only NULL. Keep it for as long as
+    anything may call that function, because another lease gets the function afterwards.
     """
 
     library = _native.__file__
@@ -33,4 +35,4 @@ class Allocator(Resource):
                 raise error_for(Status.LIMIT_EXCEEDED, message) from None
             super().__init__(_native.Handle(_native.SLOT, slot, pin), lease)
         self.alloc_symbol = f"gpupool_torch_alloc_{slot:02o}"
-        weakref.finalize(self, _give_back, self._handle, slot).atexit = False
+        weakref.finalize(self, _free_slot, self._handle, slot).atexit = False

@@ -1,18 +1,17 @@
-"""Leased memory: copies to and from it, and loans of it to other libraries."""
+"""What a buffer does with its bytes: it copies them, and exports them to other libraries."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from gpupool import _abi, _native
-from gpupool._arguments import HEAPS, Heap, unsigned
-from gpupool._calls import Resource, call
+from gpupool._abi import HEAPS, Heap
+from gpupool._arguments import unsigned
+from gpupool._arrays import Array, borrow
+from gpupool._calls import call
 from gpupool._errors import InvalidArgumentError, OutOfRangeError
 from gpupool._native import Handle
-
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer, WriteableBuffer
-
-    from gpupool._lease import Lease
+from gpupool._options import sized
+from gpupool._resource import Resource
 
 # Python sees Ctrl-C only between calls, so a long copy is made of pieces.
 PIECE_BYTES = 32 << 20
@@ -21,56 +20,35 @@ NOT_MAPPED = "the buffer is not mapped: allocate, hold or open it with mapped=Tr
 
 
 def _pieces(size: int) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each."""
     return ((at, min(PIECE_BYTES, size - at)) for at in range(0, size, PIECE_BYTES))
 
 
-def address_of(view: memoryview) -> int:
-    if not view.c_contiguous:
-        raise InvalidArgumentError("the bytes must be contiguous, in C order")
-    return _native.address_of(view)
+class BufferBase(Resource, _native.Exporter):
+    """All of a Buffer that does not depend on its lease."""
 
-
-class Buffer(Resource, _native.Exporter):
-    """An allocation or a slice of one, as an array of bytes. It keeps its lease alive.
-
-    If it is mapped it exports DLPack; __cuda_array_interface__ where a GPU reaches it; and the
-    buffer protocol where the CPU does.
-    """
-
-    lease: "Lease"
     size_bytes: int
     allocation_id: int
     """What another client passes to `Lease.hold`. 0 for an empty allocation."""
     heap: Heap
 
-    def __init__(self, handle: Handle, parent: "Lease | Buffer", size: int | None = None) -> None:
+    def __init__(
+        self, handle: Handle, parent: Resource, client: Resource, size: int | None
+    ) -> None:
         super().__init__(handle, parent)
-        self.lease = parent.lease if isinstance(parent, Buffer) else parent
+        self._client = client
+        # For consumers that never say when they finish. It lasts until this object is garbage.
         self._lifelong_pin: Handle | None = None
         info = self._info()
         self.size_bytes = info.size_bytes if size is None else size
         self.allocation_id = info.allocation_id
-        self.heap = HEAPS[max(info.heap, 1) - 1]
+        self.heap = HEAPS[info.heap] if info.heap else "device"
         self._base: int = info.base or 0
         self._offset = handle.address - self._base
         self._is_whole = 0 < self.size_bytes == info.size_bytes
 
-    def __repr__(self) -> str:
-        closed = ", closed" * self.closed
-        return f"<gpupool.Buffer {self.size_bytes} bytes of {self.allocation_id}{closed}>"
-
     def __len__(self) -> int:
         return self.size_bytes
-
-    def __getitem__(self, span: slice) -> "Buffer":
-        """A part of the same memory."""
-        if not isinstance(span, slice) or span.step not in (None, 1):
-            raise TypeError("a buffer takes only slices without a step; read() gives its bytes")
-        start, stop, _ = span.indices(self.size_bytes)
-        size = max(stop - start, 0)
-        with self._pin() as pin:
-            # One past the end is no address of the block, and an empty slice may lie anywhere.
-            return Buffer(Handle(_native.PART, pin.address + (size and start), pin), self, size)
 
     @property
     def mapped(self) -> bool:
@@ -87,47 +65,46 @@ class Buffer(Resource, _native.Exporter):
         with self._pin() as pin:
             return pin.address
 
-    def write(self, data: "ReadableBuffer", offset: int = 0) -> None:
-        """Copies bytes, or any contiguous array, into it."""
-        with self._pin() as pin, memoryview(data) as view:
-            target, source = pin.address + self._check(offset, view.nbytes), address_of(view)
-            for at, size in _pieces(view.nbytes):
-                self._call("write", target + at, source + at, size)
+    def write(self, data: Array, offset: int = 0) -> None:
+        """Copies bytes, or any contiguous array or CPU tensor, into it."""
+        with self._pin() as pin, borrow(data, to_fill=False) as (source, size_bytes):
+            target = pin.address + self._check_range(offset, size_bytes)
+            for at, size in _pieces(size_bytes):
+                call(_abi.gpupool_write, self._client, target + at, source + at, size)
 
     def read(self, size_bytes: int | None = None, offset: int = 0) -> bytes:
         """Copies bytes out of it; by default, all from the offset on."""
-        data = bytearray(self._size(offset, size_bytes))
+        data = bytearray(self._size_to_read(offset, size_bytes))
         self.read_into(data, offset)
         return bytes(data)
 
-    def read_into(self, target: "WriteableBuffer", offset: int = 0) -> None:
-        """Fills a bytearray, or any contiguous array, from it."""
-        with self._pin() as pin, memoryview(target) as view:
-            if view.readonly:
-                raise TypeError("cannot read into read-only memory")
-            source, address = pin.address + self._check(offset, view.nbytes), address_of(view)
-            for at, size in _pieces(view.nbytes):
-                self._call("read", address + at, source + at, size)
+    def read_into(self, target: Array, offset: int = 0) -> None:
+        """Fills a bytearray, or any contiguous array or CPU tensor, from it."""
+        with self._pin() as pin, borrow(target, to_fill=True) as (address, size_bytes):
+            source = pin.address + self._check_range(offset, size_bytes)
+            for at, size in _pieces(size_bytes):
+                call(_abi.gpupool_read, self._client, address + at, source + at, size)
 
     def fill(self, value: int) -> None:
         """Sets every byte."""
         byte = unsigned("the value", value, bits=8)
         with self._pin() as pin:
             for at, size in _pieces(self.size_bytes):
-                self._call("fill", pin.address + at, byte, size)
+                call(_abi.gpupool_fill, self._client, pin.address + at, byte, size)
 
-    def copy_from(self, source: "Buffer", offset: int = 0) -> None:
+    def copy_from(self, source: Self, offset: int = 0) -> None:
         """Copies all of another buffer of the same client, on any of its servers, into it."""
-        if source.lease.device.client is not self.lease.device.client:
+        if source._client is not self._client:
             raise InvalidArgumentError("the two buffers belong to different clients")
         with self._pin() as pin, source._pin() as source_pin:
-            start = self._check(offset, source.size_bytes)
-            # Pieces of ranges that overlap need not, so the server would not notice.
+            start = self._check_range(offset, source.size_bytes)
+            # The server sees one piece at a time, and so could miss that the ranges overlap.
             distance = abs(self._offset + start - source._offset)
             if source.allocation_id == self.allocation_id and distance < source.size_bytes:
                 raise InvalidArgumentError("the source and the target overlap")
             for at, size in _pieces(source.size_bytes):
-                self._call("copy", pin.address + start + at, source_pin.address + at, size)
+                target = pin.address + start + at
+                call(_abi.gpupool_copy, self._client, target, source_pin.address + at, size)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._locate(self._info())[0]
@@ -152,7 +129,7 @@ class Buffer(Resource, _native.Exporter):
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        # Libraries probe for this with hasattr, which only an AttributeError gets through.
+        # Libraries probe for this with hasattr, which catches only an AttributeError.
         if self.closed:
             raise AttributeError("the buffer is closed")
         info = self._info()
@@ -164,13 +141,14 @@ class Buffer(Resource, _native.Exporter):
             "version": 3,
             "shape": (self.size_bytes,),
             "typestr": "|u1",
-            "data": (address, bool(info.sealed)),
+            # PyTorch refuses an array that says it is read-only, so a sealed one does not.
+            "data": (address, False),
             "strides": None,
             "stream": None,
         }
 
-    def _lend(self, is_memoryview: bool) -> tuple[Handle, int, int, bool]:
-        """For the buffer protocol: a pin, the address, the size, and whether it is read-only."""
+    def _export(self, is_memoryview: bool) -> tuple[Handle, int, int, bool]:
+        """For native/buffer_protocol.c: a pin, the address, the size, and if it is read-only."""
         info = self._info()
         device, address = self._locate(info)
         if device[0] != DLPACK_CPU:
@@ -181,7 +159,10 @@ class Buffer(Resource, _native.Exporter):
         return self._pin(), address, self.size_bytes, bool(info.sealed)
 
     def _locate(self, info: Any) -> tuple[tuple[int, int], int]:
-        """Its DLPack device, and its address there. Pinned memory is the CPU's, which all know."""
+        """Its DLPack device, and its address there.
+
+        Pinned memory is given as the CPU's, since every consumer knows that device.
+        """
         if info.host_address or not self._base:
             return (DLPACK_CPU, 0), (info.host_address or 0) + self._offset
         if not info.gpu_address:
@@ -189,23 +170,20 @@ class Buffer(Resource, _native.Exporter):
         return (DLPACK_CUDA, info.cuda_ordinal), info.gpu_address + self._offset
 
     def _info(self) -> Any:
-        info = _abi.sized(_abi.PointerInfo)
+        info = sized(_abi.gpupool_pointer_info)
         with self._pin() as pin:
             if pin.address:
-                self._call("get_pointer_info", pin.address, info)
-        return info.contents
+                call(_abi.gpupool_get_pointer_info, self._client, pin.address, info)
+        return info
 
-    def _call(self, name: str, *arguments: object) -> None:
-        call(name, self.lease.device.client, *arguments)
-
-    def _size(self, offset: int, size: int | None) -> int:
+    def _size_to_read(self, offset: int, size: int | None) -> int:
         if size is None:
-            return self.size_bytes - self._check(offset, 0)
-        self._check(offset, size)
+            return self.size_bytes - self._check_range(offset, 0)
+        self._check_range(offset, size)
         return size
 
-    def _check(self, offset: int, size: int) -> int:
-        """The offset, if the range fits. So a copy that does not fails before its first piece."""
+    def _check_range(self, offset: int, size: int) -> int:
+        """Returns the offset if the range fits, so that a bad copy fails before it starts."""
         start = unsigned("offset", offset)
         if start + unsigned("size_bytes", size) > self.size_bytes:
             raise OutOfRangeError(

@@ -1,39 +1,6 @@
 """The library's statuses, as exceptions."""
 
-import enum
-
-
-class Status(enum.IntEnum):
-    """gpupool_status."""
-
-    OK = 0
-    UNKNOWN = 1
-    INVALID_ARGUMENT = 2
-    OUT_OF_RANGE = 3
-    NOT_FOUND = 4
-    LEASE_LOST = 5
-    OUT_OF_MEMORY = 6
-    LIMIT_EXCEEDED = 7
-    DEVICE_FAILED = 8
-    SHUTTING_DOWN = 9
-    UNSUPPORTED = 10
-    INTERNAL = 11
-    OUT_OF_HOST_MEMORY = 12
-    UNAVAILABLE = 13
-    DEADLINE_EXCEEDED = 14
-    PROTOCOL_ERROR = 15
-    CANCELLED = 16
-    FORKED = 17
-    INVALID_POINTER = 18
-    BUFFER_TOO_SMALL = 19
-    NO_SUCH_HEAP = 20
-    QUOTA_EXCEEDED = 21
-    SEALED = 22
-    NOT_MAPPABLE = 23
-    WRONG_STATE = 24
-    UNAUTHENTICATED = 25
-    PERMISSION_DENIED = 26
-    TLS_FAILED = 27
+from gpupool._abi import Status
 
 
 class Error(Exception):

@@ -1,11 +1,15 @@
+"""The extension that native/ builds. It does what ctypes cannot do safely."""
+
 from typing import Self, final
 
+# The kinds of handle, as in native/owner.h.
 CLIENT: int
 WATCH: int
 LEASE: int
 BLOCK: int
-PART: int
+RANGE: int
 SLOT: int
+
 SLOT_COUNT: int
 
 @final
@@ -13,30 +17,36 @@ class Handle:
     """One reference to an object of the library. The last one to close destroys the object."""
 
     def __new__(
-        cls, kind: int, address: int, parent: Handle | None = None, needed: Handle | None = None, /
+        cls,
+        kind: int,
+        address: int,
+        parent: Handle | None = None,
+        parent_lease: Handle | None = None,
+        /,
     ) -> Self: ...
     @property
     def address(self) -> int: ...
     @property
     def references(self) -> int:
-        """How many handles, children and loans hold the object. 0 if this handle is closed."""
+        """How many handles, children and exports hold the object. 0 if this handle is closed."""
 
     def pin(self) -> Handle | None:
         """Another reference, unless this one is closed."""
 
-    def defer(self) -> None:
-        """Leaves the object to be destroyed with its parent."""
+    def leave_to_parent(self) -> None:
+        """The object will be destroyed with its parent, and not by a call of its own."""
 
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
 class Exporter:
-    """Gives the buffer protocol to a class that has a method _lend."""
+    """Gives the buffer protocol to a class that has a method _export."""
 
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 def address_of(view: memoryview, /) -> int: ...
+def free_garbage() -> None: ...
 def export_dlpack(
     handle: Handle,
     address: int,

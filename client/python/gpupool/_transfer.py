@@ -9,18 +9,18 @@ import select
 import threading
 import weakref
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-from gpupool import _abi, _layout
-from gpupool._buffer import Buffer, address_of
-from gpupool._calls import Resource, call
+from gpupool import _abi
+from gpupool._arrays import Array, borrow
+from gpupool._buffer import BufferBase
+from gpupool._calls import call
 from gpupool._errors import Error, InvalidArgumentError
 from gpupool._native import Handle
+from gpupool._resource import Resource
+from gpupool._results import take_error
 
-if TYPE_CHECKING:
-    from _typeshed import ReadableBuffer
-
-Piece: TypeAlias = "tuple[Buffer, ReadableBuffer] | tuple[Buffer, ReadableBuffer, int]"
+Piece: TypeAlias = "tuple[BufferBase, Array] | tuple[BufferBase, Array, int]"
 
 
 class _Running:
@@ -34,9 +34,9 @@ class _Running:
 
     def finish(self) -> None:
         address, self.address = self.address, ctypes.c_void_p()
-        if error := _abi.function("transfer_finish")(address):
-            self.error = _layout.read_error(error)
-            _abi.function("error_free")(error)
+        error = _abi.gpupool_transfer_finish(address)
+        if error:
+            self.error = take_error(error)
         self.kept.close()
 
     def discard(self) -> None:
@@ -48,44 +48,45 @@ class _Running:
 class Transfer:
     """A copy under way, from `Client.write_async` or `Client.read_async`. It can be awaited.
 
-    It keeps its buffers and arrays alive until one of its methods finds that it has ended. As
-    garbage it is waited for.
+    It keeps its buffers and arrays alive until one of its methods finds that it has ended. If it
+    becomes garbage before that, its finalizer waits for the end.
     """
 
     def __init__(self, client: Resource, pieces: Iterable[Piece], writes: bool) -> None:
         self._lock = threading.Lock()
-        self._running = running = _Running()
+        running = _Running()
+        self._running = running
         weakref.finalize(self, running.discard)
         try:
-            listed = self._list(client, pieces, writes)
+            listed = self._list_pieces(client, pieces, writes)
             pin = running.kept.enter_context(client._pin())
-            name = "write_async" if writes else "read_async"
-            array = (_abi.Piece * len(listed))(*listed)
-            call(name, pin, array, len(listed), ctypes.byref(running.address))
+            function = _abi.gpupool_write_async if writes else _abi.gpupool_read_async
+            array = (_abi.gpupool_piece * len(listed))(*listed)
+            call(function, pin, array, len(listed), ctypes.byref(running.address))
         except BaseException:
             running.finish()
             raise
 
-    def _list(self, client: Resource, pieces: Iterable[Piece], writes: bool) -> list[Any]:
+    def _list_pieces(self, client: Resource, pieces: Iterable[Piece], writes: bool) -> list[Any]:
+        """The target, source and size of each piece, whose memory it keeps until the end."""
         kept, listed = self._running.kept, []
-        pins: dict[int, tuple[Buffer, Handle]] = {}
+        # By the id of the buffer, which is kept here so that no other gets that id.
+        pins: dict[int, tuple[BufferBase, Handle]] = {}
         for buffer, data, *offset in pieces:
-            if buffer.lease.device.client is not client:
+            if buffer._client is not client:
                 raise InvalidArgumentError("a buffer belongs to another client")
             if id(buffer) not in pins:
                 pins[id(buffer)] = buffer, kept.enter_context(buffer._pin())
-            view = kept.enter_context(memoryview(data))
-            if view.readonly and not writes:
-                raise TypeError("cannot read into read-only memory")
-            start = buffer._check(offset[0] if offset else 0, view.nbytes)
-            device, host = pins[id(buffer)][1].address + start, address_of(view)
-            listed.append((device, host, view.nbytes) if writes else (host, device, view.nbytes))
+            host, size = kept.enter_context(borrow(data, to_fill=not writes))
+            start = buffer._check_range(offset[0] if offset else 0, size)
+            device = pins[id(buffer)][1].address + start
+            listed.append((device, host, size) if writes else (host, device, size))
         return listed
 
     def done(self) -> bool:
         with self._lock:
             running = self._running
-            if running.address and _abi.function("transfer_wait")(running.address, 0):
+            if running.address and _abi.gpupool_transfer_wait(running.address, 0):
                 running.finish()
             return not running.address
 
@@ -95,7 +96,7 @@ class Transfer:
             running = self._running
             if running.descriptor is None and running.address:
                 out = ctypes.c_int()
-                call("transfer_descriptor", running.address, ctypes.byref(out))
+                call(_abi.gpupool_transfer_descriptor, running.address, ctypes.byref(out))
                 running.descriptor = os.dup(out.value)
             elif running.descriptor is None:
                 running.descriptor = os.eventfd(1)
@@ -112,7 +113,7 @@ class Transfer:
     def cancel(self) -> None:
         """Asks it to end soon, with the status CANCELLED unless it is done first."""
         with self._lock:
-            _abi.function("transfer_cancel")(self._running.address)
+            _abi.gpupool_transfer_cancel(self._running.address)
 
     def result(self) -> None:
         """Waits for its end, and raises its error if it had one."""
@@ -142,6 +143,7 @@ class Transfer:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
-            return self.result()
-        self.cancel()
-        self.wait()
+            self.result()
+        else:
+            self.cancel()
+            self.wait()

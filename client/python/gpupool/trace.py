@@ -70,7 +70,7 @@ def _final_blocks(segments: list[Any], device: int) -> Iterator[tuple[int, int]]
 
 
 def _events(history: list[Any]) -> Iterator[tuple[bool, int, int]]:
-    """Whether it allocates, the address and the size."""
+    """For each event: whether it allocates, the address and the size."""
     # Until its free completes, another stream still uses a block. Old snapshots have only "free".
     for entry in history:
         if entry["action"] in ("alloc", "free_completed", "free"):

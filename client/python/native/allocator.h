@@ -1,13 +1,21 @@
-/* The functions through which PyTorch takes segments from a lease. */
+/* The functions through which PyTorch takes segments from a lease. It finds them by name:
+ * gpupool_torch_free, and for each slot gpupool_torch_alloc_NN, where NN is the slot in octal.
+ *
+ * PyTorch calls them with its allocator locked, so they must never wait for the GIL. */
 #pragma once
 
-#include "client/python/native/owner.h"
+#include <gpupool/gpupool.h>
 
-/* PyTorch passes an allocator no context, so each lease in use needs a function of its own. */
-enum { ALLOCATOR_SLOT_COUNT = 64 };
+// clang-format off
+#define EIGHT_SLOTS(X, high) \
+    X(high##0) X(high##1) X(high##2) X(high##3) X(high##4) X(high##5) X(high##6) X(high##7)
+#define ALL_SLOTS(X) \
+    EIGHT_SLOTS(X, 0) EIGHT_SLOTS(X, 1) EIGHT_SLOTS(X, 2) EIGHT_SLOTS(X, 3) \
+    EIGHT_SLOTS(X, 4) EIGHT_SLOTS(X, 5) EIGHT_SLOTS(X, 6) EIGHT_SLOTS(X, 7)
+// clang-format on
 
-struct allocator_slot;
+#define DECLARE_ALLOC(slot) \
+    GPUPOOL_API void *gpupool_torch_alloc_##slot(size_t size, int device, void *stream);
+ALL_SLOTS(DECLARE_ALLOC)
 
-/* Makes gpupool_torch_alloc_INDEX draw on the lease, which must last until it is unbound. */
-struct allocator_slot *allocator_bind(size_t index, struct owner *lease);
-void allocator_unbind(struct allocator_slot *slot);
+GPUPOOL_API void gpupool_torch_free(void *pointer, size_t size, int device, void *stream);

@@ -1,6 +1,10 @@
-#include "client/python/native/native.h"
+/* gpupool._native does what ctypes cannot do safely. gpupool/_native.pyi describes it. */
+#include <Python.h>
 
-#include "client/python/native/allocator.h"
+#include "client/python/native/buffer_protocol.h"
+#include "client/python/native/dlpack.h"
+#include "client/python/native/handle.h"
+#include "client/python/native/owner.h"
 
 static PyObject *address_of(PyObject *module, PyObject *object)
 {
@@ -13,37 +17,21 @@ static PyObject *address_of(PyObject *module, PyObject *object)
     return address;
 }
 
-static void keep_exception(PyObject *list)
+static PyObject *free_garbage(PyObject *module, PyObject *unused)
 {
-    PyObject *type = NULL, *exception = NULL, *traceback = NULL;
-    PyErr_Fetch(&type, &exception, &traceback);
-    PyErr_NormalizeException(&type, &exception, &traceback);
-    if (PyList_Append(list, exception) != 0)
-        PyErr_Clear();
-    Py_XDECREF(type);
-    Py_XDECREF(exception);
-    Py_XDECREF(traceback);
-}
-
-GPUPOOL_API int gpupool_python_visit(const void *item, void *context);
-
-/* A visitor for the library's lists. Its context is a function of an item's address, and a list for
- * that function's exception. A ctypes callback would swallow that, and Ctrl-C with it. */
-int gpupool_python_visit(const void *item, void *context)
-{
-    PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *result =
-        PyObject_CallFunction(PyTuple_GetItem(context, 0), "N", PyLong_FromVoidPtr((void *)item));
-    int has_failed = result == NULL;
-    if (has_failed)
-        keep_exception(PyTuple_GetItem(context, 1));
-    Py_XDECREF(result);
-    PyGILState_Release(state);
-    return has_failed;
+    (void)module;
+    (void)unused;
+    if (owners_have_garbage()) {
+        PyThreadState *thread = PyEval_SaveThread();
+        owners_free_garbage();
+        PyEval_RestoreThread(thread);
+    }
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef functions[] = {
     {"address_of", address_of, METH_O, NULL},
+    {"free_garbage", free_garbage, METH_NOARGS, NULL},
     {"export_dlpack", export_dlpack, METH_VARARGS, NULL},
     {0},
 };
@@ -51,30 +39,20 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "gpupool._native", .m_size = -1,
                                  .m_methods = functions};
 
-static bool populate(PyObject *module)
+static bool add_members(PyObject *module)
 {
     static const struct {
         const char *name;
         long value;
     } constants[] = {
-        {"CLIENT", OWNER_CLIENT},
-        {"WATCH", OWNER_WATCH},
-        {"LEASE", OWNER_LEASE},
-        {"BLOCK", OWNER_BLOCK},
-        {"PART", OWNER_PART},
-        {"SLOT", OWNER_SLOT},
-        {"SLOT_COUNT", ALLOCATOR_SLOT_COUNT},
+        {"CLIENT", OWNER_CLIENT},   {"WATCH", OWNER_WATCH}, {"LEASE", OWNER_LEASE},
+        {"BLOCK", OWNER_BLOCK},     {"RANGE", OWNER_RANGE}, {"SLOT", OWNER_SLOT},
+        {"SLOT_COUNT", SLOT_COUNT},
     };
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0)
             return false;
-    handle_type = PyType_FromSpec(&handle_spec);
-    if (PyModule_AddObjectRef(module, "Handle", handle_type) != 0)
-        return false;
-    PyObject *exporter_type = PyType_FromSpec(&exporter_spec);
-    bool is_added = PyModule_AddObjectRef(module, "Exporter", exporter_type) == 0;
-    Py_XDECREF(exporter_type);
-    return is_added;
+    return handle_add_type(module) && exporter_add_type(module);
 }
 
 PyMODINIT_FUNC PyInit__native(void);
@@ -82,11 +60,14 @@ PyMODINIT_FUNC PyInit__native(void);
 PyMODINIT_FUNC PyInit__native(void)
 {
     PyObject *module = PyModule_Create(&definition);
-    if (module && !populate(module))
-        Py_CLEAR(module);
-    /* Later than any atexit handler, which may still use its leases. If Python's table is full,
-     * the survivors' leases run out instead. */
-    if (module)
-        (void)Py_AtExit(handles_close_survivors);
+    if (!module)
+        return NULL;
+    if (!add_members(module)) {
+        Py_DECREF(module);
+        return NULL;
+    }
+    /* This runs after every atexit handler, which may still use its leases. If Python has no room
+     * for the function, the leases that are left expire instead. */
+    (void)Py_AtExit(handles_close_at_exit);
     return module;
 }

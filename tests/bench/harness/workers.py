@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from support.paths import BUILD
+from support.paths import BUILD, DAEMON
 from support.processes import Daemon, check, environment
 from support.trust import Authority, tls_flags
 
@@ -87,9 +87,10 @@ class Stage(contextlib.ExitStack):
             self.pair = self.authority.server()
         return self.pair
 
-    def daemon(self, *flags, tls=False, **settings):
+    def daemon(self, *flags, tls=False, program=DAEMON, **settings):
         listen = tls_flags(self.server_pair()) if tls else ("--listen", "127.0.0.1:0")
         daemon = Daemon(Path(tempfile.mkdtemp(dir=self.folder)), (*listen, *flags), settings)
+        daemon.command[0] = str(program)
         self.callback(daemon.stop)
         # Closed first, or grpcio logs the daemon's farewell among the results.
         self.callback(daemon.start().api.channel.close)
@@ -98,9 +99,9 @@ class Stage(contextlib.ExitStack):
     def host_daemon(self, size, tls=False):
         return self.daemon("--backend", "host", "--host-memory", size, tls=tls)
 
-    def library(self, daemon, tls=False):
+    def library(self, daemon, tls=False, **settings):
         trust = {"GPUPOOL_TLS_CA": self.authority.cert} if tls else {}
-        return self.worker("library", GPUPOOL_SERVERS=daemon.tcp_address, **trust)
+        return self.worker("library", GPUPOOL_SERVERS=daemon.tcp_address, **trust, **settings)
 
     def tcp(self):
         return self.worker("tcp", *self.worker("tcp").receive())

@@ -1,9 +1,9 @@
-/* The pool alone, with no books, lock or backend: pool EVENTS BUDGET. */
-#include "server/core/pool.h"
+/* The pool alone, with no ledger, lock or backend: pool EVENTS BUDGET. */
+#include "server/pool/pool.h"
 
 #include <stdlib.h>
 
-#include "server/core/plan.h"
+#include "server/pool/plan.h"
 #include "tests/bench/programs/events.h"
 #include "tests/bench/programs/loops.h"
 

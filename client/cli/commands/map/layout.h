@@ -1,0 +1,48 @@
+/* The extents and blocks of one heap, gathered so that they can be drawn. */
+#pragma once
+
+#include <gpupool/gpupool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <uthash.h>
+
+#include "common/error.h"
+
+/* A lease that has blocks in the heap. */
+struct owner {
+    uint64_t lease_id; /* 0 stands for all the blocks that no lease holds. */
+    uint64_t bytes, block_count;
+    size_t rank;  /* 0 for the owner of the most bytes. */
+    char *labels; /* NULL if the lease has ended meanwhile. */
+    UT_hash_handle hh;
+};
+
+/* An extent or a block. */
+struct layout_item {
+    uint64_t offset;
+    uint64_t position; /* Where it is drawn: its offset, less the unbacked addresses before it. */
+    uint64_t size_bytes;
+
+    /* Only a block has these. */
+    uint64_t allocation_id;
+    struct owner *owner;
+    char *label; /* May be NULL. */
+};
+
+struct layout_items {
+    struct layout_item *items;
+    size_t count, capacity;
+};
+
+struct layout {
+    char title[700];
+    struct layout_items extents, blocks;
+    struct owner *owners; /* A hash table by lease id, which iterates in the order of the ranks. */
+    uint64_t reserved_bytes, active_bytes;
+    uint64_t hidden_bytes; /* In the blocks of other tenants, which a user is not shown. */
+};
+
+/* `out` must be destroyed after a failure too. */
+gpupool_error *layout_gather(gpupool_client *client, const gpupool_device_info *device,
+                             gpupool_heap heap, struct layout *out);
+void layout_destroy(struct layout *layout);

@@ -1,0 +1,97 @@
+/* Making and destroying a client. */
+#include <stdlib.h>
+
+#include "client/src/api/enter.h"
+#include "client/src/base/identity.h"
+#include "client/src/base/labels.h"
+#include "client/src/base/struct_size.h"
+#include "client/src/calls/release_all.h"
+#include "client/src/fleet/dns_names.h"
+#include "client/src/fleet/server_list.h"
+#include "client/src/fleet/servers.h"
+#include "client/src/memory/mapping.h"
+#include "common/text.h"
+#include "common/units.h"
+
+#define DEFAULT_TIMEOUT (10 * SECOND)
+
+static gpupool_error *read_duration(const char *variable, uint64_t least, uint64_t most,
+                                    uint64_t *out)
+{
+    const char *text = text_from_environment(variable);
+    if (!text)
+        return NULL;
+    TRY(error_wrap(parse_duration(text, out), "%s", variable));
+    if (*out < least || *out > most)
+        return error_new(STATUS_INVALID_ARGUMENT, "%s must be from %s to %s", variable,
+                         format_duration(least).text, format_duration(most).text);
+    return NULL;
+}
+
+static gpupool_error *configure(gpupool_client *client, const char *servers,
+                                const gpupool_options *given)
+{
+    gpupool_options options;
+    TRY(read_options(given, &options, sizeof options));
+    client->timeout = DEFAULT_TIMEOUT;
+    client->ttl = DEFAULT_TTL;
+    if (options.timeout_ms)
+        client->timeout = min_u64(options.timeout_ms, MAX_TIMEOUT / MILLISECOND) * MILLISECOND;
+    else
+        TRY(read_duration("GPUPOOL_TIMEOUT", MILLISECOND, MAX_TIMEOUT, &client->timeout));
+    TRY(read_duration("GPUPOOL_TTL", MIN_TTL, MAX_TTL, &client->ttl));
+    TRY(own_labels_new(&client->labels));
+    TRY(identity_read(&options, &client->credentials));
+    client_lock(client);
+    gpupool_error *error = server_list_read(client, servers);
+    client_unlock(client);
+    return error;
+}
+
+gpupool_error *gpupool_connect(const char *servers, const gpupool_options *options,
+                               gpupool_client **out)
+{
+    ENTER(out, true);
+    gpupool_client *client = calloc(1, sizeof *client);
+    if (!client)
+        return error_no_memory();
+    pthread_mutex_init(&client->lock, NULL);
+    gpupool_error *error = configure(client, servers, options);
+    if (error)
+        gpupool_disconnect(client);
+    else
+        *out = client;
+    return error;
+}
+
+void gpupool_disconnect(gpupool_client *client)
+{
+    /* In a forked child the leases are still the parent's, and the threads do not exist. */
+    if (!client || rpc_is_forked())
+        return;
+    client_lock(client);
+    client->is_closing = true;
+    servers_stop(client);
+    client_unlock(client);
+
+    release_all_leases(client, client->timeout);
+    servers_destroy(client);
+    dns_names_destroy(client);
+    mappings_release_contexts(client);
+    pointers_destroy(&client->pointers);
+    pthread_mutex_destroy(&client->lock);
+    free(client->devices);
+    credentials_free(client->credentials);
+    free(client->labels);
+    free(client);
+}
+
+size_t gpupool_server_count(const gpupool_client *client)
+{
+    if (!client)
+        return 0;
+    /* In a forked child, the lock may be held by a thread that does not exist. */
+    if (rpc_is_forked())
+        return client->server_count;
+    return dns_names_look_up_and_count((gpupool_client *)client);
+}

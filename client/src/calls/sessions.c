@@ -1,0 +1,113 @@
+#include "client/src/calls/sessions.h"
+
+#include <stdio.h>
+
+/* A daemon may be replaced by a newer one at any time. */
+#define UNSUPPORTED_TIME SECOND
+
+static gpupool_error *call_unlocked(const struct call_context *context,
+                                    const struct rpc_unary *call, void *out)
+{
+    struct server *server = context->server;
+    client_unlock(server->client);
+    gpupool_error *error = channel_call(server, context->channel, call, context->deadline, out);
+    client_lock(server->client);
+    if (error_is(error, STATUS_UNSUPPORTED)) {
+        server->sessions.count = 0;
+        server->sessions.unsupported_until = monotonic_ns() + UNSUPPORTED_TIME;
+    }
+    return error;
+}
+
+static gpupool_error *open_session(const struct call_context *context, struct session *out)
+{
+    PbOpenSessionRequest request = pb_open_session_request();
+    PbOpenSessionResponse *reply = NULL;
+    TRY(call_unlocked(context, &UNARY(open_session, &request, context->server->client->timeout),
+                      &reply));
+    *out = (struct session){.id = reply->session_id};
+    wire_free(reply);
+    if (!out->id)
+        return bad_reply(context->server, "has no session");
+    return NULL;
+}
+
+gpupool_error *session_take(const struct call_context *context, struct session *out)
+{
+    INVARIANT(client_is_locked(context->server->client));
+    struct idle_sessions *idle = &context->server->sessions;
+    *out = (struct session){0};
+    if (idle->count) {
+        *out = idle->items[--idle->count];
+    } else if (monotonic_ns() >= idle->unsupported_until) {
+        gpupool_error *error = open_session(context, out);
+        if (error && !error_is(error, STATUS_UNSUPPORTED))
+            return error;
+        error_free(error);
+    }
+    out->epoch++;
+    return NULL;
+}
+
+void session_give(struct server *server, struct session session)
+{
+    INVARIANT(client_is_locked(server->client));
+    struct idle_sessions *idle = &server->sessions;
+    if (session.id && idle->count < MAX_IDLE_SESSIONS)
+        idle->items[idle->count++] = session;
+}
+
+PbFenceRequest session_fence_request(struct session session)
+{
+    PbFenceRequest request = pb_fence_request();
+    request.session_id = session.id;
+    request.epoch = session.epoch;
+    return request;
+}
+
+gpupool_error *session_fence(const struct call_context *context, struct session session,
+                             PbFenceResponse **out)
+{
+    INVARIANT(session.id != 0);
+    struct server *server = context->server;
+    PbFenceRequest request = session_fence_request(session);
+    request.wait = context->may_wait;
+    TRY(call_unlocked(context, &UNARY(fence, &request, server->client->timeout), out));
+    switch ((*out)->outcome) {
+    case CALL_OUTCOME(FORGOTTEN):
+        /* Most likely it has restarted. The others would cost a refusal and a fence each. */
+        server->sessions.count = 0;
+        return NULL;
+    case CALL_OUTCOME(SUCCEEDED):
+    case CALL_OUTCOME(FAILED):
+        return NULL;
+    default:
+        wire_free(*out);
+        *out = NULL;
+        return error_new(STATUS_DEADLINE_EXCEEDED, "%s: the server is still working on it",
+                         server->address.text);
+    }
+}
+
+gpupool_error *session_list_made(const struct call_context *context, struct session session,
+                                 uint64_t lease_id, const char *page_token,
+                                 PbListAllocationsResponse **out)
+{
+    PbListAllocationsRequest request = pb_list_allocations_request();
+    request.lease_id = lease_id;
+    request.session_id = session.id;
+    request.epoch = session.epoch;
+    request.page_size = MAX_BATCH_ITEMS;
+    request.page_token = (char *)page_token;
+    return call_unlocked(context,
+                         &UNARY(list_allocations, &request, context->server->client->timeout), out);
+}
+
+struct rpc_attempt session_attempt(struct session session)
+{
+    struct rpc_attempt attempt = {0};
+    if (session.id)
+        (void)snprintf(attempt.session_header, sizeof attempt.session_header,
+                       "%" PRIu64 ".%" PRIu64, session.id, session.epoch);
+    return attempt;
+}

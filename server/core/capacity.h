@@ -1,0 +1,23 @@
+/* How much can be had of a device, and its counters. Only the counters take evictable memory for
+ * room. */
+#pragma once
+
+#include "server/core/model.h"
+
+/* Only between plans, so that the sample and the pools agree. */
+void ledger_set_driver_free(struct ledger *ledger, uint64_t free_bytes);
+/* What a heap's shared pool, or dedicated memory outside any reservation, may ask of the driver. */
+uint64_t ledger_room(const struct ledger *ledger, enum heap_kind heap);
+/* The same under a reservation. */
+uint64_t ledger_room_under(const struct ledger *ledger, const struct reservation *reservation);
+/* What a heap could give in all, in however many blocks. */
+uint64_t ledger_available(const struct ledger *ledger, enum heap_kind heap);
+/* What it could give in whole granules. */
+uint64_t ledger_whole_bytes(struct ledger *ledger, enum heap_kind heap);
+/* The same without the memory that is on its way back. */
+uint64_t ledger_ready_whole_bytes(struct ledger *ledger, enum heap_kind heap);
+/* Plans to release cache until the room is `bytes` and every reservation can be kept. */
+gpupool_error *ledger_plan_room(struct ledger *ledger, enum heap_kind heap, uint64_t bytes,
+                                struct plan *out);
+void ledger_read_counters(struct ledger *ledger, struct counters *out);
+void ledger_reset_peaks(struct ledger *ledger);

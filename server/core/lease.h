@@ -1,0 +1,44 @@
+/* A lease from its grant to its end. */
+#pragma once
+
+#include "server/core/model.h"
+
+struct lease_terms {
+    struct tenant *tenant; /* NULL for the parent's. */
+    const struct tenant *scope;
+    struct labels *labels;
+    uint64_t ttl, limit_bytes, parent_id;
+    uint64_t reserve_bytes; /* In whole granules. */
+    uint64_t pool_base;     /* The backend's addresses for the reservation's pool. */
+    bool is_external;
+};
+
+/* A reservation must lack nothing, and the room must have been made. */
+gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *terms,
+                             struct lease **out);
+/* Only live leases are found. */
+struct lease *lease_find(struct ledger *ledger, const struct tenant *scope, uint64_t id);
+struct lease *lease_after(struct ledger *ledger, const struct tenant *scope, uint64_t id);
+gpupool_error *lease_require(struct ledger *ledger, const struct tenant *scope, uint64_t id,
+                             struct lease **out);
+/* On all heaps. */
+struct usage lease_usage(const struct lease *lease);
+/* Adds an allocation to the lease's figures, or takes it out, while the lease has no hold on it. */
+void lease_count_in(struct lease *lease, const struct allocation *allocation,
+                    enum ledger_change change);
+void lease_renew(struct ledger *ledger, struct lease *lease);
+/* Ends its children too. Its allocations count as freed at once. Their memory returns through
+ * lease_reclaim. */
+void lease_end(struct ledger *ledger, struct lease *lease);
+/* Ends it against its owner's will, and records why. It takes the error. */
+void lease_lose(struct ledger *ledger, struct lease *lease, enum lease_fate fate,
+                gpupool_error *why);
+/* Retires up to `most` allocations of ended leases, so that no call holds the lock for long. */
+void lease_reclaim(struct ledger *ledger, uint64_t most);
+
+static inline uint64_t lease_reserve_bytes(const struct lease *lease)
+{
+    if (!lease->reservation || lease->parent)
+        return 0;
+    return lease->reservation->size_bytes;
+}

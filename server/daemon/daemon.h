@@ -1,0 +1,36 @@
+/* All the parts of a running daemon. startup.c makes them, main_loop.c keeps them going and
+ * shutdown.c ends them, all on the main thread. */
+#pragma once
+
+#include "server/daemon/file_watcher.h"
+#include "server/daemon/listeners.h"
+#include "server/daemon/reload.h"
+#include "server/grpc/methods.h"
+#include "server/http/http.h"
+#include "server/map_socket/map_socket.h"
+#include "server/node/node.h"
+
+/* It starts zeroed. */
+struct daemon {
+    struct options options; /* As it started with them. */
+    struct reloader reloader;
+    struct file_watcher file_watcher;
+    struct listeners listeners, http_listeners;
+
+    struct access *access;
+    struct node node;
+
+    /* The adapters. */
+    struct method_table methods;
+    struct rpc_server *server;
+    struct rpc_connections connections;
+    struct map_sockets *map_sockets;
+    struct http *http;
+
+    size_t own_descriptors; /* Those that it has with no client. */
+    uint64_t memory_bytes;  /* The machine's, or its cgroup's. */
+};
+
+/* Tells the adapters how many descriptors and buffers their connections may take. It is called
+ * again and again, since prlimit may change the limit at any time. */
+void daemon_share_out_room(struct daemon *daemon);

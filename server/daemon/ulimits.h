@@ -1,0 +1,15 @@
+/* The limits of `ulimit -a`. One that would kill the daemon later stops it at the start. */
+#pragma once
+
+#include "common/base.h"
+#include "common/error.h"
+
+/* Before any thread starts: takes all that the hard limits allow. */
+void ulimits_raise(void);
+
+/* Before gRPC starts, which takes no refusal well. */
+gpupool_error *ulimits_check(void);
+
+size_t ulimits_descriptors(void);
+/* It takes for granted that no low number has been closed. */
+size_t ulimits_descriptors_in_use(void);

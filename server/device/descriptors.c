@@ -1,0 +1,57 @@
+#include "server/device/descriptors.h"
+
+#include <pthread.h>
+#include <sys/resource.h>
+
+enum { MAX_UNTICKETED = 256 };
+/* A connection that is one too many, and the descriptors that came with a request. */
+enum { IN_PASSING = 4 };
+/* A daemon's only tenant leaves less free, for those that a reload may add. */
+enum { HELD_FOR_EACH_FREE_IF_ALONE = 7 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static uint64_t taken_count;
+
+/* Read each time, since prlimit can change it. */
+static uint64_t process_limit(void)
+{
+    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
+    (void)getrlimit(RLIMIT_NOFILE, &files);
+    return min_u64(files.rlim_cur, INT32_MAX);
+}
+
+uint64_t descriptors_max_unticketed(void)
+{
+    return min_u64(process_limit() / 16 + 1, MAX_UNTICKETED);
+}
+
+gpupool_error *descriptors_take(struct tenant *tenant, uint64_t count)
+{
+    uint64_t limit = process_limit();
+    uint64_t total = subtract_floor(limit / 2, descriptors_max_unticketed() + IN_PASSING);
+    uint64_t held_for_each_free = tenant->is_alone ? HELD_FOR_EACH_FREE_IF_ALONE : 1;
+
+    pthread_mutex_lock(&lock);
+    uint64_t held = tenant->descriptors;
+    bool fits = held + count <= subtract_floor(total, taken_count + count) * held_for_each_free;
+    if (fits) {
+        tenant->descriptors += count;
+        taken_count += count;
+    }
+    pthread_mutex_unlock(&lock);
+    if (fits)
+        return NULL;
+    return error_new(STATUS_LIMIT_EXCEEDED,
+                     "tenant \"%s\" holds %" PRIu64 " of the daemon's %" PRIu64
+                     " descriptors, and its share has no descriptors left; map fewer and larger "
+                     "blocks, or raise the daemon's ulimit -n",
+                     tenant->name, held, limit);
+}
+
+void descriptors_give_back(struct tenant *tenant, uint64_t count)
+{
+    pthread_mutex_lock(&lock);
+    SUBTRACT(tenant->descriptors, count);
+    SUBTRACT(taken_count, count);
+    pthread_mutex_unlock(&lock);
+}

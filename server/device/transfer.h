@@ -1,0 +1,22 @@
+/* One piece of a write, read, fill or copy. Each function takes the lock itself.
+ *
+ * All but the first move bytes, and must run on one of the device's workers. They pin the ranges
+ * for that one piece only, so a lease that ends cuts a transfer off at its next piece. */
+#pragma once
+
+#include "server/device/state.h"
+
+enum { MAX_PIECE_RANGES = 256 };
+
+/* What a piece adds to the counters of transfers to and from the host. */
+enum counting { COUNT_NOTHING, COUNT_BYTES, COUNT_BYTES_AND_CALL };
+
+gpupool_error *device_check_range(struct device *device, const struct alloc_range *range);
+
+gpupool_error *device_write(struct device *device, const struct alloc_range *targets, size_t count,
+                            struct iov_reader *source, enum counting counting);
+gpupool_error *device_read(struct device *device, void *target, const struct alloc_range *sources,
+                           size_t count, enum counting counting);
+gpupool_error *device_fill(struct device *device, const struct alloc_range *target, uint8_t value);
+gpupool_error *device_copy(struct device *device, const struct alloc_range *target,
+                           const struct alloc_range *source);

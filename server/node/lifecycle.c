@@ -1,0 +1,68 @@
+#include "server/node/lifecycle.h"
+
+#include "common/random.h"
+#include "common/text.h"
+#include "server/base/clock.h"
+#include "server/node/dedup.h"
+#include "server/node/watchers.h"
+
+void node_init(struct node *node, struct access *access, const char *name)
+{
+    *node = (struct node){.access = access, .instance_id = random_u64() % (MAX_ID - 1) + 1};
+    text_copy(node->name, sizeof node->name, name);
+    session_table_init(&node->sessions);
+    tickets_init(&node->tickets);
+    name_waiters_init(&node->name_waiters);
+    uv_mutex_init(&node->dedup_lock);
+    uv_mutex_init(&node->watchers_lock);
+}
+
+void node_tick(struct node *node)
+{
+    uint64_t now = lease_clock_now();
+    dedup_expire(node, now);
+    session_table_expire(&node->sessions, now);
+    tickets_expire(&node->tickets, now);
+    name_waiters_retry(&node->name_waiters);
+    watchers_update(node);
+}
+
+void node_begin_drain(struct node *node)
+{
+    node->is_draining = true;
+}
+
+bool node_holds_anything(struct node *node)
+{
+    for (size_t i = 0; i < node->device_count; i++) {
+        const struct ledger *ledger = device_enter(node->devices[i]);
+        bool holds_anything = ledger->activity.live_leases || ledger->name_count;
+        device_leave(node->devices[i]);
+        if (holds_anything)
+            return true;
+    }
+    return false;
+}
+
+void node_begin_stop(struct node *node)
+{
+    node_begin_drain(node);
+    node->is_stopping = true;
+    name_waiters_retry(&node->name_waiters);
+    name_waiters_settle(&node->name_waiters);
+    watchers_update(node);
+}
+
+void node_destroy(struct node *node)
+{
+    INVARIANT(node->is_stopping);
+    INVARIANT(LIST_EMPTY(&node->watchers));
+    name_waiters_destroy(&node->name_waiters);
+    tickets_destroy(&node->tickets);
+    while (node->device_count)
+        device_close(node->devices[--node->device_count]);
+    dedup_expire(node, UINT64_MAX);
+    session_table_destroy(&node->sessions);
+    uv_mutex_destroy(&node->dedup_lock);
+    uv_mutex_destroy(&node->watchers_lock);
+}

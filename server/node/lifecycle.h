@@ -1,0 +1,20 @@
+/* A node from its start to its end: it runs, drains, stops and is destroyed. For one thread. */
+#pragma once
+
+#include "server/node/node.h"
+
+/* Whoever calls it then adds the devices. */
+void node_init(struct node *node, struct access *access, const char *name);
+
+/* To be called several times a second. It keeps the lease clock going, and ends what is overdue. */
+void node_tick(struct node *node);
+
+/* From now on it takes no new memory and is not ready. All else goes on working. */
+void node_begin_drain(struct node *node);
+/* Whether any lease or name is left. */
+bool node_holds_anything(struct node *node);
+/* It drains, and ends its watches and the calls that wait for a name. */
+void node_begin_stop(struct node *node);
+
+/* Closes the devices. No call may be in progress, and no mapping open. */
+void node_destroy(struct node *node);
