@@ -5,30 +5,22 @@ A benchmark that has no new results keeps its table.
 """
 
 import argparse
-import html
 import json
-import math
 import os
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from bench_chart import OURS, WIRE, Panel, chart
 
 ROOT = Path(__file__).resolve().parents[1]
 END = "<!-- end of results -->"
-# The chart has the rates of these benchmarks' copies.
-CHARTED = ["copies", "store", "listeners"]
-# In pixels.
-LABELS_WIDTH, BARS_WIDTH, MARGIN, ROW_HEIGHT, TOP = 360, 300, 90, 44, 40
-OUR_COLOUR, BASELINE_COLOUR = "#2b7bba", "#b0b0b0"
+# The chart has a row of panels for each of these benchmarks.
+CHARTED = {"sizes": "over TCP", "one_host": "on one host"}
+CALL = "A call"
+# A table's first columns. Each peer has one more, with its own ratio to the baseline.
+COLUMNS = ["Measure", OURS, "Baseline", "Ratio"]
 
 Json = dict[str, Any]
-
-
-class Comparison(NamedTuple):
-    measure: str
-    rate: float
-    baseline: str
-    baseline_rate: float
 
 
 def place_of(name: str, page: str) -> slice:
@@ -40,58 +32,48 @@ def place_of(name: str, page: str) -> slice:
 
 
 def table(name: str, run: Json) -> str:
-    has_baselines = any("baseline" in row["text"] for row in run["rows"])
-    lines = [["Measure", "gpupool", "Baseline", "Ratio"], ["---"] * 4]
+    peers = list(dict.fromkeys(peer for row in run["rows"] for peer in row.get("peers", {})))
+    lines = [COLUMNS + peers, ["---"] * len(COLUMNS + peers)]
     for row in run["rows"]:
         shown = row["text"]
         # A measure that was skipped has only the reason.
         ours = shown.get("gpupool") or shown["verdict"]
-        lines.append([row["measure"], ours, shown.get("baseline", ""), shown.get("ratio", "")])
-    if not has_baselines:
+        theirs = [row.get("peers", {}).get(peer, {}).get("text", "") for peer in peers]
+        lines.append(
+            [row["measure"], ours, shown.get("baseline", ""), shown.get("ratio", ""), *theirs]
+        )
+    if not any("baseline" in row["text"] for row in run["rows"]):
         lines = [line[:2] for line in lines]
     rows = ["| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines]
     source = f"`./run bench {name}`, on {run['date']}: {run['machine']}."
     return "\n".join([*rows, "", source, ""])
 
 
-def comparisons(page: str) -> list[Comparison]:
-    pattern = r"^\| (Write[^|]*) \| ([\d.]+) GB/s[^|]*\| ([^|]*): ([\d.]+) GB/s"
-    return [
-        Comparison(measure, float(rate), baseline, float(baseline_rate))
-        for name in CHARTED
-        for measure, rate, baseline, baseline_rate in re.findall(
-            pattern, page[place_of(name, page)], re.M
-        )
-    ]
+def speeds_in(name: str, page: str) -> dict[str, dict[str, float]]:
+    """For each measure of a table, each system's speed as a multiple of the baseline's.
+
+    They come from the page, so that the chart agrees with tables that have no new results."""
+    lines = page[place_of(name, page)].splitlines()
+    heading, _, *rows = (line[2:-2].split(" | ") for line in lines if line.startswith("|"))
+    systems = [OURS, *heading[len(COLUMNS) :]]
+    speeds = {}
+    for measure, ours, baseline, *cells in rows:
+        if baseline:
+            ratios = [float(cell.partition("x")[0].replace(",", "")) for cell in cells]
+            multiples = ratios if "/s" in ours else [1 / ratio for ratio in ratios]
+            speeds[measure] = dict(zip(systems, multiples, strict=True))
+    return speeds
 
 
-def text(x: float, y: int, anchor: str, words: str) -> str:
-    return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{html.escape(words)}</text>'
-
-
-def bar(label: str, rate: float, full_rate: float, y: int, colour: str) -> list[str]:
-    length = math.ceil(BARS_WIDTH * rate / full_rate)
-    return [
-        text(LABELS_WIDTH - 8, y + 12, "end", label),
-        f'<rect x="{LABELS_WIDTH}" y="{y}" width="{length}" height="15" fill="{colour}"/>',
-        text(LABELS_WIDTH + length + 6, y + 12, "start", f"{rate:#.3g} GB/s"),
-    ]
-
-
-def chart(rows: list[Comparison]) -> str:
-    width, height = LABELS_WIDTH + BARS_WIDTH + MARGIN, TOP + ROW_HEIGHT * len(rows)
-    full_rate = max((max(row.rate, row.baseline_rate) for row in rows), default=1)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        'font-family="sans-serif" font-size="12">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        text(width / 2, 20, "middle", "Writes over loopback: gpupool (blue), its baseline (grey)"),
-    ]
-    for number, row in enumerate(rows):
-        y = TOP + number * ROW_HEIGHT
-        parts += bar(row.measure, row.rate, full_rate, y, OUR_COLOUR)
-        parts += bar(row.baseline, row.baseline_rate, full_rate, y + 16, BASELINE_COLOUR)
-    return "\n".join([*parts, "</svg>", ""])
+def panels(name: str, page: str) -> list[Panel]:
+    """One for writes and one for reads. Each starts with the call."""
+    speeds, row = speeds_in(name, page), []
+    for way in ("Write", "Read"):
+        measures = [CALL, *(measure for measure in speeds if measure.startswith(way))]
+        sizes = [measure.removeprefix(f"{way} ") for measure in measures]
+        lines = {system: [speeds[each][system] for each in measures] for system in speeds[CALL]}
+        row.append(Panel(f"{way}s {CHARTED[name]}", sizes, lines))
+    return row
 
 
 def main() -> None:
@@ -114,7 +96,8 @@ def main() -> None:
         )
     options.page.write_text(page)
     picture = options.page.with_suffix(".svg")
-    picture.write_text(chart(comparisons(page)))
+    title = f"Speed as a multiple of {WIRE}'s, one operation at a time. Higher is faster."
+    picture.write_text(chart(title, [panels(name, page) for name in CHARTED]))
     print(f"Wrote {options.page} and {picture}")
 
 

@@ -1,5 +1,6 @@
 # The timed loops. The scripts build the ones that they need.
-add_library(bench_worker STATIC EXCLUDE_FROM_ALL programs/worker.c programs/loops.c)
+add_library(bench_worker STATIC EXCLUDE_FROM_ALL
+  programs/worker.c programs/loops.c programs/contender.c programs/sockets.c)
 target_link_libraries(bench_worker PUBLIC settings)
 
 function(add_worker name)
@@ -11,5 +12,7 @@ endfunction()
 add_worker(library USES gpupool)
 add_worker(pool USES core)
 add_worker(tcp)
+add_worker(link)
+add_worker(valkey)
 add_worker(grpc_client USES PkgConfig::grpc)
 add_worker(grpc_server USES PkgConfig::grpc)

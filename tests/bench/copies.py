@@ -1,42 +1,42 @@
-"""Writes and reads of 256 MiB between two processes' warm memory, over loopback TCP."""
+"""Other kinds of large copy over loopback TCP, each beside a plain copy of warm memory."""
 
+from bench.harness.measures import WAYS, rate
 from bench.harness.results import Results, gb_per_second, interleave
 from bench.harness.workers import Stage
 from support.paths import MIB
 
-SIZE = 256 * MIB
-WAYS = ("write", "read")
+SIZE, SCATTERED_SIZE = 64 * MIB, 256 * MIB
 
-# What is measured, how it is named, its baseline and the target.
-ROWS = [
-    ("gpupool", "256 MiB", "raw TCP", (">=", 0.9)),
-    ("gpupool", "256 MiB", "bare gRPC", None),
-    ("scattered", "4,096 scattered pieces", "gpupool", (">=", 0.8)),
-    ("gpupool with TLS", "256 MiB over TLS", "raw TCP", (">=", 0.35)),
-    ("gpupool with TLS", "256 MiB over TLS", "bare gRPC with TLS", None),
-]
+
+def prepared(stage, size, server_count=1):
+    daemons = [stage.host_daemon("1GiB") for _ in range(server_count)]
+    worker = stage.library(daemons[0], GPUPOOL_SERVERS=",".join(d.tcp_address for d in daemons))
+    worker.ask("prepare", size)
+    return worker
+
+
+def compare(results, title, measure, baseline, baseline_measure, target=None):
+    got = interleave({"ours": measure, "baseline": baseline_measure}, rounds=7)
+    results.compare(title, "GB/s", got["ours"], baseline, got["baseline"], target)
+
 
 with Results(__file__) as results, Stage() as stage:
-    workers = {
-        "gpupool": stage.library(stage.host_daemon("1GiB")),
-        "gpupool with TLS": stage.library(stage.host_daemon("1GiB", tls=True), tls=True),
-        "raw TCP": stage.tcp(),
-        "bare gRPC": stage.grpc(),
-        "bare gRPC with TLS": stage.grpc(tls=True),
-    }
-    measures = {}
-    for name, worker in workers.items():
-        worker.ask("prepare", SIZE)
-        measures |= {(name, way): gb_per_second(worker, way, SIZE) for way in WAYS}
-    workers["gpupool"].ask("scatter")
-    for way in WAYS:
-        measures["scattered", way] = gb_per_second(workers["gpupool"], f"{way}_scattered", SIZE)
-    got = interleave(measures, rounds=25)
+    warm_write = ("a warm write", rate(prepared(stage, SIZE), "write", SIZE))
 
-    for side, title, baseline, target in ROWS:
-        for way in WAYS:
-            results.compare(
-                f"{way.title()} {title}",
-                *("GB/s", got[side, way]),
-                *("contiguous" if side == "scattered" else baseline, got[baseline, way], target),
-            )
+    worker = prepared(stage, SIZE)
+    worker.ask("check_fresh")
+    fresh = rate(worker, "write_fresh", SIZE)
+    compare(results, "Allocate, write 64 MiB and free", fresh, *warm_write, (">=", 0.7))
+
+    worker = prepared(stage, SIZE, server_count=2)
+    worker.ask("prepare_second")
+    compare(results, "Copy 64 MiB between two servers", rate(worker, "copy", SIZE), *warm_write)
+
+    worker = prepared(stage, SCATTERED_SIZE)
+    worker.ask("scatter")
+    for way in WAYS:
+        compare(
+            *(results, f"{way.title()} 256 MiB as 4,096 scattered pieces"),
+            gb_per_second(worker, f"{way}_scattered", SCATTERED_SIZE),
+            *("contiguous", gb_per_second(worker, way, SCATTERED_SIZE), (">=", 0.8)),
+        )

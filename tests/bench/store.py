@@ -17,7 +17,7 @@ def in_objects(worker, way, count):
 
 
 with Results(__file__) as results, Stage() as stage, results.optional("Copies beside Mooncake"):
-    name, theirs = peers.mooncake(stage, SIZE)
+    name, theirs = peers.mooncake_store(stage, SIZE)
     ours = stage.library(stage.host_daemon("1GiB"))
     ours.ask("prepare", SIZE)
     measures = {way: gb_per_second(ours, way, SIZE) for way in WAYS}

@@ -1,42 +1,26 @@
-"""Other people's software, fetched on first use into build/peers. Each is optional."""
+"""The systems that gpupool is compared with. One that cannot run here raises Skipped."""
 
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
+from bench.harness.fetching import PEERS, attempt, fetched, from_conda_forge, from_debian, from_pypi
+from bench.harness.network import isolate
 from bench.harness.workers import Skipped
 from support.paths import BUILD, ROOT
 from support.processes import environment, wait_until
 
-PEERS = BUILD / "peers"
-MOONCAKE = "mooncake-transfer-engine-non-cuda==0.3.13.post1"
-
-
-def attempt(*command, cwd=None):
-    """A command's output. If it fails, the peer is skipped."""
-    if not shutil.which(command[0]):
-        raise Skipped(f"{command[0]} is not installed")
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    if result.returncode:
-        last_line = (result.stderr or result.stdout).strip().rpartition("\n")[2]
-        raise Skipped(f"{Path(command[0]).name} failed: {last_line}")
-    return result.stdout
-
-
-def fetched(name, proof, fetch):
-    """The peer's folder, which `fetch` fills unless it has a file that matches `proof`."""
-    folder = PEERS / name
-    if not any(folder.glob(proof)):
-        print(f"  Fetching {name} into {folder}", flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        PEERS.mkdir(exist_ok=True)
-        fetch(folder)
-    return folder
+PROGRAMS = ROOT / "tests/bench/programs"
+# UCX's default segments make reads up to three times slower.
+UCX_OVER_TCP = {
+    "UCX_TLS": "tcp",
+    "UCX_NET_DEVICES": "lo",
+    "UCX_TCP_TX_SEG_SIZE": "256k",
+    "UCX_TCP_RX_SEG_SIZE": "256k",
+}
 
 
 def free_address():
@@ -49,22 +33,37 @@ def is_listening(address):
         return probe.connect_ex(address) == 0
 
 
-def unpacker(*packages):
-    """Debian's packages are unpacked, not installed: etcd's would start a server."""
+def compiled(stage, name, *flags):
+    """The worker of programs/NAME.cpp, optimised as gpupool is. CMake lacks its headers."""
+    stage.build("bench_worker")
+    program = BUILD / f"tests/bench_{name}"
+    inputs = [PROGRAMS / f"{name}.cpp", BUILD / "tests/bench/libbench_worker.a"]
+    if not program.exists() or program.stat().st_mtime < max(map(os.path.getmtime, inputs)):
+        # The project's headers are C, which spells that attribute in its own way.
+        language = ("-std=c++17", "-D_Noreturn=[[noreturn]]")
+        attempt("g++", *language, "-O2", "-DNDEBUG", f"-I{ROOT}", *inputs, *flags, "-o", program)
+    return program
 
-    def unpack(folder):
-        folder.mkdir()
-        attempt("apt-get", "download", *packages, cwd=folder)
-        for package in folder.glob("*.deb"):
-            attempt("dpkg-deb", "-x", package, folder)
 
-    return unpack
+def python_command(script):
+    """Its output goes to a new log in build/peers."""
+    log = PEERS / f"{script}.log"
+    log.unlink(missing_ok=True)
+    return sys.executable, PROGRAMS / f"{script}.py", log
+
+
+@contextlib.contextmanager
+def starting(name):
+    try:
+        yield
+    except ChildProcessError as reason:
+        raise Skipped(f"{name} did not start ({reason}); any log is in build/peers") from None
 
 
 @contextlib.contextmanager
 def etcd():
     """Its name with its version, and its address. It has one member, with its data on tmpfs."""
-    program = fetched("etcd", "usr/bin/etcd", unpacker("etcd-server")) / "usr/bin/etcd"
+    program = fetched("etcd", "usr/bin/etcd", from_debian("etcd-server")) / "usr/bin/etcd"
     version = attempt(program, "--version").split()[2]
     address = free_address()
     clients, members = (f"http://{host}:{port}" for host, port in (address, free_address()))
@@ -86,48 +85,130 @@ def etcd():
                 process.kill()
 
 
-def install_vma(folder):
-    packages = ("vulkan-memory-allocator", "libvulkan-headers")
-    attempt("micromamba", "create", "-q", "-y", "-p", folder, "-c", "conda-forge", *packages)
-
-
 def vma(stage):
-    """Its name with its version, and the worker's program, optimised as the pool is."""
-    folder = fetched("vma", "include/vma/vk_mem_alloc.h", install_vma)
+    """Its name with its version, and the worker's program."""
+    fetch = from_conda_forge("vulkan-memory-allocator", "libvulkan-headers")
+    folder = fetched("vma", "include/vma/vk_mem_alloc.h", fetch)
     version = next(folder.glob("conda-meta/vulkan-memory-allocator-*")).name.split("-")[3]
-    stage.build("bench_worker")
-    program = BUILD / "tests/bench_vma"
-    inputs = [ROOT / "tests/bench/programs/vma.cpp", BUILD / "tests/bench/libbench_worker.a"]
-    if not program.exists() or program.stat().st_mtime < max(map(os.path.getmtime, inputs)):
-        includes = (f"-I{path}" for path in (ROOT, folder / "include", folder / "include/vma"))
-        attempt("g++", "-std=c++17", "-O2", "-DNDEBUG", *includes, *inputs, "-o", program)
-    return f"VMA {version}", program
+    includes = (f"-I{folder}/include", f"-I{folder}/include/vma")
+    return f"VMA {version}", compiled(stage, "vma", *includes)
 
 
-def install_mooncake(folder):
-    attempt(sys.executable, "-m", "pip", "install", "--no-deps", "--target", folder, MOONCAKE)
-
-
-def mooncake(stage, size):
-    """Its name with its version, and a worker.
-
-    Mooncake listens on every interface, so it gets a network of its own that has only loopback.
-    """
-    folder = fetched("mooncake", "mooncake/store.so", install_mooncake)
-    # It links the RDMA libraries even for TCP.
-    rdma = unpacker("libibverbs1", "libnl-3-200", "libnl-route-3-200")
-    libraries = fetched("rdma", "usr/lib/*/libibverbs.so.1", rdma).glob("**/lib/*-linux-gnu")
-    isolated = ("unshare", "--map-root-user", "--net")
-    attempt(*isolated, "ip", "link", "set", "lo", "up")
-    log = PEERS / "mooncake.log"
-    script = Path(__file__).with_name("mooncake_worker.py")
-    worker = stage.start(
-        *(*isolated, sys.executable, script, log, size),
-        PYTHONPATH=folder,
-        LD_LIBRARY_PATH=":".join(map(str, libraries)),
-    )
-    try:
+def mooncake_store(stage, size):
+    """Its name with its version, and a worker. Call it before starting anything else."""
+    settings = Mooncake(stage).settings
+    isolate()
+    with starting("Mooncake"):
+        worker = stage.start(*python_command("mooncake_store"), size, **settings)
         worker.receive()
-    except ChildProcessError:
-        raise Skipped(f"Mooncake did not start; see {log.name} in build/peers") from None
-    return f"Mooncake {MOONCAKE.partition('==')[2]}", worker
+    return f"Mooncake {Mooncake.VERSION}", worker
+
+
+# ---- Peers for calls and copies. Making one fetches it, and `start` gives its worker. ----
+
+
+def start_pollers(stage, command, size, settings):
+    """Both ends, which find each other through a file, and run only in the worker's turns."""
+    card = tempfile.mkdtemp(dir=stage.folder) + "/card"
+    server = stage.serve(*command, card, size, **settings)
+    server.receive()
+    worker = stage.start(*command, card, **settings)
+    worker.server = server.process
+    worker.ask("prepare", size)
+    worker.keep_to_turns()
+    return worker
+
+
+class Ucx:
+    NAME, VERSION = "UCX", "1.22.0"
+
+    def __init__(self, stage):
+        self.stage = stage
+        folder = fetched("ucx", "include/ucp/api/ucp.h", from_conda_forge(f"ucx={self.VERSION}"))
+        paths = (f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib")
+        self.program = compiled(stage, "ucx", *paths, "-lucp", "-lucs")
+
+    def start(self, size, one_host=False):
+        settings = {"UCX_TLS": "sm,self"} if one_host else UCX_OVER_TCP
+        return start_pollers(
+            self.stage, [self.program], size, settings | {"UCX_LOG_FILE": "stderr"}
+        )
+
+
+class Nixl:
+    NAME, VERSION = "NIXL", "1.5.2"
+
+    def __init__(self, stage):
+        self.stage = stage
+        wheels = from_pypi(f"nixl-cu12=={self.VERSION}", "numpy")
+        self.folder = fetched("nixl", "nixl_cu12/_bindings*", wheels)
+
+    def start(self, size, one_host=False):
+        # It uses shared memory unless it is told otherwise.
+        settings = {"PYTHONPATH": self.folder} | ({} if one_host else UCX_OVER_TCP)
+        return start_pollers(self.stage, python_command("nixl_agent"), size, settings)
+
+
+class Mooncake:
+    NAME, VERSION = "Mooncake", "0.3.13.post1"
+
+    def __init__(self, stage):
+        self.stage = stage
+        wheel = from_pypi(f"mooncake-transfer-engine-non-cuda=={self.VERSION}")
+        # It links the RDMA libraries even for TCP.
+        rdma = from_debian("libibverbs1", "libnl-3-200", "libnl-route-3-200")
+        libraries = fetched("rdma", "usr/lib/*/libibverbs.so.1", rdma).glob("**/lib/*-linux-gnu")
+        self.settings = {
+            "PYTHONPATH": fetched("mooncake", "mooncake/engine.so", wheel),
+            "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
+        }
+
+    def start(self, size):
+        return start_pollers(self.stage, python_command("mooncake_engine"), size, self.settings)
+
+
+class Valkey:
+    NAME, VERSION = "Valkey", "9.1.0"
+
+    def __init__(self, stage):
+        self.stage, self.server = stage, None
+        fetch = from_conda_forge(f"valkey-server={self.VERSION}")
+        self.program = fetched("valkey", "bin/valkey-server", fetch) / "bin/valkey-server"
+
+    def start_server(self):
+        host, self.port = address = free_address()
+        self.server = self.stage.serve(
+            *(self.program, "--bind", host, "--port", self.port, "--save", ""),
+            *("--dir", self.stage.folder, "--logfile", PEERS / "valkey.log"),
+        ).process
+        wait_until(lambda: self.server.poll() is not None or is_listening(address), "Valkey")
+
+    def start(self, size):
+        """Each worker is one more client of the same server."""
+        if not self.server:
+            self.start_server()
+        worker = self.stage.worker("valkey", self.port)
+        worker.server = self.server
+        worker.ask("prepare", size)
+        return worker
+
+
+def gather(results, stage, kinds, start):
+    """What `start` gives for each peer that is wanted and can run, by its name and version.
+
+    Call it before starting anything else: it moves this process to a network of its own.
+    """
+    wanted = os.environ.get("GPUPOOL_BENCH_PEERS", " ".join(kind.NAME for kind in kinds)).lower()
+    present, started = [], {}
+    for kind in kinds:
+        if kind.NAME.lower() in wanted:
+            with results.optional(kind.NAME):
+                present.append(kind(stage))
+    # Also with no peers, so that gpupool's figures do not depend on their presence.
+    with contextlib.suppress(Skipped):
+        isolate()
+    for peer in present:
+        with results.optional(peer.NAME), starting(peer.NAME):
+            isolate()
+            started[f"{peer.NAME} {peer.VERSION}"] = start(peer)
+    return started

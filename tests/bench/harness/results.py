@@ -47,6 +47,11 @@ def summary(values):
     return {"median": middle, "quartiles": [low, high], "rounds": values}
 
 
+def ratio_of(values, baseline_values):
+    """From each round's own ratio, which cancels the machine's drift."""
+    return summary([a / b for a, b in zip(values, baseline_values, strict=True)])
+
+
 def number(value):
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".")
 
@@ -91,16 +96,19 @@ class Results:
             self.path.parent.mkdir(exist_ok=True)
             self.path.write_text(json.dumps(self.facts | {"rows": self.rows}, indent=1) + "\n")
 
-    def compare(self, measure, unit, values, baseline, baseline_values, target=None):
-        """The ratio is the median of each round's own, which cancels the machine's drift."""
+    def compare(self, measure, unit, values, baseline, baseline_values, target=None, peers=None):
+        """`peers` has other systems' values by name, each to be set against the same baseline."""
         ours, theirs = summary(values), summary(baseline_values)
-        ratio = summary([a / b for a, b in zip(values, baseline_values, strict=True)])
+        ratio = ratio_of(values, baseline_values)
         text = {
             "gpupool": shown(ours, f" {unit}"),
             "baseline": f"{baseline}: {shown(theirs, f' {unit}')}",
             "ratio": shown(ratio, "x"),
         }
         row = {"unit": unit, "gpupool": ours, "baseline": theirs, "ratio": ratio}
+        for name, figures in (peers or {}).items():
+            peer = summary(figures) | {"ratio": ratio_of(figures, baseline_values)}
+            row.setdefault("peers", {})[name] = peer | {"text": shown(peer["ratio"], "x")}
         self.add(measure, row, text, ratio["median"], target, "x")
 
     def amount(self, measure, unit, values, target=None):
@@ -119,6 +127,8 @@ class Results:
             }
         self.rows.append({"measure": measure, **row, "text": text})
         print(f"  {measure}\n      " + " | ".join(text.values()), flush=True)
+        if peers := row.get("peers"):
+            print("      " + " | ".join(f"{name}: {peer['text']}" for name, peer in peers.items()))
 
     @contextlib.contextmanager
     def optional(self, measure):

@@ -2,13 +2,14 @@
 
 import contextlib
 import re
+import signal
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
 from support.paths import BUILD, DAEMON
-from support.processes import Daemon, check, environment
+from support.processes import Daemon, check, environment, pause
 from support.trust import Authority, tls_flags
 
 
@@ -26,6 +27,28 @@ class Worker:
             stdout=subprocess.PIPE,
             text=True,
         )
+        # The process at the far end, where a benchmark needs to know it.
+        self.server = None
+        self.stopped = []
+
+    def keep_to_turns(self):
+        """Stops both ends outside `turn`, since a peer that polls would take the others' cores."""
+        self.stopped = [self.process, self.server]
+        self.pause()
+
+    def pause(self):
+        for process in self.stopped:
+            pause(process)
+
+    def resume(self):
+        for process in self.stopped:
+            process.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def turn(self):
+        self.resume()
+        yield
+        self.pause()
 
     def send(self, verb, argument=1):
         print(verb, argument, file=self.process.stdin, flush=True)
@@ -45,6 +68,7 @@ class Worker:
         return self.receive()
 
     def close(self):
+        self.resume()
         try:
             self.process.communicate(timeout=20)
         finally:
@@ -77,9 +101,18 @@ class Stage(contextlib.ExitStack):
     def start(self, *command, **settings):
         return self.enter_context(contextlib.closing(Worker(*command, **settings)))
 
-    def worker(self, name, *arguments, **settings):
+    def serve(self, *command, **settings):
+        """A process that would not end by itself."""
+        server = self.start(*command, **settings)
+        self.callback(server.process.kill)
+        return server
+
+    def program(self, name):
         self.build(f"bench_{name}")
-        return self.start(BUILD / f"tests/bench_{name}", *arguments, **settings)
+        return BUILD / f"tests/bench_{name}"
+
+    def worker(self, name, *arguments, **settings):
+        return self.start(self.program(name), *arguments, **settings)
 
     def server_pair(self):
         if not self.authority:
@@ -96,15 +129,24 @@ class Stage(contextlib.ExitStack):
         self.callback(daemon.start().api.channel.close)
         return daemon
 
-    def host_daemon(self, size, tls=False):
-        return self.daemon("--backend", "host", "--host-memory", size, tls=tls)
+    def host_daemon(self, size, tls=False, **settings):
+        return self.daemon("--backend", "host", "--host-memory", size, tls=tls, **settings)
 
     def library(self, daemon, tls=False, **settings):
+        """It reaches the daemon over TCP, unless the settings have GPUPOOL_SERVERS."""
         trust = {"GPUPOOL_TLS_CA": self.authority.cert} if tls else {}
-        return self.worker("library", GPUPOOL_SERVERS=daemon.tcp_address, **trust, **settings)
+        worker = self.worker(
+            "library", **{"GPUPOOL_SERVERS": daemon.tcp_address} | trust | settings
+        )
+        worker.server = daemon.process
+        return worker
 
-    def tcp(self):
-        return self.worker("tcp", *self.worker("tcp").receive())
+    def tcp(self, route=lambda port: port):
+        """`route` gives the port by which the worker reaches its server's."""
+        server = self.serve(self.program("tcp"))
+        worker = self.worker("tcp", route(server.receive()[0]))
+        worker.server = server.process
+        return worker
 
     def grpc_server(self, tls=False):
         """Its address."""

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "tests/bench/programs/bare_grpc.h"
+#include "tests/bench/programs/contender.h"
 
 /* A pipeline sends its requests in bursts, and has at most a window of them unanswered. */
 enum { BURST = 64, WINDOW = 2048 };
@@ -154,11 +155,11 @@ static void cycle(void)
     call_once();
 }
 
-static void prepare(uint64_t size)
+/* The server sends all that it has, so this side cannot be resized. */
+static void prepare(void)
 {
-    host_prepare(size);
+    uint64_t size = host.size;
     unary(PREPARE, message_over(&size, sizeof size));
-    check_round_trip(write_all, read_all);
 }
 
 static grpc_byte_buffer *start_send(struct call *call, bool flushes, void *tag)
@@ -204,11 +205,7 @@ static void last_reply(uint64_t unused)
         answer(reply[i]);
 }
 
-TIMED(call_once)
-TIMED(write_all)
-TIMED(read_all)
 TIMED(cycle)
-PACED(call_once)
 PACED(call_twice)
 
 static void open_channel(const char *address, const char *authority, const char *own_method)
@@ -244,17 +241,13 @@ int main(int count, char **words)
     }
     MUST(optind == count - 1);
     open_channel(words[optind], authority, method);
-    worker_serve((struct verb[]){
-        {"call", time_call_once},
-        {"prepare", prepare},
-        {"write", time_write_all},
-        {"read", time_read_all},
+    struct verb more[] = {
         {"cycle", time_cycle},
-        {"probe", pace_call_once},
         {"churn", pace_call_twice},
         {"pipeline", pipeline},
         {"last_reply", last_reply},
         {0},
-    });
+    };
+    contender_serve((struct contender){prepare, call_once, write_all, read_all}, more);
     _Exit(0);
 }

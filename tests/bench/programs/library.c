@@ -1,8 +1,8 @@
-/* gpupool's side, through the public header alone. The environment names the server. */
+/* gpupool's side, through the public header alone. The environment names the servers. */
 #include <gpupool/gpupool.h>
 #include <stdlib.h>
 
-#include "tests/bench/programs/loops.h"
+#include "tests/bench/programs/contender.h"
 
 enum { BLOCK_BYTES = 4096, BATCH = 256, LARGEST_BATCH = 4096, PIECES = 4096 };
 
@@ -63,7 +63,6 @@ static void time_batch(uint64_t count)
 /* ---- Copies ---- */
 
 static uint8_t *device;
-static gpupool_piece uploads[PIECES], downloads[PIECES];
 
 static void write_all(void)
 {
@@ -90,19 +89,58 @@ static void warm(uint64_t size)
     ok(gpupool_fill(client, device, 1, size));
 }
 
-static void prepare(uint64_t size)
+static void replace_device(void)
 {
-    warm(size);
-    check_round_trip(write_all, read_all);
+    ok(gpupool_free(client, device));
+    allocate_device();
 }
 
 static void cycle(void)
 {
     write_all();
     read_all();
-    ok(gpupool_free(client, device));
-    allocate_device();
+    replace_device();
 }
+
+static void write_fresh(void)
+{
+    replace_device();
+    write_all();
+}
+
+static void check_fresh(uint64_t unused)
+{
+    (void)unused;
+    check_round_trip(write_fresh, read_all);
+}
+
+/* ---- Copies from the second server to the first ---- */
+
+static void *second_device;
+
+static void copy_all(void)
+{
+    ok(gpupool_copy(client, device, second_device, host.size));
+}
+
+static void write_through_second(void)
+{
+    ok(gpupool_write(client, second_device, host.bytes, host.size));
+    copy_all();
+}
+
+static void prepare_second(uint64_t unused)
+{
+    (void)unused;
+    gpupool_lease *second;
+    ok(gpupool_lease_acquire(client, 1, NULL, &second));
+    ok(gpupool_alloc(second, host.size, NULL, &second_device));
+    check_round_trip(write_through_second, read_all);
+}
+
+/* ---- Scattered copies ---- */
+
+static gpupool_piece uploads[PIECES], downloads[PIECES];
 
 static void write_scattered(void)
 {
@@ -178,16 +216,14 @@ static void read_any(void)
     ok(gpupool_read(client, &word, live[random_below(live_count)], sizeof word));
 }
 
-TIMED(stats)
 TIMED(allocate_and_free)
-TIMED(write_all)
-TIMED(read_all)
+TIMED(write_fresh)
+TIMED(copy_all)
 TIMED(write_scattered)
 TIMED(read_scattered)
 TIMED(cycle)
 TIMED(replace_any)
 TIMED(read_any)
-PACED(stats)
 PACED(allocate_and_free)
 
 int main(void)
@@ -195,25 +231,25 @@ int main(void)
     gpupool_options patient = {.struct_size = sizeof patient, .timeout_ms = 300000};
     ok(gpupool_connect(NULL, &patient, &client));
     ok(gpupool_lease_acquire(client, 0, NULL, &lease));
-    worker_serve((struct verb[]){
-        {"call", time_stats},
+    struct verb more[] = {
         {"allocate_and_free", time_allocate_and_free},
         {"singles", time_singles},
         {"batch", time_batch},
         {"warm", warm},
-        {"prepare", prepare},
-        {"write", time_write_all},
-        {"read", time_read_all},
+        {"write_fresh", time_write_fresh},
+        {"check_fresh", check_fresh},
+        {"prepare_second", prepare_second},
+        {"copy", time_copy_all},
         {"scatter", scatter},
         {"write_scattered", time_write_scattered},
         {"read_scattered", time_read_scattered},
         {"cycle", time_cycle},
-        {"probe", pace_stats},
         {"churn", pace_allocate_and_free},
         {"populate", populate},
         {"replace_any", time_replace_any},
         {"read_any", time_read_any},
         {0},
-    });
+    };
+    contender_serve((struct contender){allocate_device, stats, write_all, read_all}, more);
     gpupool_disconnect(client);
 }

@@ -1,6 +1,7 @@
 #include "tests/bench/programs/loops.h"
 
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 struct host host;
@@ -34,6 +35,23 @@ void time_paced(action *act, uint64_t pause_us)
     uint64_t count = 0;
     for (; count < COUNT_OF(times) && !worker_is_interrupted(); usleep((useconds_t)pause_us))
         times[count++] = time_of(act);
+    answer_times(count);
+}
+
+void sleep_until(uint64_t time_ns)
+{
+    struct timespec time = {(time_t)(time_ns / SECOND), (long)(time_ns % SECOND)};
+    MUST(clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL) == 0);
+}
+
+void time_spell(action *act, uint64_t start_ns)
+{
+    uint64_t count = 0;
+    sleep_until(start_ns);
+    while (monotonic_ns() < start_ns + SECOND / 2) {
+        MUST(count < COUNT_OF(times));
+        times[count++] = time_of(act);
+    }
     answer_times(count);
 }
 

@@ -12,6 +12,9 @@ typedef void action(void);
 void time_each(action *act, uint64_t count);
 /* With a pause after each, until the script interrupts. */
 void time_paced(action *act, uint64_t pause_us);
+/* For half a second from a time of the monotonic clock, so that many workers can run together. */
+void time_spell(action *act, uint64_t start_ns);
+void sleep_until(uint64_t time_ns);
 
 /* Makes an action into a verb, whose argument is that of the loop. */
 #define TIMED(act) \

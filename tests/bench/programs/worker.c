@@ -63,6 +63,7 @@ uint8_t *warm_memory(size_t size)
 {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     MUST(memory != MAP_FAILED);
+    (void)madvise(memory, size, MADV_HUGEPAGE);
     return memset(memory, 1, size);
 }
 

@@ -22,7 +22,7 @@ __attribute__((noreturn, format(printf, 1, 2))) void fail(const char *format, ..
 
 /* Zeroed. */
 void *must_allocate(size_t size);
-/* Every page of it has been written. */
+/* Every page of it has been written. They are huge pages, where the system has those. */
 uint8_t *warm_memory(size_t size);
 /* With a NUL after it. The size may be NULL. */
 char *read_file(const char *path, size_t *out_size);

@@ -1,12 +1,10 @@
-"""Mooncake's store as a worker, in a network of its own: mooncake_worker.py LOG SIZE.
+"""Mooncake's store as a worker: mooncake_store.py LOG SIZE.
 
 It starts the master and a second process that holds the memory, so that every byte crosses TCP.
 The argument of "write" and "read" is the number of objects, which go in one batch, straight from
 and into a registered buffer.
 """
 
-import ctypes
-import mmap
 import os
 import socket
 import subprocess
@@ -14,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import contender
 import mooncake
 from mooncake.store import MooncakeDistributedStore
 
@@ -39,8 +38,8 @@ def hold():
 class Client:
     def __init__(self):
         self.store = join(0)
-        self.memory = mmap.mmap(-1, SIZE, flags=mmap.MAP_PRIVATE)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        warm = contender.WarmMemory(SIZE)
+        self.memory, self.address = warm.bytes, warm.address
         self.keys = []
         assert self.store.register_buffer(self.address, SIZE) == 0
         self.memory[:] = contents = os.urandom(SIZE // 256) * 256
@@ -81,11 +80,7 @@ def await_master(master):
 
 
 def serve():
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    with open(LOG, "w") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    answers = contender.divert_output(LOG)
     program = Path(mooncake.__file__).with_name("mooncake_master")
     children = [subprocess.Popen([program, f"--rpc_port={MASTER[1]}"], stdin=subprocess.DEVNULL)]
     try:
