@@ -1,13 +1,18 @@
 /* The host device: RAM behind the same pool as a GPU.
  *
  * A pool's addresses are one anonymous mapping whose pages cost RAM only once written. An extent is
- * therefore just a charge against the device's size, and unmapping drops the pages. */
+ * therefore just a charge against the device's size, and unmapping drops the pages. Until then,
+ * memory that was in full use keeps its pages when it is cleared, since to fault them in again
+ * would take longer than the next write itself. */
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <uv.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "common/units.h"
 #include "server/backend/cgroup.h"
@@ -15,8 +20,11 @@
 #include "server/base/digest.h"
 
 #define GRANULE_BYTES (2 * MIB)
-/* From this size zeroing drops the pages. Writing zeros would make untouched ones cost RAM. */
-#define DROP_PAGES_FROM_BYTES (64 * KIB)
+/* From this size zeroing goes by pages. To write zeros to all would make untouched ones cost RAM.
+ */
+#define ZERO_BY_PAGES_FROM_BYTES (64 * KIB)
+/* So many pages are kept or dropped together. */
+enum { PAGES_AT_ONCE = 512 };
 /* Dropping pages holds a lock that the other threads' malloc may need. */
 #define DROP_AT_ONCE_BYTES (16 * MIB)
 
@@ -50,6 +58,8 @@ static gpupool_error *host_reserve_addresses(struct backend *self, enum heap_kin
                          format_size(self->properties.total_memory_bytes).text, strerror(errno));
     /* A core dump must not hold clients' data. */
     (void)madvise(base, size, MADV_DONTDUMP);
+    /* Or, on some machines, each byte that is written could cost a huge page. */
+    (void)madvise(base, size, MADV_NOHUGEPAGE);
     *out_base = (uintptr_t)base;
     return NULL;
 }
@@ -104,6 +114,56 @@ static gpupool_error *drop_pages(struct backend *self, struct backend_interval w
     return NULL;
 }
 
+static bool is_all_resident(struct backend_interval where, uint64_t page_bytes)
+{
+    unsigned char states[PAGES_AT_ONCE];
+    if (mincore(bytes_at(where.address), where.size, states) != 0)
+        return false;
+    for (size_t i = 0; i < where.size / page_bytes; i++)
+        if (!(states[i] & 1))
+            return false;
+    return true;
+}
+
+static bool is_zero(const char *bytes, size_t size)
+{
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, size - 1) == 0;
+}
+
+/* A page that was only read counts as resident too, and would cost RAM once zeros were written. */
+static void zero_written_pages(struct backend_interval where, uint64_t page_bytes)
+{
+    char *written[PAGES_AT_ONCE];
+    size_t count = 0;
+    for (uint64_t done = 0; done < where.size; done += page_bytes)
+        if (!is_zero(bytes_at(where.address + done), page_bytes))
+            written[count++] = bytes_at(where.address + done);
+#ifdef __SSE2__
+    /* These stores go round the cache, which is faster than memset and evicts nothing. */
+    for (size_t i = 0; i < count; i++)
+        for (size_t done = 0; done < page_bytes; done += sizeof(__m128i))
+            _mm_stream_si128((void *)(written[i] + done), _mm_setzero_si128());
+    _mm_sfence();
+#else
+    for (size_t i = 0; i < count; i++)
+        memset(written[i], 0, page_bytes);
+#endif
+}
+
+/* A page that is not resident may be in swap, so it must be dropped and cannot be skipped. */
+static gpupool_error *zero_pages(struct backend *self, uint64_t start, uint64_t end)
+{
+    uint64_t page_bytes = host_of(self)->page_bytes, step = PAGES_AT_ONCE * page_bytes;
+    for (; start < end; start += step) {
+        struct backend_interval pages = {.address = start, .size = min_u64(end - start, step)};
+        if (is_all_resident(pages, page_bytes))
+            zero_written_pages(pages, page_bytes);
+        else
+            TRY(drop_pages(self, pages));
+    }
+    return NULL;
+}
+
 static gpupool_error *host_create_dedicated(struct backend *self,
                                             struct backend_dedicated *dedicated)
 {
@@ -146,11 +206,10 @@ static gpupool_error *host_fill(struct backend *self, const struct backend_inter
         uint64_t start = targets[i].address, end = start + targets[i].size;
         /* Dropping shared pages would not zero them. */
         if (value == 0 && !targets[i].is_dedicated &&
-            targets[i].size >= DROP_PAGES_FROM_BYTES + 2 * host->page_bytes) {
+            targets[i].size >= ZERO_BY_PAGES_FROM_BYTES + 2 * host->page_bytes) {
             uint64_t first = round_up(start, host->page_bytes);
             uint64_t last = round_down(end, host->page_bytes);
-            TRY(drop_pages(self,
-                           (struct backend_interval){.address = first, .size = last - first}));
+            TRY(zero_pages(self, first, last));
             memset(bytes_at(start), 0, first - start);
             start = last;
         }
