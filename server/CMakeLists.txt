@@ -11,7 +11,7 @@ sources_in(device_sources base device)
 add_library(device STATIC ${device_sources})
 target_link_libraries(device PUBLIC core backend PkgConfig::jansson)
 
-sources_in(daemon_sources trust config node grpc http map_socket daemon)
+sources_in(daemon_sources trust config node handlers grpc direct http map_socket daemon)
 add_executable(gpupoold ${daemon_sources})
 target_link_libraries(gpupoold PRIVATE device rpc PkgConfig::jansson PkgConfig::systemd PkgConfig::http PkgConfig::inih)
 set_source_files_properties(grpc/reflection_service.c PROPERTIES

@@ -28,7 +28,8 @@ def stack(parent: str, folders: str, *beneath: str) -> dict[str, set[str]]:
 PRODUCT = ("common", "server", "client")
 PUBLIC, CUDA, RPC = "client/include", "common/cuda", "common/rpc"
 RPC_CLIENT, RPC_SERVER = f"{RPC}/client", f"{RPC}/server"
-ADAPTERS = {"server/grpc", "server/http", "server/map_socket"}
+ADAPTERS = {"server/direct", "server/grpc", "server/http", "server/map_socket"}
+HANDLERS = "server/handlers"
 BELOW_ADAPTERS = {"common", "server/base", "server/trust", "server/node"}
 
 # The folders that each layer may use, besides itself. A file's layer is the longest that it is in.
@@ -45,7 +46,8 @@ MAY_USE: dict[str, set[str]] = {
         "common", "server/base", "server/pool", "server/core", "server/backend",
     ),
     # An adapter reaches a device only through the operations of server/node.
-    **{adapter: BELOW_ADAPTERS | {RPC, RPC_SERVER} for adapter in ADAPTERS},
+    HANDLERS: BELOW_ADAPTERS,
+    **{adapter: BELOW_ADAPTERS | {HANDLERS, RPC, RPC_SERVER} for adapter in ADAPTERS},
     "server/daemon": BELOW_ADAPTERS | ADAPTERS | {
         RPC, RPC_SERVER, "server/backend", "server/device", "server/config",
     },

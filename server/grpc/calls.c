@@ -75,13 +75,6 @@ static const struct transport transport = {
     .finish = finish,
 };
 
-void reply_add(struct reply *reply, const void *message)
-{
-    uint8_t *added = reply_extend(reply, protobuf_c_message_get_packed_size(message));
-    if (added)
-        protobuf_c_message_pack(message, added);
-}
-
 /* ---- Admission ---- */
 
 static enum operation operation_at(size_t method_index)

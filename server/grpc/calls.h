@@ -17,7 +17,3 @@ void calls_configure(struct call_context *context, struct rpc_server_config *con
 
 /* For a handler. The request is NULL for a stream of them. */
 struct caller caller_of(struct rpc_call *call, const void *request);
-
-/* Adds a message to a reply. Packed messages of one type, end to end, read as one whose lists are
- * joined, so a reply can be packed an item at a time. */
-void reply_add(struct reply *reply, const void *message);

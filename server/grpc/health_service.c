@@ -1,5 +1,5 @@
 /* The handlers of grpc.health.v1. The service "" stands for readiness. */
-#include "server/grpc/handlers.h"
+#include "server/grpc/standard_services.h"
 #include "server/node/watchers.h"
 
 static enum probe probe_named(const char *name)

@@ -1,13 +1,22 @@
 #include "server/grpc/methods.h"
 
-#include "server/grpc/handlers.h"
+#include "server/grpc/standard_services.h"
+#include "server/handlers/handlers.h"
 
 #define REFLECTION_PATH(version) \
     "/grpc.reflection." version ".ServerReflection/ServerReflectionInfo"
 #define HEALTH_REQUEST (&grpc__health__v1__health_check_request__descriptor)
 
+static void handle_own_rpc(struct rpc_call *call, const void *request)
+{
+#define HANDLER_ENTRY(service, Rpc, rpc, ...) [OPERATION_##rpc] = handle_##rpc,
+    static handler *const handlers[OWN_OPERATION_COUNT] = {RPC_LIST(HANDLER_ENTRY)};
+    struct caller caller = caller_of(call, request);
+    handlers[caller.operation](&caller, request);
+}
+
 #define METHOD(service, Rpc, rpc, permission, shape) \
-    [OPERATION_##rpc] = {path_##rpc, PB_TYPE(rpc##_request), .handle = handle_##rpc},
+    [OPERATION_##rpc] = {path_##rpc, PB_TYPE(rpc##_request), .handle = handle_own_rpc},
 
 /* Their kinds follow from the table of operations. */
 static const struct rpc_method methods[OPERATION_COUNT] = {

@@ -5,7 +5,7 @@
 #include "google/protobuf/descriptor.pb-c.h"
 #include "grpc/reflection/v1/reflection.pb-c.h"
 #include "server/base/field_checks.h"
-#include "server/grpc/handlers.h"
+#include "server/grpc/standard_services.h"
 
 typedef Google__Protobuf__FileDescriptorProto File;
 typedef Google__Protobuf__DescriptorProto MessageType;

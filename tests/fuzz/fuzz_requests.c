@@ -29,8 +29,8 @@ static void require_zeros(const struct thing *made)
 /* The others succeed whether the lease is there or not. */
 static bool needs_its_lease(const struct rpc_method *method)
 {
-    return method->handle != handle_free && method->handle != handle_release_lease &&
-           method->handle != handle_list_allocations;
+    return !is_rpc(method, path_free) && !is_rpc(method, path_release_lease) &&
+           !is_rpc(method, path_list_allocations);
 }
 
 /* Both a call and a fence close their epoch. */
@@ -38,7 +38,7 @@ static void check_session(const struct script *script, const struct draft *draft
 {
     struct thing *session = draft->session;
     bool may_use = session->owner == script->who || script->who == ADMIN;
-    if (script->method->handle != handle_fence)
+    if (!is_rpc(script->method, path_fence))
         REQUIRE_OF(script->method->path, may_use && draft->epoch > session->closed_epoch);
     if (may_use)
         session->closed_epoch = max_u64(session->closed_epoch, draft->epoch);
@@ -53,9 +53,9 @@ static void check_success(const struct script *script, const struct draft *draft
         check_session(script, draft);
     if (draft->names_foreign_lease && needs_its_lease(script->method))
         REQUIRE_OF(script->method->path, script->who == ADMIN);
-    if (script->method->handle == handle_read)
+    if (is_rpc(script->method, path_read))
         REQUIRE(memory.read_bytes == draft->total_range_bytes);
-    if (script->method->handle == handle_create_map_ticket)
+    if (is_rpc(script->method, path_create_map_ticket))
         memory.is_ticket_to_wrap = !draft->allocation;
     /* A repeated answer may be of memory that has been used since. */
     for (size_t i = first_new_allocation; i < memory.allocations.count && !draft->has_request_id;
@@ -77,7 +77,7 @@ static void call(struct input *input, const struct rpc_method *method)
     for (size_t i = 0; i < count; i++)
         script.messages[i] = compose(&draft, request_type_of(method));
     /* In any other request, a session's id only filters a list. */
-    if (method->handle != handle_fence)
+    if (!is_rpc(method, path_fence))
         draft.session = NULL;
     if (manner % 4 == 3)
         compose_session(&draft, script.session, sizeof script.session);

@@ -2,7 +2,7 @@
  * backend. Its clock and its ids are the rig's, so that an input does the same each time. */
 #pragma once
 
-#include "server/grpc/handlers.h"
+#include "common/messages.h"
 #include "server/grpc/methods.h"
 #include "server/node/lifecycle.h"
 #include "tests/fuzz/fuzz.h"
@@ -49,6 +49,11 @@ struct script {
 };
 
 const struct rpc_method *rig_method(const char *path);
+
+static inline bool is_rpc(const struct rpc_method *method, const char *path)
+{
+    return strcmp(method->path, path) == 0;
+}
 
 /* Takes the messages and returns the status. A call that waits for a name or watches is left open,
  * and gives DEADLINE_EXCEEDED. */

@@ -147,11 +147,11 @@ uint64_t rpc_call_count_request(struct rpc_call *call, _Atomic uint64_t *total)
 static struct action take_action(struct rpc_call *call)
 {
     const struct rpc_method *method = call->script.method;
-    if (method->handle == handle_open_name || method->handle == handle_fence)
+    if (is_rpc(method, path_open_name) || is_rpc(method, path_fence))
         name_waiters_settle(&rig.node.name_waiters);
     /* No other thread has these in hand now, so no action is on its way. */
-    bool may_stay_open = method->kind == RPC_WATCH || method->handle == handle_open_name ||
-                         method->handle == handle_fence;
+    bool may_stay_open =
+        method->kind == RPC_WATCH || is_rpc(method, path_open_name) || is_rpc(method, path_fence);
     struct timespec deadline = {.tv_sec = time(NULL) + 60};
     pthread_mutex_lock(&lock);
     while (call->action.kind == ACTION_NONE && call->receive.kind == ACTION_NONE && !may_stay_open)

@@ -1,13 +1,13 @@
 /* The handlers of SessionService. */
-#include "server/grpc/handlers.h"
+#include "server/handlers/handlers.h"
 #include "server/node/sessions.h"
 
-void handle_open_session(struct rpc_call *call, const void *message)
+void handle_open_session(const struct caller *caller, const void *message)
 {
-    struct caller caller = caller_of(call, message);
+    (void)message;
     PbOpenSessionResponse response = pb_open_session_response();
-    gpupool_error *error = node_open_session(&caller, &response.session_id);
-    rpc_call_reply(call, error, &response);
+    gpupool_error *error = node_open_session(caller, &response.session_id);
+    caller_reply(caller, error, &response);
 }
 
 static void add_outcome(struct reply *reply, enum call_outcome outcome, struct iovec bytes)
@@ -24,12 +24,11 @@ static void add_outcome(struct reply *reply, enum call_outcome outcome, struct i
     reply_add(reply, &response);
 }
 
-void handle_fence(struct rpc_call *call, const void *message)
+void handle_fence(const struct caller *caller, const void *message)
 {
     const PbFenceRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct fence_request decoded = {.target = {request->session_id, request->epoch},
                                     .waits = request->wait,
                                     .add_outcome = add_outcome};
-    node_fence(&caller, &decoded);
+    node_fence(caller, &decoded);
 }

@@ -1,10 +1,12 @@
-/* The handlers of MemoryService that move bytes. Those never pass through protobuf-c. */
+/* The handlers of the RPCs that stream. The bytes of a copy never pass through protobuf-c. */
 #include <stdlib.h>
 
-#include "server/grpc/decode.h"
-#include "server/grpc/handlers.h"
-#include "server/node/copies.h"
+#include "server/grpc/calls.h"
+#include "server/handlers/decode.h"
+#include "server/handlers/encode_stats.h"
+#include "server/handlers/handlers.h"
 #include "server/node/reads.h"
+#include "server/node/watchers.h"
 #include "server/node/writes.h"
 
 /* ---- Write ---- */
@@ -64,19 +66,19 @@ static void destroy_stream(struct write_call *call)
     free(stream_of(call));
 }
 
-void handle_write(struct rpc_call *call, const void *message)
+void handle_write(const struct caller *caller, const void *message)
 {
     static const struct write_ops ops = {.receive = receive_message,
                                          .decode = decode_message,
                                          .clear = clear_message,
                                          .finish = finish_write,
                                          .destroy = destroy_stream};
-    struct caller caller = caller_of(call, message);
+    (void)message;
     struct write_stream *stream = calloc(1, sizeof *stream);
     if (stream)
-        node_write(&stream->call, &caller, &ops);
+        node_write(&stream->call, caller, &ops);
     else
-        rpc_call_reply(call, error_no_memory(), NULL);
+        caller_reply(caller, error_no_memory(), NULL);
 }
 
 /* ---- Read ---- */
@@ -98,26 +100,28 @@ static void finish_read(void *call, gpupool_error *error, struct iovec last_chun
     rpc_call_finish(call, error, encode_chunk(last_chunk));
 }
 
-void handle_read(struct rpc_call *call, const void *message)
+void handle_read(const struct caller *caller, const void *message)
 {
     static const struct read_ops ops = {.send = send_chunk, .finish = finish_read};
     const PbReadRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_read(&caller, decode_ranges(request->ranges, request->n_ranges), &ops);
+    node_read(caller, decode_ranges(request->ranges, request->n_ranges), &ops);
 }
 
-/* ---- Fill and Copy ---- */
+/* ---- WatchMemoryStats ---- */
 
-void handle_fill(struct rpc_call *call, const void *message)
+static void send_stats(void *call, const struct device_stats *stats, sent_callback *on_sent,
+                       void *state)
 {
-    const PbFillRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_fill(&caller, decode_ranges(&request->range, 1), request->value);
+    struct stats_view view;
+    view_stats(&view, stats);
+    PbWatchMemoryStatsResponse response = pb_watch_memory_stats_response();
+    response.stats = &view.message;
+    rpc_call_send(call, rpc_buffer_pack(&response), on_sent, state);
 }
 
-void handle_copy(struct rpc_call *call, const void *message)
+void handle_watch_memory_stats(const struct caller *caller, const void *message)
 {
-    const PbCopyRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_copy(&caller, decode_ranges(&request->target, 1), decode_ranges(&request->source, 1));
+    const PbWatchMemoryStatsRequest *request = message;
+    node_watch_memory_stats(caller, request->device, PB_NANOSECONDS(request->min_interval),
+                            send_stats);
 }

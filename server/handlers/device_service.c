@@ -1,12 +1,11 @@
 /* The handlers of DeviceService. */
-#include "server/grpc/decode.h"
-#include "server/grpc/encode.h"
-#include "server/grpc/encode_stats.h"
-#include "server/grpc/handlers.h"
+#include "server/handlers/decode.h"
+#include "server/handlers/encode.h"
+#include "server/handlers/encode_stats.h"
+#include "server/handlers/handlers.h"
 #include "server/node/devices.h"
 #include "server/node/events.h"
 #include "server/node/layout.h"
-#include "server/node/watchers.h"
 
 static PbDeviceProperties encode_properties(const struct properties_info *properties)
 {
@@ -77,21 +76,20 @@ static void add_device(struct reply *reply, const struct device_info *device)
     reply_add(reply, &response);
 }
 
-void handle_list_devices(struct rpc_call *call, const void *message)
+void handle_list_devices(const struct caller *caller, const void *message)
 {
     const PbListDevicesRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct reply reply = {0};
-    gpupool_error *error = node_list_devices(&caller, request->holder_count, add_device, &reply);
+    gpupool_error *error = node_list_devices(caller, request->holder_count, add_device, &reply);
 
     PbListDevicesResponse response = pb_list_devices_response();
-    response.node_name = caller.node->name;
+    response.node_name = caller->node->name;
     response.server_version = PROJECT_VERSION;
-    response.instance_id = caller.node->instance_id;
-    response.tenant = caller.tenant->name;
-    response.role = (Gpupool__V1__Role)caller.role;
+    response.instance_id = caller->node->instance_id;
+    response.tenant = caller->tenant->name;
+    response.role = (Gpupool__V1__Role)caller->role;
     reply_add(&reply, &response);
-    caller_finish(&caller, error, &reply);
+    caller_finish(caller, error, &reply);
 }
 
 /* ---- GetDeviceProperties ---- */
@@ -104,26 +102,24 @@ static void add_properties(struct reply *reply, const struct properties_info *pr
     reply_add(reply, &response);
 }
 
-void handle_get_device_properties(struct rpc_call *call, const void *message)
+void handle_get_device_properties(const struct caller *caller, const void *message)
 {
     const PbGetDevicePropertiesRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct reply reply = {0};
     gpupool_error *error =
-        node_get_device_properties(&caller, request->device, add_properties, &reply);
-    caller_finish(&caller, error, &reply);
+        node_get_device_properties(caller, request->device, add_properties, &reply);
+    caller_finish(caller, error, &reply);
 }
 
 /* ---- Statistics ---- */
 
-void handle_get_memory_stats(struct rpc_call *call, const void *message)
+void handle_get_memory_stats(const struct caller *caller, const void *message)
 {
     const PbGetMemoryStatsRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct device_stats stats;
-    gpupool_error *error = node_get_memory_stats(&caller, request->device, &stats);
+    gpupool_error *error = node_get_memory_stats(caller, request->device, &stats);
     if (error) {
-        rpc_call_reply(call, error, NULL);
+        caller_reply(caller, error, NULL);
         return;
     }
     struct stats_view view;
@@ -137,32 +133,13 @@ void handle_get_memory_stats(struct rpc_call *call, const void *message)
         response.extended = &view.extended;
         response.cal = &view.cal;
     }
-    rpc_call_reply(call, NULL, &response);
+    caller_reply(caller, NULL, &response);
 }
 
-static void send_stats(void *call, const struct device_stats *stats, sent_callback *on_sent,
-                       void *state)
-{
-    struct stats_view view;
-    view_stats(&view, stats);
-    PbWatchMemoryStatsResponse response = pb_watch_memory_stats_response();
-    response.stats = &view.message;
-    rpc_call_send(call, rpc_buffer_pack(&response), on_sent, state);
-}
-
-void handle_watch_memory_stats(struct rpc_call *call, const void *message)
-{
-    const PbWatchMemoryStatsRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_watch_memory_stats(&caller, request->device, PB_NANOSECONDS(request->min_interval),
-                            send_stats);
-}
-
-void handle_reset_peak_stats(struct rpc_call *call, const void *message)
+void handle_reset_peak_stats(const struct caller *caller, const void *message)
 {
     const PbResetPeakStatsRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    caller_finish(&caller, node_reset_peak_stats(&caller, request->device), NULL);
+    caller_finish(caller, node_reset_peak_stats(caller, request->device), NULL);
 }
 
 /* ---- TrimPool ---- */
@@ -174,11 +151,10 @@ static void add_released(struct reply *reply, uint64_t released_bytes)
     reply_add(reply, &response);
 }
 
-void handle_trim_pool(struct rpc_call *call, const void *message)
+void handle_trim_pool(const struct caller *caller, const void *message)
 {
     const PbTrimPoolRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_trim_pool(&caller, request->device, add_released);
+    node_trim_pool(caller, request->device, add_released);
 }
 
 /* ---- GetPoolLayout ---- */
@@ -210,15 +186,14 @@ static void add_block(struct reply *reply, const struct block_info *block)
 
 DEFINE_ADD_TOKEN(add_layout_token, GetPoolLayout, get_pool_layout)
 
-void handle_get_pool_layout(struct rpc_call *call, const void *message)
+void handle_get_pool_layout(const struct caller *caller, const void *message)
 {
     const PbGetPoolLayoutRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct layout_request decoded = {.page = DECODE_PAGE(request, add_layout_token),
                                      .heap_number = (uint32_t)request->heap,
                                      .add_extent = add_extent,
                                      .add_block = add_block};
-    node_get_pool_layout(&caller, &decoded);
+    node_get_pool_layout(caller, &decoded);
 }
 
 /* ---- ListEvents ---- */
@@ -256,9 +231,8 @@ static void add_event(struct reply *reply, const struct event_info *event)
 
 DEFINE_ADD_TOKEN(add_events_token, ListEvents, list_events)
 
-void handle_list_events(struct rpc_call *call, const void *message)
+void handle_list_events(const struct caller *caller, const void *message)
 {
     const PbListEventsRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_list_events(&caller, DECODE_PAGE(request, add_events_token), add_event);
+    node_list_events(caller, DECODE_PAGE(request, add_events_token), add_event);
 }

@@ -1,7 +1,7 @@
 /* The handlers of LeaseService. */
-#include "server/grpc/decode.h"
-#include "server/grpc/encode.h"
-#include "server/grpc/handlers.h"
+#include "server/handlers/decode.h"
+#include "server/handlers/encode.h"
+#include "server/handlers/handlers.h"
 #include "server/node/acquire.h"
 #include "server/node/leases.h"
 
@@ -14,10 +14,9 @@ static void add_acquired(struct reply *reply, const struct lease_info *lease, ui
     reply_add(reply, &response);
 }
 
-void handle_acquire_lease(struct rpc_call *call, const void *message)
+void handle_acquire_lease(const struct caller *caller, const void *message)
 {
     const PbAcquireLeaseRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct label labels[MAX_LABELS];
     for (size_t i = 0; i < min_u64(request->n_labels, MAX_LABELS); i++)
         labels[i] = (struct label){request->labels[i]->key, request->labels[i]->value};
@@ -36,37 +35,34 @@ void handle_acquire_lease(struct rpc_call *call, const void *message)
         .label_count = request->n_labels,
         .add_lease = add_acquired,
     };
-    node_acquire_lease(&caller, &decoded);
+    node_acquire_lease(caller, &decoded);
 }
 
-void handle_renew_leases(struct rpc_call *call, const void *message)
+void handle_renew_leases(const struct caller *caller, const void *message)
 {
     const PbRenewLeasesRequest *request = message;
-    struct caller caller = caller_of(call, request);
     uint64_t lost_ids[MAX_BATCH_ITEMS];
     PbRenewLeasesResponse response = pb_renew_leases_response();
     response.lost_lease_ids = lost_ids;
-    response.instance_id = caller.node->instance_id;
-    gpupool_error *error = node_renew_leases(&caller, request->lease_ids, request->n_lease_ids,
+    response.instance_id = caller->node->instance_id;
+    gpupool_error *error = node_renew_leases(caller, request->lease_ids, request->n_lease_ids,
                                              lost_ids, &response.n_lost_lease_ids);
-    rpc_call_reply(call, error, &response);
+    caller_reply(caller, error, &response);
 }
 
-void handle_report_usage(struct rpc_call *call, const void *message)
+void handle_report_usage(const struct caller *caller, const void *message)
 {
     const PbReportUsageRequest *request = message;
-    struct caller caller = caller_of(call, request);
     PbReportUsageResponse response = pb_report_usage_response();
-    gpupool_error *error = node_report_usage(&caller, request->lease_id, request->measured_bytes,
+    gpupool_error *error = node_report_usage(caller, request->lease_id, request->measured_bytes,
                                              request->sequence, &response.overrun_bytes);
-    rpc_call_reply(call, error, &response);
+    caller_reply(caller, error, &response);
 }
 
-void handle_release_lease(struct rpc_call *call, const void *message)
+void handle_release_lease(const struct caller *caller, const void *message)
 {
     const PbReleaseLeaseRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    caller_finish(&caller, node_release_lease(&caller, request->lease_id), NULL);
+    caller_finish(caller, node_release_lease(caller, request->lease_id), NULL);
 }
 
 static void add_mapping(struct reply *reply, const struct mapping_info *mapping)
@@ -78,14 +74,13 @@ static void add_mapping(struct reply *reply, const struct mapping_info *mapping)
     reply_add(reply, &response);
 }
 
-void handle_revoke_lease(struct rpc_call *call, const void *message)
+void handle_revoke_lease(const struct caller *caller, const void *message)
 {
     const PbRevokeLeaseRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct reply reply = {0};
     struct revocation revocation = {0};
     gpupool_error *error =
-        node_revoke_lease(&caller, request->lease_id, add_mapping, &reply, &revocation);
+        node_revoke_lease(caller, request->lease_id, add_mapping, &reply, &revocation);
     if (!error) {
         PbRevokeLeaseResponse response = pb_revoke_lease_response();
         response.held_bytes = revocation.held_bytes;
@@ -93,7 +88,7 @@ void handle_revoke_lease(struct rpc_call *call, const void *message)
         response.mapped_bytes = revocation.mapped_bytes;
         reply_add(&reply, &response);
     }
-    caller_finish(&caller, error, &reply);
+    caller_finish(caller, error, &reply);
 }
 
 static void add_listed(struct reply *reply, const struct lease_info *lease)
@@ -107,9 +102,8 @@ static void add_listed(struct reply *reply, const struct lease_info *lease)
 
 DEFINE_ADD_TOKEN(add_token, ListLeases, list_leases)
 
-void handle_list_leases(struct rpc_call *call, const void *message)
+void handle_list_leases(const struct caller *caller, const void *message)
 {
     const PbListLeasesRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_list_leases(&caller, DECODE_PAGE(request, add_token), add_listed);
+    node_list_leases(caller, DECODE_PAGE(request, add_token), add_listed);
 }

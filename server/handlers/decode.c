@@ -1,4 +1,4 @@
-#include "server/grpc/decode.h"
+#include "server/handlers/decode.h"
 
 struct spec_request decode_spec(const PbAllocationSpec *spec)
 {

@@ -1,4 +1,4 @@
-#include "server/grpc/encode.h"
+#include "server/handlers/encode.h"
 
 PbAllocation encode_allocation(const struct allocation_info *allocation)
 {

@@ -1,9 +1,10 @@
-/* The handlers of MemoryService, apart from those that move bytes. */
+/* The handlers of MemoryService, apart from Write and Read. */
 #include "server/base/field_checks.h"
-#include "server/grpc/decode.h"
-#include "server/grpc/encode.h"
-#include "server/grpc/handlers.h"
+#include "server/handlers/decode.h"
+#include "server/handlers/encode.h"
+#include "server/handlers/handlers.h"
 #include "server/node/allocations.h"
+#include "server/node/copies.h"
 #include "server/node/mappings.h"
 #include "server/node/names.h"
 
@@ -37,10 +38,9 @@ DEFINE_ADD_ALLOCATION(add_allocated, Allocate, allocate)
 DEFINE_ADD_ALLOCATION(add_held, Hold, hold)
 DEFINE_ADD_ALLOCATION(add_opened, OpenName, open_name)
 
-void handle_allocate(struct rpc_call *call, const void *message)
+void handle_allocate(const struct caller *caller, const void *message)
 {
     const PbAllocateRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct allocate_request decoded = {
         .lease_id = request->lease_id,
         .request_id = request->request_id,
@@ -53,25 +53,37 @@ void handle_allocate(struct rpc_call *call, const void *message)
         .add_ids = add_allocated_ids,
         .add_allocation = add_allocated,
     };
-    node_allocate(&caller, &decoded);
+    node_allocate(caller, &decoded);
 }
 
-void handle_free(struct rpc_call *call, const void *message)
+void handle_free(const struct caller *caller, const void *message)
 {
     const PbFreeRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct allocation_ids decoded = {request->lease_id, request->allocation_ids,
                                      request->n_allocation_ids};
-    node_free(&caller, &decoded);
+    node_free(caller, &decoded);
 }
 
-void handle_hold(struct rpc_call *call, const void *message)
+void handle_hold(const struct caller *caller, const void *message)
 {
     const PbHoldRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct allocation_ids decoded = {request->lease_id, request->allocation_ids,
                                      request->n_allocation_ids};
-    node_hold(&caller, &decoded, add_held);
+    node_hold(caller, &decoded, add_held);
+}
+
+/* ---- Fill and Copy ---- */
+
+void handle_fill(const struct caller *caller, const void *message)
+{
+    const PbFillRequest *request = message;
+    node_fill(caller, decode_ranges(&request->range, 1), request->value);
+}
+
+void handle_copy(const struct caller *caller, const void *message)
+{
+    const PbCopyRequest *request = message;
+    node_copy(caller, decode_ranges(&request->target, 1), decode_ranges(&request->source, 1));
 }
 
 /* ---- ListAllocations ---- */
@@ -98,14 +110,13 @@ static void add_listed(struct reply *reply, const struct listed_allocation *list
 
 DEFINE_ADD_TOKEN(add_allocations_token, ListAllocations, list_allocations)
 
-void handle_list_allocations(struct rpc_call *call, const void *message)
+void handle_list_allocations(const struct caller *caller, const void *message)
 {
     const PbListAllocationsRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct allocation_query query = {.lease_id = request->lease_id,
                                      .origin = {request->session_id, request->epoch},
                                      .add_allocation = add_listed};
-    node_list_allocations(&caller, DECODE_PAGE(request, add_allocations_token), query);
+    node_list_allocations(caller, DECODE_PAGE(request, add_allocations_token), query);
 }
 
 /* ---- CreateMapTicket ---- */
@@ -120,10 +131,9 @@ static char *path_if_text(const char *path)
     return "";
 }
 
-void handle_create_map_ticket(struct rpc_call *call, const void *message)
+void handle_create_map_ticket(const struct caller *caller, const void *message)
 {
     const PbCreateMapTicketRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct spec_request wrap;
     struct ticket_request decoded = {.lease_id = request->lease_id,
                                      .allocation_id = request->allocation_id,
@@ -136,11 +146,11 @@ void handle_create_map_ticket(struct rpc_call *call, const void *message)
     }
     uint8_t secret[TICKET_BYTES];
     const char *path = "";
-    gpupool_error *error = node_create_map_ticket(&caller, &decoded, secret, &path);
+    gpupool_error *error = node_create_map_ticket(caller, &decoded, secret, &path);
     PbCreateMapTicketResponse response = pb_create_map_ticket_response();
     response.ticket = (ProtobufCBinaryData){sizeof secret, secret};
     response.socket_path = path_if_text(path);
-    rpc_call_reply(call, error, &response);
+    caller_reply(caller, error, &response);
 }
 
 /* ---- Names ---- */
@@ -157,22 +167,20 @@ static void add_open_outcome(struct reply *reply, bool is_writer, struct iovec m
     reply_add(reply, &response);
 }
 
-void handle_open_name(struct rpc_call *call, const void *message)
+void handle_open_name(const struct caller *caller, const void *message)
 {
     const PbOpenNameRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct open_request decoded = {.lease_id = request->lease_id,
                                    .name = request->name,
                                    .mode = (uint32_t)request->mode,
                                    .max_wait = PB_NANOSECONDS(request->max_wait),
                                    .visitors = {add_opened, add_open_outcome}};
-    node_open_name(&caller, &decoded);
+    node_open_name(caller, &decoded);
 }
 
-void handle_seal_name(struct rpc_call *call, const void *message)
+void handle_seal_name(const struct caller *caller, const void *message)
 {
     const PbSealNameRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct name_contents contents = {
         .allocation_ids = request->allocation_ids,
         .count = request->n_allocation_ids,
@@ -186,19 +194,18 @@ void handle_seal_name(struct rpc_call *call, const void *message)
                                    .name = request->name,
                                    .contents = contents,
                                    .has_linger = request->linger != NULL};
-    node_seal_name(&caller, &decoded);
+    node_seal_name(caller, &decoded);
 }
 
-void handle_delete_name(struct rpc_call *call, const void *message)
+void handle_delete_name(const struct caller *caller, const void *message)
 {
     const PbDeleteNameRequest *request = message;
-    struct caller caller = caller_of(call, request);
     struct delete_request decoded = {.name = request->name,
                                      .device = request->device,
                                      .tenant = request->tenant,
                                      .writer_lease_id = request->writer_lease_id,
                                      .only_if_unused = request->only_if_unused};
-    caller_finish(&caller, node_delete_name(&caller, &decoded), NULL);
+    caller_finish(caller, node_delete_name(caller, &decoded), NULL);
 }
 
 static void add_name(struct reply *reply, const struct name_info *name)
@@ -235,9 +242,8 @@ static void add_name(struct reply *reply, const struct name_info *name)
 
 DEFINE_ADD_TOKEN(add_names_token, ListNames, list_names)
 
-void handle_list_names(struct rpc_call *call, const void *message)
+void handle_list_names(const struct caller *caller, const void *message)
 {
     const PbListNamesRequest *request = message;
-    struct caller caller = caller_of(call, request);
-    node_list_names(&caller, DECODE_PAGE(request, add_names_token), request->name, add_name);
+    node_list_names(caller, DECODE_PAGE(request, add_names_token), request->name, add_name);
 }

@@ -1,7 +1,7 @@
-#include "server/grpc/encode_stats.h"
+#include "server/handlers/encode_stats.h"
 
 #include "common/views.h"
-#include "server/grpc/encode.h"
+#include "server/handlers/encode.h"
 
 static double ratio(uint64_t part, uint64_t whole)
 {
