@@ -145,6 +145,13 @@ char *address_next_in_list(char **list)
     return *item ? item : NULL;
 }
 
+bool address_has_host_name(const struct address *address)
+{
+    struct in_addr v4;
+    return !address_is_unix(address) && !strchr(address->host, ':') &&
+           inet_pton(AF_INET, address->host, &v4) != 1;
+}
+
 bool address_is_local(const struct address *address)
 {
     struct in_addr v4;

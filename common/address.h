@@ -27,6 +27,9 @@ static inline bool address_is_unix(const struct address *address)
     return address->path[0] != '\0';
 }
 
+/* Whether its host has to be looked up. */
+bool address_has_host_name(const struct address *address);
+
 /* Whether it is a unix socket, localhost or a literal loopback address. It looks nothing up. */
 bool address_is_local(const struct address *address);
 

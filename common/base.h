@@ -15,7 +15,8 @@
 #define TIB (UINT64_C(1) << 40)
 
 /* Times and durations are nanoseconds in a uint64_t. */
-#define MILLISECOND UINT64_C(1000000)
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND (1000 * MICROSECOND)
 #define SECOND (1000 * MILLISECOND)
 #define MINUTE (60 * SECOND)
 #define HOUR (60 * MINUTE)

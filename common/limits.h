@@ -8,9 +8,12 @@
 #define MAX_MESSAGE_BYTES (8 * MIB)
 #define MAX_BATCH_ITEMS 4096
 #define MAX_REQUEST_ID_BYTES 64
+#define MAX_TOKEN_BYTES 4096
 #define MAX_LABEL_BYTES 256
 #define MAX_LABELS 16
 #define MAX_STREAMS 1024
+#define MAX_DIRECT_CONNECTIONS 4096
+#define MAX_RINGS 256
 #define MAX_LEASES 100000
 #define MAX_ALLOCATIONS 2000000
 #define MAX_NAME_BYTES 512
@@ -33,6 +36,9 @@
 #define LISTED_MAPPINGS 8
 #define MAX_ID (UINT64_C(1) << 53)
 
+/* What stands before the token in the header `authorization`. */
+#define BEARER "Bearer "
+
 /* Its value is ID.EPOCH. */
 #define SESSION_HEADER "gpupool-session"
 #define SESSION_HEADER_BYTES 48
@@ -54,4 +60,6 @@
 #define MAX_TICKET_TTL MINUTE
 /* A daemon hangs up on a connection that has not finished its handshake after this long. */
 #define HANDSHAKE_LIMIT (10 * SECOND)
+/* And it gives up on a call that has waited this long for its client. */
+#define STALL_LIMIT (30 * SECOND)
 #define USAGE_REPORT_LIFETIME (10 * SECOND)

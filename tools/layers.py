@@ -27,7 +27,7 @@ def stack(parent: str, folders: str, *beneath: str) -> dict[str, set[str]]:
 
 PRODUCT = ("common", "server", "client")
 PUBLIC, CUDA, RPC = "client/include", "common/cuda", "common/rpc"
-RPC_CLIENT, RPC_SERVER = f"{RPC}/client", f"{RPC}/server"
+RPC_CLIENT, RPC_DIRECT, RPC_SERVER = f"{RPC}/client", f"{RPC}/direct", f"{RPC}/server"
 ADAPTERS = {"server/direct", "server/grpc", "server/http", "server/map_socket"}
 HANDLERS = "server/handlers"
 BELOW_ADAPTERS = {"common", "server/base", "server/trust", "server/node"}
@@ -38,7 +38,7 @@ MAY_USE: dict[str, set[str]] = {
     CUDA: {"common"},
     RPC: {"common"},
     RPC_CLIENT: {"common", RPC},
-    **stack(RPC, "listener server", "common", RPC),
+    **stack(RPC, "direct listener server", "common", RPC),
     **stack("server", "base pool core", "common"),
     "server/backend": {"common", CUDA, "server/base"},
     **stack(
@@ -46,13 +46,17 @@ MAY_USE: dict[str, set[str]] = {
         "common", "server/base", "server/pool", "server/core", "server/backend",
     ),
     # An adapter reaches a device only through the operations of server/node.
-    HANDLERS: BELOW_ADAPTERS,
+    HANDLERS: BELOW_ADAPTERS | {RPC},
     **{adapter: BELOW_ADAPTERS | {HANDLERS, RPC, RPC_SERVER} for adapter in ADAPTERS},
+    "server/direct": BELOW_ADAPTERS | {HANDLERS, RPC, RPC_DIRECT, f"{RPC}/listener"},
     "server/daemon": BELOW_ADAPTERS | ADAPTERS | {
         RPC, RPC_SERVER, "server/backend", "server/device", "server/config",
     },
     PUBLIC: set(),
-    **stack("client/src", "base calls memory fleet api", "common", CUDA, RPC, RPC_CLIENT, PUBLIC),
+    **stack(
+        "client/src", "base calls memory fleet api",
+        "common", CUDA, RPC, RPC_CLIENT, RPC_DIRECT, PUBLIC,
+    ),
     **stack("client/cli", "support commands", "common", CUDA, PUBLIC),
     "client/cli": {"common", PUBLIC, "client/cli/support", "client/cli/commands"},
     "client/python/native": {"common", PUBLIC},

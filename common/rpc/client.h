@@ -12,6 +12,11 @@ struct rpc_peer {
     struct credentials *credentials;
 };
 
+/* The name that the server's certificate must have. */
+const char *expected_server_name(const struct rpc_peer *peer);
+/* False if the token would cross a network in clear text. */
+bool may_send_token_to(const struct rpc_peer *peer);
+
 /* One connection to a server. It is made when first needed, and made anew after any failure of the
  * transport, so there is never a backoff to sit out. */
 struct rpc_channel;
@@ -34,32 +39,28 @@ struct rpc_unary {
     uint64_t timeout;
 };
 
-/* One sending of a call or a stream. The caller sets the header, and the end sets the rest. */
+/* One sending of a call or a stream. The caller sets the session, and the end sets the rest. */
 struct rpc_attempt {
-    char session_header[SESSION_HEADER_BYTES]; /* Empty outside a session. */
-    bool may_have_arrived;                     /* False only if it surely never left. */
-    bool is_answered;        /* The result is the daemon's own, not gRPC's or a proxy's. */
-    enum status answer;      /* If it is. */
-    bool is_worth_repeating; /* It failed on a connection that had been in use, and is replaced. */
+    uint64_t session_id, epoch; /* Both are 0 outside a session. */
+    bool may_have_arrived;      /* False only if it surely never left. */
+    bool is_answered;           /* The result is the daemon's own, not gRPC's or a proxy's. */
+    enum status answer;         /* If it is. */
+    bool is_worth_repeating;    /* Its connection was at fault, and a new one may do better. */
     size_t reply_bytes;
 };
 
-/* Sends a call just once. A part of its timeout may have been spent already. */
+/* Sends a call just once. A part of its timeout may have been spent already. The reply goes to
+ * *out, which may be NULL, for wire_free. */
 gpupool_error *rpc_call_once(struct rpc_channel *channel, const struct rpc_unary *call,
                              uint64_t deadline, struct rpc_attempt *attempt, void *out);
 
-/* A call must be safe to repeat: if a connection that had been in use turns out to be broken, it is
- * sent once more on a new one. The reply goes to *out, which may be NULL, for wire_free. */
-gpupool_error *rpc_call(struct rpc_channel *channel, const struct rpc_unary *call, void *out);
-
-/* The same in two steps, so that one thread can wait for many servers at once. The call and its
- * request last until the end. A NULL stream means no host memory, and may be passed on. */
-struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call);
+/* A call in two steps, so that one thread can wait for many servers at once. It must be safe to
+ * repeat: if a connection that had been in use turns out to be broken, it is sent once more on a
+ * new one. The call and its request last until the end. A NULL stream means no host memory, and may
+ * be passed on. */
+struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call,
+                                  uint64_t deadline);
 gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call, void *out);
-
-/* Begins a call of whose timeout a part has been spent already. */
-struct rpc_stream *rpc_call_begin_until(struct rpc_channel *channel, const struct rpc_unary *call,
-                                        uint64_t deadline);
 
 /* Waits no longer than `until`, and says whether the call is answered or out of time. */
 bool rpc_call_wait(struct rpc_stream *stream, uint64_t until);

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "common/address.h"
-
-#define MAX_TOKEN_BYTES 4096
+#include "common/limits.h"
 
 /* NULL is none. */
 struct credential_settings {

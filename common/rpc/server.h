@@ -10,6 +10,8 @@
 #include "common/address.h"
 #include "common/rpc/buffer.h"
 
+struct connection;
+struct connection_table;
 struct rpc_server;
 struct rpc_call;
 
@@ -61,6 +63,20 @@ struct rpc_connections {
     _Atomic uint64_t refused; /* For a failed handshake, silence, or a tenant over its share. */
     _Atomic uint64_t shed;    /* Closed to make room for another. */
     _Atomic bool is_failing;  /* The process lacks what it takes to serve a new one. */
+
+    /* Whoever serves the direct protocol keeps these. Its connections count in `open` too. */
+    _Atomic uint64_t open_direct, rings;
+    _Atomic uint64_t direct_calls;
+    _Atomic uint64_t bad_frames; /* Each has cost its sender the connection. */
+};
+
+/* Takes the connections that speak the direct protocol, from the thread that accepts them. */
+struct rpc_direct_hook {
+    void *context;
+    /* It takes the connection, which stays in the table, and gives 0. Or else it gives an errno. */
+    int (*serve)(void *context, struct connection_table *table, struct connection *connection);
+    /* Runs at the end of rpc_server_review. */
+    void (*review)(void *context);
 };
 
 struct rpc_server_config {
@@ -73,6 +89,7 @@ struct rpc_server_config {
     struct rpc_guard guard;
     /* If set, it may still refuse a call that the guard let in, before the request is read. */
     gpupool_error *(*begin)(struct rpc_call *call);
+    struct rpc_direct_hook direct;
     struct rpc_connections *connections;
     /* Told why a connection is not served, from any thread and under any lock. */
     void (*report_connection)(const char *event, const char *reason, const char *peer);

@@ -71,6 +71,11 @@ static void arena_keep(void *context, void *object)
     (void)object;
 }
 
+void *wire_new(size_t size)
+{
+    return arena_take(&(struct arena){0}, size);
+}
+
 void wire_free(void *message)
 {
     if (!message)

@@ -17,6 +17,10 @@ gpupool_error *wire_unpack_flat(const void *bytes, size_t size,
 gpupool_error *wire_unpack_bulk(struct iov_reader bytes, const ProtobufCMessageDescriptor *type,
                                 uint32_t field, void *out, struct iov_reader *out_payload);
 
+/* Room for a message that is not unpacked but made, with all that it points to. It is not cleared.
+ * NULL without memory. */
+void *wire_new(size_t size);
+
 /* The memory that one takes. */
 size_t wire_footprint(const void *message);
 

@@ -8,6 +8,7 @@
 #include "common/counters.h"
 #include "common/error.h"
 #include "common/iov_reader.h"
+#include "common/limits.h"
 #include "common/properties.h"
 #include "common/uuid.h"
 
@@ -15,6 +16,9 @@ enum { MAX_DEVICES = 64 };
 
 /* How many threads may be inside one backend at a time. */
 enum { BACKEND_THREADS = 3 };
+
+/* How many buffers of PIECE_BYTES a backend's staging has. */
+enum { STAGING_BUFFERS = 16 };
 
 enum device_kind { DEVICE_KIND_UNKNOWN, DEVICE_KIND_CPU, DEVICE_KIND_CUDA };
 
@@ -110,7 +114,16 @@ struct backend {
     uint64_t slack_bytes; /* How much of what it calls free it may refuse. */
     bool has_heap[HEAP_COUNT], can_map[HEAP_COUNT];
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
+    bool is_host_memory; /* Its addresses are this process's own, so any thread can copy there. */
+    /* Pinned memory, or NULL. A write from it or a read into it takes no copy by the CPU. */
+    char *staging;
 };
+
+static inline bool backend_is_in_staging(const struct backend *backend, const void *bytes)
+{
+    return backend->staging &&
+           (uintptr_t)bytes - (uintptr_t)backend->staging < STAGING_BUFFERS * PIECE_BYTES;
+}
 
 /* Whether dedicated memory on that heap is a memfd, and not the GPU driver's. */
 static inline bool backend_uses_memfd(const struct backend *backend, enum heap_kind heap)

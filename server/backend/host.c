@@ -265,6 +265,7 @@ gpupool_error *host_backend_open(uint64_t size_bytes, const char *identity, stru
         .has_heap[HEAP_DEVICE] = true,
         .can_map[HEAP_DEVICE] = true,
         .creates_zeroed = true,
+        .is_host_memory = true,
     };
 
     uint8_t digest[SHA256_DIGEST_LENGTH];

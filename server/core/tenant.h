@@ -24,6 +24,7 @@ struct tenant {
     _Atomic uint64_t streams, leases, allocations, holds, dedicated_count, mappings, names,
         metadata_bytes;
     _Atomic uint64_t tickets, kept_request_bytes, queued_request_bytes, evictable_allocations;
+    _Atomic uint64_t direct_connections, rings;
     uint64_t descriptors; /* Under the lock of device/descriptors.c. */
 
     struct dedup_table dedup_table; /* Under a lock in server/node. */

@@ -5,6 +5,7 @@
 #include "server/daemon/file_watcher.h"
 #include "server/daemon/listeners.h"
 #include "server/daemon/reload.h"
+#include "server/direct/direct.h"
 #include "server/grpc/methods.h"
 #include "server/http/http.h"
 #include "server/map_socket/map_socket.h"
@@ -23,6 +24,7 @@ struct daemon {
     /* The adapters. */
     struct method_table methods;
     struct rpc_server *server;
+    struct direct *direct;
     struct rpc_connections connections;
     struct map_sockets *map_sockets;
     struct http *http;

@@ -9,7 +9,6 @@
 #include "server/node/lifecycle.h"
 
 enum { TICK_MS = 100, TICKS_PER_SECOND = 1000 / TICK_MS };
-#define STALL_LIMIT (30 * SECOND)
 
 static const int handled_signals[] = {SIGTERM, SIGINT, SIGHUP};
 

@@ -43,7 +43,9 @@ static void stop_parts(struct daemon *daemon, int exit_status)
     if (daemon->server)
         rpc_server_stop_accepting(daemon->server);
     listeners_stop(&daemon->listeners);
-    if (daemon->server && !rpc_server_stop(daemon->server, STOP_GRACE)) {
+    direct_begin_stop(daemon->direct, STOP_GRACE);
+    if ((daemon->server && !rpc_server_stop(daemon->server, STOP_GRACE)) ||
+        !direct_await_stop(daemon->direct)) {
         log_warning("a call is stuck on the driver; exiting without it");
         exit_at_once(daemon, exit_status);
     }
@@ -51,6 +53,7 @@ static void stop_parts(struct daemon *daemon, int exit_status)
     listeners_close(&daemon->http_listeners);
     map_sockets_close(daemon->map_sockets);
     node_destroy(&daemon->node);
+    direct_free(daemon->direct);
     rpc_server_free(daemon->server);
     listeners_close(&daemon->listeners);
 }

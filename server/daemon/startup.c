@@ -47,6 +47,7 @@ static gpupool_error *make_server(struct daemon *daemon)
     struct rpc_server_config config = methods_configure(&daemon->methods, &daemon->node);
     config.connections = &daemon->connections;
     config.report_connection = log_connection;
+    TRY(direct_start(&daemon->node, &config, &daemon->direct));
     rpc_divert_log(log_transport_error);
     TRY(rpc_server_new(&config, &daemon->server));
     return reloader_start(&daemon->reloader, daemon->access, daemon->server);

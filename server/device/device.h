@@ -6,6 +6,7 @@
  *   lock.h      the lock, which also expires leases
  *   health.h    failures and hangs
  *   transfer.h  one piece of a write, read, fill or copy, on a worker
+ *   staging.h   the buffers in which a connection's bytes wait for a GPU
  *   execute.h   the calls of the backend that take or give back memory
  *   reclaim.h   bringing freed memory back, and trimming the cache
  *   evict.h     making room for a request
@@ -22,6 +23,7 @@
 #include "server/device/lock.h"
 #include "server/device/reclaim.h"
 #include "server/device/reserve.h"
+#include "server/device/staging.h"
 #include "server/device/thread.h"
 #include "server/device/transfer.h"
 

@@ -56,7 +56,8 @@ struct device {
     uv_mutex_t lock; /* It guards all that follows. */
     uv_cond_t wake;  /* The device's own thread waits on it. */
     struct ledger ledger;
-    struct other_processes other_processes; /* As of the last sample. */
+    struct other_processes other_processes;                /* As of the last sample. */
+    const struct tenant *staging_holders[STAGING_BUFFERS]; /* NULL for a buffer that is free. */
     struct fair_queue jobs;
     TAILQ_HEAD(, job) waiting_jobs; /* They wait for freed memory to come back. */
     size_t job_count;               /* In those two. */

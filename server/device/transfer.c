@@ -66,6 +66,22 @@ gpupool_error *device_check_range(struct device *device, const struct alloc_rang
     return error;
 }
 
+gpupool_error *device_move_in_place(struct device *device, const struct alloc_range *range,
+                                    struct byte_mover mover, enum counting counting,
+                                    size_t *out_moved_bytes)
+{
+    INVARIANT(device->backend->is_host_memory && range->size_bytes <= PIECE_BYTES);
+    struct activity *activity = &device->ledger.activity;
+    struct piece piece;
+    TRY(pin(&piece, device, range, 1));
+    struct backend_interval *moved = &piece.intervals[0];
+    moved->size = mover.move(mover.state, (void *)(uintptr_t)moved->address, moved->size);
+    *out_moved_bytes = moved->size;
+    return unpin(&piece, NULL, counting,
+                 range->is_target ? &activity->host_to_device_transfers
+                                  : &activity->device_to_host_transfers);
+}
+
 gpupool_error *device_write(struct device *device, const struct alloc_range *targets, size_t count,
                             struct iov_reader *source, enum counting counting)
 {

@@ -6,7 +6,7 @@
 
 #include "server/backend/backend.h"
 #include "server/backend/progress.h"
-#include "server/core/fair_queue.h"
+#include "server/base/fair_queue.h"
 
 /* The backend's other thread is the device's own. */
 enum { WORKER_COUNT = BACKEND_THREADS - 1 };

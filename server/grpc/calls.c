@@ -2,6 +2,7 @@
 
 #include "common/units.h"
 #include "server/base/clock.h"
+#include "server/handlers/security.h"
 #include "server/node/admission.h"
 #include "server/node/node.h"
 #include "server/node/sessions.h"
@@ -14,22 +15,9 @@ static struct peer_text read_authorization(const void *call)
     return (struct peer_text){header.bytes, header.size};
 }
 
-static void pass_name_on(void *state, struct rpc_text name)
-{
-    const struct certificate_visitor *visitor = state;
-    visitor->visit_name(visitor->state, (struct peer_text){name.bytes, name.size});
-}
-
 static enum security read_security(const void *call, struct certificate_visitor visitor)
 {
-    switch (rpc_call_security(call, pass_name_on, &visitor)) {
-    case RPC_PLAIN:
-        return SECURITY_PLAIN;
-    case RPC_TLS_WITH_CERTIFICATE:
-        return SECURITY_TLS_WITH_CERTIFICATE;
-    default:
-        return SECURITY_TLS;
-    }
+    return decode_security(rpc_call_security(call, pass_name_on, &visitor));
 }
 
 static void describe_peer(const void *call, char out[ADDRESS_BYTES])

@@ -123,13 +123,12 @@ void handle_get_memory_stats(const struct caller *caller, const void *message)
         return;
     }
     struct stats_view view;
-    view_stats(&view, &stats);
     PbGetMemoryStatsResponse response = pb_get_memory_stats_response();
     response.stats = &view.message;
     if (request->brief) {
-        view.message.n_heaps = 0;
-        view.message.n_tenants = 0;
+        view_brief_stats(&view, &stats);
     } else {
+        view_stats(&view, &stats);
         response.extended = &view.extended;
         response.cal = &view.cal;
     }

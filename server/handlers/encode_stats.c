@@ -94,7 +94,7 @@ static void add_tenant(struct stats_view *view, const struct tenant_stats *from)
     view->tenant_list[index] = to;
 }
 
-void view_stats(struct stats_view *view, const struct device_stats *stats)
+void view_brief_stats(struct stats_view *view, const struct device_stats *stats)
 {
     const struct counters *from = &stats->counters;
     PbMemoryStats *to = &view->message;
@@ -103,6 +103,15 @@ void view_stats(struct stats_view *view, const struct device_stats *stats)
     to->uuid = (char *)stats->properties->uuid;
     to->index = stats->index;
     to->allowance_bytes = stats->allowance_bytes;
+    view->sampled_at = pb_timestamp(wall_ns());
+    to->sampled_at = &view->sampled_at;
+}
+
+void view_stats(struct stats_view *view, const struct device_stats *stats)
+{
+    const struct counters *from = &stats->counters;
+    PbMemoryStats *to = &view->message;
+    view_brief_stats(view, stats);
     to->heaps = view->heap_list;
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
         if (from->heaps[heap].total_bytes)
@@ -111,8 +120,6 @@ void view_stats(struct stats_view *view, const struct device_stats *stats)
     for (size_t i = 0; i < stats->tenant_count; i++)
         add_tenant(view, &stats->tenants[i]);
 
-    view->sampled_at = pb_timestamp(wall_ns());
-    to->sampled_at = &view->sampled_at;
     view->extended = as_extended(from);
     view->extended.last_update = &view->sampled_at;
     view->cal = as_cal(from, stats->properties->kind);

@@ -14,4 +14,6 @@ struct stats_view {
     Google__Protobuf__UInt64Value quotas[MAX_TENANTS];
 };
 
+/* Without the heaps, the tenants and the two views. */
+void view_brief_stats(struct stats_view *view, const struct device_stats *stats);
 void view_stats(struct stats_view *view, const struct device_stats *stats);

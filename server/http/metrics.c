@@ -253,13 +253,21 @@ static void write_by_protocol(FILE *stream, const char *name, const char *type, 
 static void write_connections(const struct rpc_connections *grpc,
                               const struct rpc_connections *http, FILE *stream)
 {
-    write_by_protocol(stream, "connections", "gauge", "Connections that are open", grpc->open,
-                      http->open);
+    uint64_t open_direct = grpc->open_direct;
+    write_by_protocol(stream, "connections", "gauge", "Connections that are open",
+                      subtract_floor(grpc->open, open_direct), http->open);
+    (void)fprintf(stream, "gpupool_connections{protocol=\"direct\"} %" PRIu64 "\n", open_direct);
     write_by_protocol(stream, "connections_refused_total", "counter",
                       "Connections refused for their handshake, their silence or a tenant's share",
                       grpc->refused, http->refused);
     write_by_protocol(stream, "connections_shed_total", "counter",
                       "Connections closed to make room for others", grpc->shed, http->shed);
+    write_value(stream, "direct_rings", "gauge", "Direct connections that have shared memory",
+                grpc->rings);
+    write_value(stream, "direct_calls_total", "counter", "Calls that came by the direct protocol",
+                grpc->direct_calls);
+    write_value(stream, "direct_bad_frames_total", "counter",
+                "Direct connections closed for breaking the protocol", grpc->bad_frames);
 }
 
 void metrics_write(struct node *node, const struct rpc_connections *grpc,

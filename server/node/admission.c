@@ -60,6 +60,13 @@ gpupool_error *admission_begin(struct caller *caller)
     return access_begin_call(caller->node->access, caller->tenant, is_stream(caller));
 }
 
+struct tenant *admission_find_tenant(const struct caller *caller)
+{
+    struct principal principal = {NULL, ROLE_NOBODY};
+    error_free(access_identify(caller->node->access, caller_evidence(caller), &principal));
+    return principal.tenant;
+}
+
 /* An operation goes by the caller as it was let in, so that must still be true. */
 gpupool_error *admission_review(const struct caller *caller)
 {

@@ -7,6 +7,9 @@
 /* Before the request is read. It sets the caller's tenant and role, even if it refuses the call. */
 gpupool_error *admission_begin(struct caller *caller);
 
+/* Which tenant the caller is now, whatever its operation. NULL if it has no identity. */
+struct tenant *admission_find_tenant(const struct caller *caller);
+
 /* After a reload: whether a call that was let in may go on. */
 gpupool_error *admission_review(const struct caller *caller);
 

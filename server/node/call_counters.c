@@ -1,7 +1,5 @@
 #include "server/node/call_counters.h"
 
-#define MICROSECOND (MILLISECOND / 1000)
-
 const uint64_t latency_limits[LATENCY_BUCKETS] = {
     25 * MICROSECOND,  50 * MICROSECOND, 100 * MICROSECOND,
     250 * MICROSECOND, MILLISECOND,      2500 * MICROSECOND,

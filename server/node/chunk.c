@@ -1,11 +1,10 @@
 #include "server/node/chunk.h"
 
-/* A call counts once on each device that it touches. */
-static enum counting counting_for(struct chunk *chunk, const struct device *device)
+enum counting counting_for(_Atomic uint64_t *counted_on, const struct device *device)
 {
     _Static_assert(MAX_DEVICES <= 64, "each device needs a bit");
     uint64_t bit = UINT64_C(1) << device->config.index;
-    uint64_t counted_before = atomic_fetch_or(chunk->counted_on, bit);
+    uint64_t counted_before = atomic_fetch_or(counted_on, bit);
     if (counted_before & bit)
         return COUNT_BYTES;
     return COUNT_BYTES_AND_CALL;
@@ -25,7 +24,7 @@ static gpupool_error *move_piece(struct transfer *transfer, struct device *devic
         count++;
     }
 
-    enum counting counting = counting_for(chunk, device);
+    enum counting counting = counting_for(chunk->counted_on, device);
     if (!chunk->target)
         return device_write(device, ranges, count, &chunk->source, counting);
     char *target = chunk->target;

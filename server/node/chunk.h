@@ -14,6 +14,9 @@ struct chunk {
     _Atomic uint64_t *counted_on; /* The stream's: a bit for each device that has counted it. */
 };
 
+/* For a stream's next piece. A call counts once on each device that it touches. */
+enum counting counting_for(_Atomic uint64_t *counted_on, const struct device *device);
+
 /* Its cursor must have bytes left. */
 void chunk_start(struct chunk *chunk, const struct caller *caller,
                  void (*on_end)(struct transfer *transfer, gpupool_error *error));

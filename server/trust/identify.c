@@ -4,15 +4,13 @@
 #include <string.h>
 #include <strings.h>
 
-#define SCHEME "Bearer "
-
 static gpupool_error *by_token(const struct tenant_config *config, struct peer_text header,
                                struct identified *out)
 {
-    if (header.size < strlen(SCHEME) || strncasecmp(header.bytes, SCHEME, strlen(SCHEME)) != 0)
+    if (header.size < strlen(BEARER) || strncasecmp(header.bytes, BEARER, strlen(BEARER)) != 0)
         return error_new(STATUS_UNAUTHENTICATED,
                          "the authorization header is not \"Bearer TOKEN\"");
-    const char *start = header.bytes + strlen(SCHEME), *end = header.bytes + header.size;
+    const char *start = header.bytes + strlen(BEARER), *end = header.bytes + header.size;
     while (start < end && *start == ' ')
         start++;
     while (start < end && end[-1] == ' ')

@@ -1,5 +1,5 @@
 /* The queue in which tenants take turns. */
-#include "server/core/fair_queue.h"
+#include "server/base/fair_queue.h"
 #include "server/core/tenant.h"
 #include "tests/unit/unit.h"
 

@@ -176,6 +176,19 @@ GPUPOOL_FALLIBLE gpupool_device_find(gpupool_client *client, const char *uuid_or
 GPUPOOL_FALLIBLE gpupool_get_device_properties(gpupool_client *client, size_t device,
                                                gpupool_device_properties *out);
 
+/* How the frequent calls and the copies reach a server. All others go through gRPC. */
+typedef int32_t gpupool_transport;
+enum {
+    GPUPOOL_TRANSPORT_GRPC = 1,
+    GPUPOOL_TRANSPORT_DIRECT = 2,        /* gpupool's own protocol, on a socket or over TLS. */
+    GPUPOOL_TRANSPORT_SHARED_MEMORY = 3, /* The same, through memory that the daemon shares. */
+};
+
+/* The one that a call to this device's server would take now. It connects if it has to, and gives
+ * GPUPOOL_TRANSPORT_GRPC if that fails. */
+GPUPOOL_FALLIBLE gpupool_get_transport(gpupool_client *client, size_t device,
+                                       gpupool_transport *out);
+
 GPUPOOL_FALLIBLE gpupool_get_memory_stats(gpupool_client *client, size_t device,
                                           gpupool_memory_stats *out);
 

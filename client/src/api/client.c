@@ -1,5 +1,6 @@
 /* Making and destroying a client. */
 #include <stdlib.h>
+#include <strings.h>
 
 #include "client/src/api/enter.h"
 #include "client/src/base/identity.h"
@@ -10,6 +11,7 @@
 #include "client/src/fleet/server_list.h"
 #include "client/src/fleet/servers.h"
 #include "client/src/memory/mapping.h"
+#include "common/rpc/direct/spin.h"
 #include "common/text.h"
 #include "common/units.h"
 
@@ -28,6 +30,18 @@ static gpupool_error *read_duration(const char *variable, uint64_t least, uint64
     return NULL;
 }
 
+static gpupool_error *read_transport(bool *out_may_go_direct)
+{
+    const char *given = text_from_environment("GPUPOOL_TRANSPORT");
+    char text[32];
+    text_copy(text, sizeof text, given ? given : "auto");
+    const char *word = text_trim(text);
+    *out_may_go_direct = strcasecmp(word, "auto") == 0;
+    if (!*out_may_go_direct && strcasecmp(word, "grpc") != 0)
+        return error_new(STATUS_INVALID_ARGUMENT, "GPUPOOL_TRANSPORT must be auto or grpc");
+    return NULL;
+}
+
 static gpupool_error *configure(gpupool_client *client, const char *servers,
                                 const gpupool_options *given)
 {
@@ -40,6 +54,8 @@ static gpupool_error *configure(gpupool_client *client, const char *servers,
     else
         TRY(read_duration("GPUPOOL_TIMEOUT", MILLISECOND, MAX_TIMEOUT, &client->timeout));
     TRY(read_duration("GPUPOOL_TTL", MIN_TTL, MAX_TTL, &client->ttl));
+    TRY(read_transport(&client->may_go_direct));
+    TRY(spin_read_setting(&client->may_spin));
     TRY(own_labels_new(&client->labels));
     TRY(identity_read(&options, &client->credentials));
     client_lock(client);

@@ -1,17 +1,14 @@
 /* Writes, reads, fills and copies that return when they are done. */
-#include <stdlib.h>
-
 #include "client/src/api/enter.h"
 #include "client/src/calls/call.h"
 #include "client/src/calls/renew.h"
+#include "client/src/memory/between_servers.h"
 #include "client/src/memory/blocks.h"
 #include "client/src/memory/stream.h"
 
 /* A fill or a copy within a server makes a call for each piece, so that the deadline measures
  * progress. */
 #define PIECE_BYTES_WITHIN_SERVER (64 * MIB)
-/* A copy between servers holds one piece at a time in this process. */
-#define PIECE_BYTES_BETWEEN_SERVERS (16 * MIB)
 
 gpupool_error *gpupool_write(gpupool_client *client, void *target, const void *source, size_t size)
 {
@@ -73,27 +70,6 @@ static gpupool_error *copy_within_server(struct remote_range target, struct remo
                                CALL(target.server, copy, &request, NULL)));
     }
     return NULL;
-}
-
-static gpupool_error *copy_between_servers(struct remote_range target, struct remote_range source)
-{
-    char *buffer = malloc(min_u64(target.size_bytes, PIECE_BYTES_BETWEEN_SERVERS));
-    if (!buffer)
-        return error_no_memory();
-    struct range_cursor writing = range_cursor_start(&target, 1);
-    struct range_cursor reading = range_cursor_start(&source, 1);
-    gpupool_error *error = NULL;
-    while (writing.left_bytes && !error) {
-        struct remote_range to = range_cursor_take(&writing, PIECE_BYTES_BETWEEN_SERVERS);
-        struct remote_range from = range_cursor_take(&reading, PIECE_BYTES_BETWEEN_SERVERS);
-        to.host = buffer;
-        from.host = buffer;
-        error = stream_ranges(TO_HOST, &from, 1, NULL);
-        if (!error)
-            error = stream_ranges(TO_DEVICE, &to, 1, NULL);
-    }
-    free(buffer);
-    return error;
 }
 
 gpupool_error *gpupool_copy(gpupool_client *client, void *target, const void *source, size_t size)

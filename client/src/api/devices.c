@@ -5,6 +5,7 @@
 #include "client/src/base/decode.h"
 #include "client/src/base/struct_size.h"
 #include "client/src/calls/call.h"
+#include "client/src/calls/transport/channels.h"
 #include "client/src/fleet/ordinals.h"
 #include "client/src/fleet/server_view.h"
 #include "client/src/memory/gpus.h"
@@ -84,5 +85,14 @@ gpupool_error *gpupool_cuda_ordinal(const char *uuid, int32_t *out)
     gpupool_error *error = gpu_find(uuid, out);
     if (error)
         return error_restate(error, STATUS_NOT_FOUND, "this process cannot use the GPU %s", uuid);
+    return NULL;
+}
+
+gpupool_error *gpupool_get_transport(gpupool_client *client, size_t device, gpupool_transport *out)
+{
+    ENTER(client, out);
+    struct device_name name;
+    TRY(device_resolve(client, device, &name));
+    *out = channels_find_transport(name.server);
     return NULL;
 }

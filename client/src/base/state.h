@@ -99,6 +99,7 @@ struct gpupool_client {
     uint64_t timeout, ttl;
     struct own_labels *labels;
     struct credentials *credentials;
+    bool may_go_direct, may_spin;
     bool is_closing;
 
     /* base/pointers.c, under the lock. */

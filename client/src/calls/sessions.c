@@ -1,7 +1,5 @@
 #include "client/src/calls/sessions.h"
 
-#include <stdio.h>
-
 /* A daemon may be replaced by a newer one at any time. */
 #define UNSUPPORTED_TIME SECOND
 
@@ -105,9 +103,7 @@ gpupool_error *session_list_made(const struct call_context *context, struct sess
 
 struct rpc_attempt session_attempt(struct session session)
 {
-    struct rpc_attempt attempt = {0};
-    if (session.id)
-        (void)snprintf(attempt.session_header, sizeof attempt.session_header,
-                       "%" PRIu64 ".%" PRIu64, session.id, session.epoch);
-    return attempt;
+    if (!session.id)
+        return (struct rpc_attempt){0};
+    return (struct rpc_attempt){.session_id = session.id, .epoch = session.epoch};
 }

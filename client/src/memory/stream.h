@@ -7,3 +7,7 @@
  * copy early. */
 gpupool_error *stream_ranges(enum direction direction, const struct remote_range *ranges,
                              size_t count, const _Atomic bool *is_cancelled);
+
+/* The same for one range, in one call however large it is. */
+gpupool_error *stream_range_whole(enum direction direction, const struct remote_range *range,
+                                  const _Atomic bool *is_cancelled);

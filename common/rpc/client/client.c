@@ -3,6 +3,7 @@
 #include "common/rpc/client.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/queue.h>
 
@@ -17,8 +18,6 @@
 
 /* A deadline that has passed. 0 would be none. */
 #define DO_NOT_WAIT 1
-
-#define BEARER "Bearer "
 
 struct rpc_channel {
     const struct rpc_peer *peer;
@@ -157,10 +156,8 @@ gpupool_error *rpc_channel_new(const struct rpc_peer *peer, struct rpc_channel *
     struct rpc_channel *channel = calloc(1, sizeof *channel);
     if (!channel)
         return error_no_memory();
-    gpupool_error *exposure = credentials_check_exposure(peer->credentials, peer->address);
     channel->peer = peer;
-    channel->may_send_token = exposure == NULL;
-    error_free(exposure);
+    channel->may_send_token = may_send_token_to(peer);
     pthread_mutex_init(&channel->lock, NULL);
     *out = channel;
     return NULL;
@@ -270,8 +267,12 @@ static grpc_op send_headers(struct rpc_stream *stream)
     if (stream->channel->may_send_token &&
         credentials_copy_token(stream->channel->peer->credentials, stpcpy(value, BEARER)))
         add_header(stream, "authorization", value);
-    if (stream->attempt && stream->attempt->session_header[0])
-        add_header(stream, SESSION_HEADER, stream->attempt->session_header);
+    const struct rpc_attempt *attempt = stream->attempt;
+    if (attempt && attempt->session_id) {
+        (void)snprintf(value, sizeof value, "%" PRIu64 ".%" PRIu64, attempt->session_id,
+                       attempt->epoch);
+        add_header(stream, SESSION_HEADER, value);
+    }
     return (grpc_op){
         .op = GRPC_OP_SEND_INITIAL_METADATA,
         .data.send_initial_metadata = {stream->sent_header_count, stream->sent_headers}};
@@ -473,18 +474,13 @@ gpupool_error *rpc_call_once(struct rpc_channel *channel, const struct rpc_unary
     return rpc_stream_close(stream, call->reply_type, out);
 }
 
-struct rpc_stream *rpc_call_begin_until(struct rpc_channel *channel, const struct rpc_unary *call,
-                                        uint64_t deadline)
+struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call,
+                                  uint64_t deadline)
 {
     struct rpc_stream *stream = call_new(channel, call, deadline);
     if (stream)
         (void)launch(stream, monotonic_ns());
     return stream;
-}
-
-struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call)
-{
-    return rpc_call_begin_until(channel, call, monotonic_ns() + call->timeout);
 }
 
 bool rpc_call_wait(struct rpc_stream *stream, uint64_t until)
@@ -510,9 +506,4 @@ gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *c
         return error;
     error_free(error);
     return rpc_call_once(channel, call, deadline, NULL, out);
-}
-
-gpupool_error *rpc_call(struct rpc_channel *channel, const struct rpc_unary *call, void *out)
-{
-    return rpc_call_end(rpc_call_begin(channel, call), call, out);
 }

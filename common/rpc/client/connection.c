@@ -1,6 +1,5 @@
 #include "common/rpc/client/connection.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <grpc/support/log.h>
 #include <stdio.h>
@@ -31,6 +30,14 @@ const char *expected_server_name(const struct rpc_peer *peer)
 {
     const char *given = credentials_settings(peer->credentials)->server_name;
     return given ? given : peer->host_name;
+}
+
+bool may_send_token_to(const struct rpc_peer *peer)
+{
+    gpupool_error *exposure = credentials_check_exposure(peer->credentials, peer->address);
+    bool is_safe = exposure == NULL;
+    error_free(exposure);
+    return is_safe;
 }
 
 /* A socket's path as a URI, in which one byte may become three. */
@@ -155,13 +162,6 @@ static grpc_channel_credentials *transport_security(const struct rpc_peer *peer,
     return credentials;
 }
 
-static bool has_host_name(const struct address *address)
-{
-    struct in_addr v4;
-    return !address_is_unix(address) && !strchr(address->host, ':') &&
-           inet_pton(AF_INET, address->host, &v4) != 1;
-}
-
 struct client_connection *client_connection_new_with(const struct rpc_peer *peer,
                                                      grpc_channel_credentials *security)
 {
@@ -173,7 +173,7 @@ struct client_connection *client_connection_new_with(const struct rpc_peer *peer
     *connection = (struct client_connection){.peer = peer, .security = security, .references = 1};
     pthread_mutex_init(&connection->dial_lock, NULL);
     gpupool_error *error = NULL;
-    if (has_host_name(peer->address))
+    if (address_has_host_name(peer->address))
         error = dns_start(peer->address, &connection->lookup);
     else
         connection->grpc = dial(connection, peer->address, 1);

@@ -46,8 +46,5 @@ bool client_connection_is_outdated(const struct client_connection *connection,
  * process's, so it is made only where TLS is used. */
 void silence_grpc_log(void);
 
-/* The name that the server's certificate must have. */
-const char *expected_server_name(const struct rpc_peer *peer);
-
 /* A deadline of 0 is none. */
 gpr_timespec grpc_time(uint64_t deadline);

@@ -10,6 +10,8 @@
 
 #include "common/accept.h"
 #include "common/limits.h"
+#include "common/rpc/direct/protocol.h"
+#include "common/rpc/direct/tls_end.h"
 
 enum { EVENTS_AT_ONCE = 512 };
 /* How often the thread looks for handshakes that are out of time, when nothing else wakes it. */
@@ -141,6 +143,7 @@ static void finish_tls_handshake(struct acceptor *acceptor, struct connection *c
         refuse(acceptor, connection, fault);
         return;
     }
+    connection->is_direct = tls_has_chosen_direct(connection->tls_session);
     connection->certificate = SSL_get1_peer_certificate(connection->tls_session);
     serve(acceptor, connection);
 }
@@ -172,7 +175,14 @@ static void begin_tls_handshake(struct acceptor *acceptor, struct connection *co
         refuse(acceptor, connection, tls_take_failure());
 }
 
-/* A plain connection is served whatever it sends: the protocol answers what it does not know. */
+/* It is served whatever it sends, since gRPC answers what it does not know. */
+static void serve_plain(struct acceptor *acceptor, struct connection *connection,
+                        uint8_t first_byte)
+{
+    connection->is_direct = first_byte == DIRECT_FIRST_BYTE;
+    serve(acceptor, connection);
+}
+
 static void continue_handshake(struct acceptor *acceptor, struct connection *connection)
 {
     if (connection->tls_session) {
@@ -186,7 +196,7 @@ static void continue_handshake(struct acceptor *acceptor, struct connection *con
     else if (count <= 0)
         drop(acceptor, connection);
     else if (!connection->uses_tls)
-        serve(acceptor, connection);
+        serve_plain(acceptor, connection, first_byte);
     else if (first_byte == TLS_HANDSHAKE_BYTE)
         begin_tls_handshake(acceptor, connection);
     else

@@ -74,11 +74,6 @@ bool socket_send(int fd, struct byte_cursor *bytes)
     return true;
 }
 
-void socket_set_option(int fd, int level, int name, int value)
-{
-    (void)setsockopt(fd, level, name, &value, sizeof value);
-}
-
 /* ---- TLS ---- */
 
 static bool tls_would_block(const SSL *session)

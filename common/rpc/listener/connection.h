@@ -11,6 +11,7 @@
 #include "common/address.h"
 #include "common/interrupter.h"
 #include "common/rpc/byte_cursor.h"
+#include "common/rpc/sockets.h"
 
 /* Peers are told apart by a hash of their host or, on a unix socket, of their process. */
 enum { ORIGIN_COUNT = 251 };
@@ -21,6 +22,7 @@ struct connection {
     char peer[ADDRESS_BYTES];
     unsigned origin; /* Below ORIGIN_COUNT. */
     bool is_unix, uses_tls;
+    bool is_direct;    /* It speaks the direct protocol, and not HTTP/2. */
     X509 *certificate; /* The client's, if it showed one. It has been verified. */
 
     /* For the thread that owns it. */
@@ -39,7 +41,7 @@ struct connection {
     bool is_listed; /* In its group. If not, it has been hung up on and will soon be closed. */
     TAILQ_ENTRY(connection) in_group;
     uint64_t since; /* When it joined the group or, in a tenant's group, last began a call. */
-    size_t call_count;
+    _Atomic size_t call_count; /* A direct connection changes it without the lock. */
 };
 
 TAILQ_HEAD(connection_list, connection);
@@ -60,6 +62,3 @@ bool connection_receive(struct connection *connection, struct byte_cursor *room)
 bool connection_send(struct connection *connection, struct byte_cursor *bytes);
 bool socket_receive(int fd, struct byte_cursor *room);
 bool socket_send(int fd, struct byte_cursor *bytes);
-
-/* For options that only tune a socket, so that a failure does not matter. */
-void socket_set_option(int fd, int level, int name, int value);

@@ -254,10 +254,26 @@ static const struct connection_group *largest_tenant_group(const struct connecti
     return largest;
 }
 
+/* A direct connection gives way to any other, since its client can use gRPC instead. NULL if the
+ * group has none. */
+static struct connection *spare_of(const struct connection_group *group)
+{
+    struct connection *connection, *busy = NULL;
+    TAILQ_FOREACH (connection, &group->connections, in_group) {
+        if (connection->is_direct && connection->call_count == 0)
+            return connection;
+        if (connection->is_direct && !busy)
+            busy = connection;
+    }
+    return busy;
+}
+
 static struct connection *least_needed(const struct connection_group *group)
 {
-    struct connection *idle = longest_idle(group);
-    return idle ? idle : TAILQ_FIRST(&group->connections);
+    struct connection *chosen = spare_of(group);
+    if (!chosen)
+        chosen = longest_idle(group);
+    return chosen ? chosen : TAILQ_FIRST(&group->connections);
 }
 
 /* The connection that must go so that `own` can have one more, or NULL if `own` has its share. */
@@ -270,7 +286,7 @@ static struct connection *choose_victim_for(const struct connection_table *table
     struct connection *idle = longest_idle(own);
     if (idle && monotonic_ns() - idle->since > IDLE_AFTER)
         return idle;
-    return NULL;
+    return spare_of(own);
 }
 
 static gpupool_error *make_room_for_tenant(struct connection_table *table,
@@ -305,6 +321,28 @@ gpupool_error *connection_table_assign(struct connection_table *table,
         TRY(make_room_for_tenant(table, group));
     move_to_group(table, connection, group);
     return NULL;
+}
+
+bool connection_table_assign_spare(struct connection_table *table, struct connection *connection,
+                                   void *tenant)
+{
+    INVARIANT(connection->is_direct && tenant && !connection->group->tenant);
+    uv_mutex_lock(&table->lock);
+    struct connection_group *group = NULL;
+    if (connection->is_listed && table->tenant_connection_count < room_for_tenants(table))
+        group = group_of(table, tenant);
+    if (group)
+        move_to_group(table, connection, group);
+    uv_mutex_unlock(&table->lock);
+    return group != NULL;
+}
+
+void connection_table_note_use(struct connection_table *table, struct connection *connection)
+{
+    uv_mutex_lock(&table->lock);
+    if (connection->is_listed)
+        move_to_group(table, connection, connection->group);
+    uv_mutex_unlock(&table->lock);
 }
 
 /* ---- Accepting ---- */

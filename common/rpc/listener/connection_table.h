@@ -72,6 +72,14 @@ void connection_table_add(struct connection_table *table, struct connection *con
 struct connection *connection_table_choose_next(struct connection_table *table,
                                                 const struct connection_list *ready);
 
+/* Moves a direct connection to its tenant's group, but only if that takes no other's place, since
+ * its client can do without it. */
+bool connection_table_assign_spare(struct connection_table *table, struct connection *connection,
+                                   void *tenant);
+
+/* Notes that a direct connection has had calls of late. */
+void connection_table_note_use(struct connection_table *table, struct connection *connection);
+
 /* For its owner: takes the connection out of the table, and closes its socket. */
 void connection_table_close(struct connection_table *table, struct connection *connection);
 

@@ -6,13 +6,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/rpc/direct/protocol.h"
+#include "common/rpc/pem.h"
+
 /* HTTP/2 forbids the other suites of TLS 1.2. */
 #define CIPHERS "ECDHE+AESGCM:ECDHE+CHACHA20"
 /* What a client without an identity can make a handshake hold. */
 enum { MAX_CLIENT_CHAIN_BYTES = 32 * KIB };
 
-/* For ALPN, in the order of preference, each after its length. */
-static const unsigned char protocols[] = "\2h2";
+static const unsigned char protocols[] = ALPN_LIST;
 
 const char *tls_take_failure(void)
 {
@@ -45,49 +47,10 @@ const char *tls_find_fault(const SSL *session)
     return verdict == X509_V_OK ? NULL : X509_verify_cert_error_string(verdict);
 }
 
-/* The first certificate is the server's own, and the others are its chain. */
-static bool add_own(SSL_CTX *context, X509 *certificate)
-{
-    if (!SSL_CTX_get0_certificate(context))
-        return SSL_CTX_use_certificate(context, certificate) == 1;
-    return SSL_CTX_add1_chain_cert(context, certificate) == 1;
-}
-
 static bool add_authority(SSL_CTX *context, X509 *certificate)
 {
     return X509_STORE_add_cert(SSL_CTX_get_cert_store(context), certificate) == 1 &&
            SSL_CTX_add_client_CA(context, certificate) == 1;
-}
-
-static bool add_each(SSL_CTX *context, const char *pem, bool (*add)(SSL_CTX *, X509 *))
-{
-    BIO *text = BIO_new_mem_buf(pem, -1);
-    bool is_good = text != NULL;
-    while (is_good) {
-        X509 *certificate = PEM_read_bio_X509(text, NULL, NULL, "");
-        if (!certificate)
-            break;
-        is_good = add(context, certificate);
-        X509_free(certificate);
-    }
-    BIO_free(text);
-    /* OpenSSL reports the end of the text as an error too. */
-    if (!is_good || ERR_GET_REASON(ERR_peek_last_error()) != PEM_R_NO_START_LINE)
-        return false;
-    ERR_clear_error();
-    return true;
-}
-
-static bool add_key(SSL_CTX *context, const char *pem)
-{
-    BIO *text = BIO_new_mem_buf(pem, -1);
-    if (!text)
-        return false;
-    EVP_PKEY *key = PEM_read_bio_PrivateKey(text, NULL, NULL, "");
-    bool is_good = key && SSL_CTX_use_PrivateKey(context, key) == 1;
-    EVP_PKEY_free(key);
-    BIO_free(text);
-    return is_good;
 }
 
 static bool configure(SSL_CTX *context, const struct rpc_tls *texts)
@@ -105,8 +68,8 @@ static bool configure(SSL_CTX *context, const struct rpc_tls *texts)
     if (SSL_CTX_get_min_proto_version(context) < TLS1_2_VERSION)
         SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
     return SSL_CTX_set_cipher_list(context, CIPHERS) == 1 &&
-           add_each(context, texts->certificate, add_own) && add_key(context, texts->key) &&
-           (!texts->client_ca || add_each(context, texts->client_ca, add_authority));
+           pem_use_identity(context, texts->certificate, texts->key) &&
+           (!texts->client_ca || pem_add_each(context, texts->client_ca, add_authority));
 }
 
 gpupool_error *tls_context_new(const struct rpc_tls *texts, SSL_CTX **out)
@@ -199,8 +162,8 @@ static void visit_address(const ASN1_STRING *address, void (*visit)(void *, stru
     visit(state, (struct rpc_text){text, strlen(text)});
 }
 
-void tls_visit_names(const X509 *certificate, void (*visit)(void *state, struct rpc_text name),
-                     void *state)
+static void visit_names(const X509 *certificate, void (*visit)(void *state, struct rpc_text name),
+                        void *state)
 {
     const X509_NAME *subject = X509_get_subject_name(certificate);
     int index = X509_NAME_get_index_by_NID(subject, NID_commonName, -1);
@@ -217,4 +180,13 @@ void tls_visit_names(const X509 *certificate, void (*visit)(void *state, struct 
             visit_address(value, visit, state);
     }
     GENERAL_NAMES_free(names);
+}
+
+enum rpc_security tls_describe(const struct connection *connection,
+                               void (*visit)(void *state, struct rpc_text name), void *state)
+{
+    if (!connection->certificate)
+        return connection->uses_tls ? RPC_TLS : RPC_PLAIN;
+    visit_names(connection->certificate, visit, state);
+    return RPC_TLS_WITH_CERTIFICATE;
 }

@@ -4,6 +4,7 @@
 #include <openssl/ssl.h>
 #include <uv.h>
 
+#include "common/rpc/listener/connection.h"
 #include "common/rpc/server.h"
 
 /* The certificate and the client CA that new connections get. One thread sets them. */
@@ -32,6 +33,7 @@ const char *tls_take_failure(void);
  * handshake, because clients make more sense of a silent close than of an alert. */
 const char *tls_find_fault(const SSL *session);
 
-/* Shows `visit` the certificate's common name and each of its alternative names. */
-void tls_visit_names(const X509 *certificate, void (*visit)(void *state, struct rpc_text name),
-                     void *state);
+/* How a connection is secured. It shows `visit` the common name of the client's certificate, and
+ * each of its alternative names. */
+enum rpc_security tls_describe(const struct connection *connection,
+                               void (*visit)(void *state, struct rpc_text name), void *state);

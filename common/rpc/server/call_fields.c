@@ -42,11 +42,7 @@ void rpc_call_peer(const struct rpc_call *call, char out[ADDRESS_BYTES])
 enum rpc_security rpc_call_security(const struct rpc_call *call,
                                     void (*visit)(void *state, struct rpc_text name), void *state)
 {
-    const struct connection *connection = call->http2->connection;
-    if (!connection->certificate)
-        return connection->uses_tls ? RPC_TLS : RPC_PLAIN;
-    tls_visit_names(connection->certificate, visit, state);
-    return RPC_TLS_WITH_CERTIFICATE;
+    return tls_describe(call->http2->connection, visit, state);
 }
 
 void rpc_call_drop_request(struct rpc_call *call)

@@ -145,9 +145,8 @@ void rpc_server_listen(struct rpc_server *server, int fd)
 
 /* ---- Serving ---- */
 
-static int serve_with_grpc(void *context, struct connection *connection)
+static int serve_with_grpc(struct rpc_server *server, struct connection *connection)
 {
-    struct rpc_server *server = context;
     /* Only a relay can end TLS, or bound what a peer sends. */
     bool hands_over = CAN_HAND_OVER && !connection->uses_tls && !server->is_guarded;
     struct http2_connection *http2;
@@ -161,6 +160,15 @@ static int serve_with_grpc(void *context, struct connection *connection)
     relay_add(&server->relays[server->next_relay], http2);
     server->next_relay = (server->next_relay + 1) % server->relay_count;
     return 0;
+}
+
+static int serve(void *context, struct connection *connection)
+{
+    struct rpc_server *server = context;
+    const struct rpc_direct_hook *direct = &server->config.direct;
+    if (connection->is_direct)
+        return direct->serve(direct->context, &server->table, connection);
+    return serve_with_grpc(server, connection);
 }
 
 static void complete_batches(void *queue)
@@ -191,7 +199,7 @@ gpupool_error *rpc_server_start(struct rpc_server *server)
     for (; server->relay_count < min_u64(wanted, MAX_RELAYS); server->relay_count++)
         TRY(relay_start(&server->relays[server->relay_count], &server->budget));
     return acceptor_start(&server->acceptor, &server->table, &server->tls,
-                          (struct protocol){serve_with_grpc, server});
+                          (struct protocol){serve, server});
 }
 
 static void cancel_stalled_call(struct rpc_call *call)
@@ -236,6 +244,7 @@ void rpc_server_review(struct rpc_server *server)
         if (call->is_admitted && !call->is_cancelled)
             call_review(call);
     uv_mutex_unlock(&server->calls.lock);
+    server->config.direct.review(server->config.direct.context);
 }
 
 /* ---- Stopping ---- */

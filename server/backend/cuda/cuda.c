@@ -45,6 +45,8 @@ static void gpu_close(struct backend *self)
             if (gpu->lanes[i].slot)
                 cuda.cuMemFreeHost(gpu->lanes[i].slot);
         }
+        if (self->staging)
+            cuda.cuMemFreeHost(self->staging);
         cuda.cuCtxSetCurrent(NULL);
         cuda.cuDevicePrimaryCtxRelease_v2(gpu->device);
     }
@@ -121,6 +123,9 @@ static gpupool_error *start(struct gpu *gpu, int ordinal)
         TRY(CUDA(cuMemHostAlloc, &slot, PIECE_BYTES, 0));
         gpu->lanes[i].slot = slot;
     }
+    void *staging = NULL;
+    TRY(CUDA(cuMemHostAlloc, &staging, STAGING_BUFFERS * PIECE_BYTES, 0));
+    gpu->backend.staging = staging;
     return NULL;
 }
 

@@ -96,9 +96,23 @@ static uint64_t move(struct operation *operation, struct flat_interval to,
     return size;
 }
 
-static struct flat_interval slot_at(const struct operation *operation, uint64_t offset)
+static struct flat_interval pinned_at(const char *bytes)
 {
-    return (struct flat_interval){(uintptr_t)operation->lane->slot + offset, UINT64_MAX, true, 0};
+    return (struct flat_interval){(uintptr_t)bytes, UINT64_MAX, true, 0};
+}
+
+/* Takes the source's next bytes, and gives them in pinned memory: where they are, or in `slot`. */
+static const char *take_pinned(const struct backend *self, struct iov_reader *source, size_t size,
+                               char *slot)
+{
+    struct iov_reader rest = *source;
+    struct iovec next = iov_reader_next(&rest, size);
+    if (next.iov_len == size && backend_is_in_staging(self, next.iov_base)) {
+        *source = rest;
+        return next.iov_base;
+    }
+    iov_reader_read(source, slot, size);
+    return slot;
 }
 
 gpupool_error *gpu_write(struct backend *self, const struct backend_interval *targets, size_t count,
@@ -114,9 +128,9 @@ gpupool_error *gpu_write(struct backend *self, const struct backend_interval *ta
                 iov_reader_read(source, host_pointer(flat), flat.size);
             } else {
                 INVARIANT(range_fits(staged, flat.size, PIECE_BYTES));
-                struct flat_interval slot = slot_at(&operation, staged);
-                iov_reader_read(source, host_pointer(slot), flat.size);
-                staged += move(&operation, flat, slot);
+                const char *pinned =
+                    take_pinned(self, source, flat.size, operation.lane->slot + staged);
+                staged += move(&operation, flat, pinned_at(pinned));
             }
         }
     }
@@ -127,19 +141,20 @@ gpupool_error *gpu_read(struct backend *self, void *target, const struct backend
                         size_t count)
 {
     struct operation operation = begin(self);
+    char *pinned = backend_is_in_staging(self, target) ? target : operation.lane->slot;
     uint64_t staged = 0;
     for (size_t i = 0; i < count; i++) {
         INVARIANT(operation.error || range_fits(staged, sources[i].size, PIECE_BYTES));
         for (uint64_t done = 0; done < sources[i].size && !operation.error;) {
-            uint64_t size = move(&operation, slot_at(&operation, staged),
+            uint64_t size = move(&operation, pinned_at(pinned + staged),
                                  flat_at(operation.gpu, sources[i], done));
             done += size;
             staged += size;
         }
     }
     drain(&operation);
-    if (!operation.error)
-        memcpy(target, operation.lane->slot, staged);
+    if (!operation.error && pinned != target)
+        memcpy(target, pinned, staged);
     return end(&operation);
 }
 

@@ -23,6 +23,8 @@ static const struct variable {
     {"GPUPOOL_SERVERS", HIDDEN}, /* Each server gets its own findings. */
     {"GPUPOOL_TIMEOUT", SHOWN},
     {"GPUPOOL_TTL", SHOWN},
+    {"GPUPOOL_TRANSPORT", SHOWN},
+    {"GPUPOOL_SPIN", SHOWN},
     {"GPUPOOL_LABELS", HIDDEN},
     {"GPUPOOL_LEASES", HIDDEN},
     {"GPUPOOL_TOKEN", HIDDEN},

@@ -2,14 +2,9 @@
 
 #include <stdlib.h>
 
-enum { MAX_RANGES_IN_A_CHUNK = 256 };
+#include "client/src/calls/transport/direct/copies.h"
 
-gpupool_error *bulk_check_cancelled(const struct bulk_copy *copy)
-{
-    if (copy->is_cancelled && *copy->is_cancelled)
-        return error_new(STATUS_CANCELLED, "the transfer was cancelled");
-    return NULL;
-}
+enum { MAX_RANGES_IN_A_CHUNK = 256 };
 
 static gpupool_error *pack_chunk(const struct bulk_copy *copy, struct range_cursor *cursor,
                                  struct rpc_buffer *out)
@@ -59,8 +54,8 @@ static gpupool_error *run_write(const struct bulk_copy *copy, struct rpc_attempt
 
     PbWriteResponse *reply = NULL;
     error = error_first(rpc_stream_close(stream, PB_TYPE(write_response), &reply), error);
-    if (!error && reply->written_bytes != start.left_bytes)
-        error = bad_reply(server, "counts the wrong number of written bytes");
+    if (!error)
+        return bulk_check_written(copy, start.left_bytes, reply);
     wire_free(reply);
     return error;
 }
@@ -126,6 +121,9 @@ static gpupool_error *run_read(const struct bulk_copy *copy, struct rpc_attempt 
 
 gpupool_error *bulk_run(const struct bulk_copy *copy, struct rpc_attempt *attempt)
 {
+    gpupool_error *error;
+    if (direct_copy(channels_direct_pool(copy->ranges->server), copy, attempt, &error))
+        return error;
     if (copy->direction == TO_DEVICE)
         return run_write(copy, attempt);
     return run_read(copy, attempt);

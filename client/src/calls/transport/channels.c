@@ -2,9 +2,12 @@
 
 #include <stdlib.h>
 
+#include "client/src/calls/transport/direct/calls.h"
+
 struct channels {
     struct rpc_peer peer;
     struct rpc_channel *list[CHANNEL_COUNT];
+    struct direct_pool direct;
 };
 
 gpupool_error *channels_create(struct server *server, const char *host_name)
@@ -14,6 +17,8 @@ gpupool_error *channels_create(struct server *server, const char *host_name)
         return error_no_memory();
     server->channels = channels;
     channels->peer = (struct rpc_peer){&server->address, host_name, server->client->credentials};
+    direct_pool_init(&channels->direct, &channels->peer, server->client->may_go_direct,
+                     server->client->may_spin);
     for (size_t i = 0; i < CHANNEL_COUNT; i++)
         TRY(rpc_channel_new(&channels->peer, &channels->list[i]));
     return NULL;
@@ -25,6 +30,7 @@ void channels_destroy(struct server *server)
         return;
     for (size_t i = 0; i < CHANNEL_COUNT; i++)
         rpc_channel_free(server->channels->list[i]);
+    direct_pool_destroy(&server->channels->direct);
     free(server->channels);
 }
 
@@ -32,35 +38,61 @@ void channels_hang_up(struct server *server)
 {
     for (size_t i = 0; i < CHANNEL_COUNT; i++)
         rpc_channel_hang_up(server->channels->list[i]);
+    direct_pool_close_idle(&server->channels->direct);
 }
 
-/* Every call and stream starts here. */
+/* Every call and stream starts with one of these two. */
+
 static struct rpc_channel *channel_for_call(const struct server *server, enum channel channel)
 {
     INVARIANT(!client_is_locked(server->client));
     return server->channels->list[channel];
 }
 
-gpupool_error *channel_call(struct server *server, enum channel channel,
-                            const struct rpc_unary *call, uint64_t deadline, void *out)
+struct direct_pool *channels_direct_pool(const struct server *server)
 {
-    struct rpc_stream *stream =
-        rpc_call_begin_until(channel_for_call(server, channel), call, deadline);
-    return rpc_call_end(stream, call, out);
+    INVARIANT(!client_is_locked(server->client));
+    return &server->channels->direct;
 }
 
 gpupool_error *channel_call_once(struct server *server, enum channel channel,
                                  const struct rpc_unary *call, uint64_t deadline,
                                  struct rpc_attempt *attempt, void *out)
 {
+    gpupool_error *error;
+    if (direct_call_once(channels_direct_pool(server), call, deadline, attempt, out, &error))
+        return error;
     return rpc_call_once(channel_for_call(server, channel), call, deadline, attempt, out);
+}
+
+gpupool_error *channel_call(struct server *server, enum channel channel,
+                            const struct rpc_unary *call, uint64_t deadline, void *out)
+{
+    struct rpc_attempt attempt = {0};
+    gpupool_error *error = channel_call_once(server, channel, call, deadline, &attempt, out);
+    if (!attempt.is_worth_repeating || monotonic_ns() >= deadline)
+        return error;
+    error_free(error);
+    return channel_call_once(server, channel, call, deadline, &attempt, out);
+}
+
+gpupool_transport channels_find_transport(struct server *server)
+{
+    struct direct_pool *pool = channels_direct_pool(server);
+    struct direct_connection *connection =
+        direct_pool_take(pool, DIRECT_write, monotonic_ns() + server->client->timeout);
+    if (!connection)
+        return GPUPOOL_TRANSPORT_GRPC;
+    bool has_ring = link_has_ring(&connection->link);
+    direct_pool_give(pool, connection);
+    return has_ring ? GPUPOOL_TRANSPORT_SHARED_MEMORY : GPUPOOL_TRANSPORT_DIRECT;
 }
 
 struct pending_call pending_call_begin(struct server *server, const struct rpc_unary *call,
                                        uint64_t deadline)
 {
     struct rpc_channel *channel = channel_for_call(server, CHANNEL_CONTROL);
-    return (struct pending_call){rpc_call_begin_until(channel, call, deadline), call};
+    return (struct pending_call){rpc_call_begin(channel, call, deadline), call};
 }
 
 bool pending_call_wait(const struct pending_call *pending, uint64_t until)

@@ -1,12 +1,13 @@
-/* The connections to a server, and unary calls on them. Only the files of this folder know gRPC's
- * channels, streams and buffers. They know nothing of the order of calls, and no call is made with
- * the lock held. A reply goes to *out, which may be NULL, and is freed with wire_free. */
+/* The connections to a server, and unary calls on them. A call goes by the direct protocol if it
+ * can, and otherwise through gRPC. Only the files of this folder know either. They know nothing of
+ * the order of calls, and no call is made with the lock held. A reply goes to *out, which may be
+ * NULL, and is freed with wire_free. */
 #pragma once
 
 #include "client/src/base/state.h"
 #include "common/rpc/client.h"
 
-/* Three connections, so that copies hold up neither quick calls nor renewals. */
+/* gRPC has three connections, so that copies hold up neither quick calls nor renewals. */
 enum channel { CHANNEL_CONTROL, CHANNEL_BULK, CHANNEL_RENEWAL, CHANNEL_COUNT };
 
 /* Describes a unary call. */
@@ -28,7 +29,11 @@ gpupool_error *channel_call_once(struct server *server, enum channel channel,
                                  const struct rpc_unary *call, uint64_t deadline,
                                  struct rpc_attempt *attempt, void *out);
 
-/* channel_call in steps, on the control channel, so that one thread can wait for many servers. */
+/* How the next copy would go. It connects if it has to. */
+gpupool_transport channels_find_transport(struct server *server);
+
+/* channel_call in steps, on gRPC's control channel, so that one thread can wait for many servers.
+ */
 struct pending_call {
     struct rpc_stream *stream; /* NULL unless it is under way. */
     const struct rpc_unary *call;
@@ -47,7 +52,11 @@ static inline bool pending_call_is_under_way(const struct pending_call *pending)
     return pending->stream != NULL;
 }
 
-/* For this folder's own files. With a request the server streams, and without one the client. */
+/* ---- For this folder's own files ---- */
+
+struct direct_pool *channels_direct_pool(const struct server *server);
+
+/* With a request the server streams, and without one the client. */
 gpupool_error *channel_open_stream(struct server *server, enum channel channel, const char *path,
                                    const void *request, struct rpc_attempt *attempt,
                                    struct rpc_stream **out);

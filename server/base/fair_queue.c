@@ -1,4 +1,4 @@
-#include "server/core/fair_queue.h"
+#include "server/base/fair_queue.h"
 
 #include <stddef.h>
 

@@ -1,0 +1,172 @@
+#include "client/src/calls/transport/direct/connection.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+#include "common/units.h"
+
+struct direct_connection *direct_connection_new(int fd)
+{
+    struct direct_connection *connection = malloc(sizeof *connection);
+    if (!connection) {
+        close(fd);
+        return NULL;
+    }
+    memset(connection, 0, offsetof(struct direct_connection, link));
+    link_open(&connection->link, fd);
+    return connection;
+}
+
+void direct_connection_free(struct direct_connection *connection)
+{
+    if (!connection)
+        return;
+    struct link *link = &connection->link;
+    /* A forked child may have a copy of the descriptor. */
+    shutdown(link->socket.fd, SHUT_RDWR);
+    close(link->socket.fd);
+    SSL_free(link->tls.session);
+    link_close(link);
+    if (connection->token)
+        explicit_bzero(connection->token, strlen(connection->token));
+    free(connection->token);
+    free(connection);
+}
+
+gpupool_error *direct_explain_failure(const struct direct_connection *connection)
+{
+    if (connection->has_timed_out)
+        return error_new(STATUS_DEADLINE_EXCEEDED, "the server did not answer within %s",
+                         format_duration(connection->patience).text);
+    int failure = connection->link.socket.failure;
+    if (failure == EFAULT)
+        return error_new(STATUS_INVALID_ARGUMENT, "the host memory of the copy is not accessible");
+    return error_new(STATUS_UNAVAILABLE, "cannot reach the server (%s); is gpupoold running?",
+                     failure ? strerror(failure) : "the connection was closed");
+}
+
+/* ---- Waiting ---- */
+
+static uint64_t deadline_of_wait(const struct direct_connection *connection)
+{
+    return connection->deadline ? connection->deadline : monotonic_ns() + connection->patience;
+}
+
+static bool await_socket_until(struct direct_connection *connection, short events,
+                               uint64_t deadline)
+{
+    struct pollfd socket = {.fd = connection->link.socket.fd, .events = events};
+    for (;;) {
+        uint64_t left = subtract_floor(deadline, monotonic_ns());
+        struct timespec time = {(time_t)(left / SECOND), (long)(left % SECOND)};
+        if (ppoll(&socket, 1, &time, NULL) > 0)
+            return true;
+        if (left == 0) {
+            connection->has_timed_out = true;
+            return false;
+        }
+    }
+}
+
+bool direct_await_socket(struct direct_connection *connection, short events)
+{
+    return await_socket_until(connection, events, deadline_of_wait(connection));
+}
+
+/* One attempt to move bytes, which is repeated until some have moved. */
+struct attempt {
+    struct link *link;
+    uint8_t *bytes;
+    size_t size;
+    bool is_sending, is_last;
+    size_t moved_bytes;
+};
+
+static bool try_to_move(void *state)
+{
+    struct attempt *attempt = state;
+    struct link *link = attempt->link;
+    if (attempt->is_sending) {
+        attempt->moved_bytes = link_send(link, attempt->bytes, attempt->size, attempt->is_last);
+    } else {
+        if (!link_has_ring(link))
+            link_note_input(link);
+        attempt->moved_bytes = link_receive(link, attempt->bytes, attempt->size);
+    }
+    return attempt->moved_bytes > 0 || link_has_ended(link);
+}
+
+static void sleep_beside_ring(struct direct_connection *connection, struct attempt *attempt)
+{
+    struct link *link = &connection->link;
+    uint64_t deadline = deadline_of_wait(connection);
+    ring_flush(&link->ring);
+    for (;;) {
+        ring_set_asleep(&link->ring, true);
+        if (try_to_move(attempt) || !await_socket_until(connection, POLLIN, deadline))
+            break;
+        link_note_input(link);
+    }
+    ring_set_asleep(&link->ring, false);
+}
+
+static void sleep_on_socket(struct direct_connection *connection, struct attempt *attempt)
+{
+    uint64_t deadline = deadline_of_wait(connection);
+    bool has_moved = false;
+    while (!has_moved &&
+           await_socket_until(connection, attempt->is_sending ? POLLOUT : POLLIN, deadline))
+        has_moved = try_to_move(attempt);
+}
+
+static bool move_all(struct direct_connection *connection, struct attempt attempt)
+{
+    bool has_ring = link_has_ring(attempt.link);
+    /* A socket that is full takes far longer to drain than a spin lasts. */
+    bool may_spin = has_ring || !attempt.is_sending;
+    while (attempt.size > 0) {
+        if (!try_to_move(&attempt) &&
+            !(may_spin && spin_until(&connection->spin, try_to_move, &attempt))) {
+            if (has_ring)
+                sleep_beside_ring(connection, &attempt);
+            else
+                sleep_on_socket(connection, &attempt);
+        }
+        if (attempt.moved_bytes == 0)
+            return false;
+        attempt.bytes += attempt.moved_bytes;
+        attempt.size -= attempt.moved_bytes;
+    }
+    return true;
+}
+
+/* ---- Bytes ---- */
+
+bool direct_send(struct direct_connection *connection, const void *bytes, size_t size, bool is_last)
+{
+    return move_all(connection, (struct attempt){&connection->link, (uint8_t *)bytes, size,
+                                                 .is_sending = true, .is_last = is_last});
+}
+
+bool direct_flush(struct direct_connection *connection)
+{
+    while (!link_flush(&connection->link))
+        if (link_has_ended(&connection->link) || !direct_await_socket(connection, POLLOUT))
+            return false;
+    return true;
+}
+
+bool direct_receive(struct direct_connection *connection, void *target, size_t size)
+{
+    return move_all(connection, (struct attempt){&connection->link, target, .size = size});
+}
+
+size_t direct_receive_now(struct direct_connection *connection, void *target, size_t size)
+{
+    struct attempt attempt = {&connection->link, target, .size = size};
+    (void)try_to_move(&attempt);
+    return attempt.moved_bytes;
+}

@@ -1,0 +1,43 @@
+/* One connection of the direct protocol, on which the calling thread does its own I/O, and waits.
+ * One thread at a time has it. */
+#pragma once
+
+#include "common/rpc/client.h"
+#include "common/rpc/direct/link.h"
+#include "common/rpc/direct/protocol.h"
+#include "common/rpc/direct/spin.h"
+
+struct direct_connection {
+    /* Fixed once it is made. */
+    uint64_t served_calls; /* As in the daemon's hello. */
+    uint64_t pem_version;  /* 0 unless it shows a client certificate. */
+    char *token;           /* The one that it showed, or NULL. */
+
+    struct spin spin;
+
+    /* Of the call under way. With no deadline, each wait may take as long as the patience. */
+    uint64_t deadline, patience;
+    bool has_timed_out;
+
+    struct link link;
+};
+
+/* Takes the socket, even if it gives NULL for lack of memory. */
+struct direct_connection *direct_connection_new(int fd);
+/* Takes NULL. */
+void direct_connection_free(struct direct_connection *connection);
+
+/* Each of these is false if the connection has ended, or the time has run out. */
+
+bool direct_await_socket(struct direct_connection *connection, short events);
+/* The last bytes of a call need a flush. */
+bool direct_send(struct direct_connection *connection, const void *bytes, size_t size,
+                 bool is_last);
+bool direct_flush(struct direct_connection *connection);
+bool direct_receive(struct direct_connection *connection, void *target, size_t size);
+
+/* Receives what has come already, and returns how much that is. */
+size_t direct_receive_now(struct direct_connection *connection, void *target, size_t size);
+
+/* Why one of those was false. */
+gpupool_error *direct_explain_failure(const struct direct_connection *connection);

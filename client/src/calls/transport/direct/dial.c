@@ -1,0 +1,187 @@
+#include "client/src/calls/transport/direct/dial.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <string.h>
+
+#include "client/src/calls/transport/direct/tls.h"
+#include "common/dns.h"
+#include "common/packet.h"
+#include "common/rpc/sockets.h"
+
+/* ---- The socket ---- */
+
+/* NULL after any failure. */
+static struct direct_connection *connect_to(const struct sockaddr *address, socklen_t size,
+                                            uint64_t deadline)
+{
+    int fd = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    struct direct_connection *connection = fd < 0 ? NULL : direct_connection_new(fd);
+    if (!connection)
+        return NULL;
+    connection->deadline = deadline;
+    int failure = connect(fd, address, size) == 0 ? 0 : errno;
+    if (failure == EINPROGRESS && direct_await_socket(connection, POLLOUT))
+        (void)getsockopt(fd, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
+    if (!failure)
+        return connection;
+    direct_connection_free(connection);
+    return NULL;
+}
+
+static struct direct_connection *connect_unix(const struct address *address, uint64_t deadline)
+{
+    struct sockaddr_un name = {.sun_family = AF_UNIX};
+    memcpy(name.sun_path, address->path, sizeof name.sun_path);
+    return connect_to((struct sockaddr *)&name, sizeof name, deadline);
+}
+
+/* The address has a number for its host, so nothing is looked up. */
+static struct direct_connection *connect_tcp(const struct address *address, uint64_t deadline)
+{
+    struct addrinfo *found = NULL;
+    error_free(address_resolve(address, &found));
+    if (!found)
+        return NULL;
+    struct direct_connection *connection = connect_to(found->ai_addr, found->ai_addrlen, deadline);
+    freeaddrinfo(found);
+    if (connection) {
+        socket_set_option(connection->link.socket.fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        socket_end_keep_alive(&connection->link.socket);
+    }
+    return connection;
+}
+
+/* Each of the name's addresses gets an equal share of the time that is left. */
+static struct direct_connection *connect_by_name(const struct address *name, uint64_t deadline)
+{
+    struct dns_lookup *lookup = NULL;
+    error_free(dns_start(name, &lookup));
+    const struct dns_result *found = lookup ? dns_wait(lookup, deadline) : NULL;
+    struct direct_connection *connection = NULL;
+    for (size_t i = 0; found && i < found->count && !connection; i++) {
+        uint64_t now = monotonic_ns();
+        connection = connect_tcp(&found->addresses[i],
+                                 now + subtract_floor(deadline, now) / (found->count - i));
+    }
+    dns_release(lookup);
+    return connection;
+}
+
+static struct direct_connection *open_socket(const struct address *address, uint64_t deadline)
+{
+    if (address_is_unix(address))
+        return connect_unix(address, deadline);
+    if (address_has_host_name(address))
+        return connect_by_name(address, deadline);
+    return connect_tcp(address, deadline);
+}
+
+/* ---- The hellos ---- */
+
+/* A relay between two unix sockets may cut the hello up, and passes no descriptor on. So this only
+ * takes the descriptor, and leaves any missing bytes to the link. */
+static size_t receive_with_descriptor(struct direct_connection *connection, struct hello *hello,
+                                      int *out_descriptor)
+{
+    uint8_t bytes[MAX_PACKET_BYTES];
+    if (!direct_await_socket(connection, POLLIN))
+        return 0;
+    ssize_t size = packet_receive(connection->link.socket.fd, bytes, out_descriptor);
+    if (size < 0 && errno == EMFILE)
+        connection->link.socket =
+            (struct socket_end){connection->link.socket.fd, .has_ended = true, .failure = EMFILE};
+    size_t count = size < 0 ? 0 : min_u64((size_t)size, sizeof *hello);
+    memcpy(hello, bytes, count);
+    return count;
+}
+
+/* It stays on the socket if the ring cannot be mapped. */
+static bool move_to_ring(struct direct_connection *connection, int descriptor)
+{
+    struct link *link = &connection->link;
+    struct frame frame = {.kind = FRAME_USE_RING};
+    struct ring ring;
+    if (!ring_attach(&ring, link->socket.fd, descriptor))
+        return true;
+    if (!direct_send(connection, &frame, sizeof frame, true) || !direct_flush(connection)) {
+        ring_close(&ring);
+        return false;
+    }
+    link_use_ring(link, ring);
+    return true;
+}
+
+static enum dial_result receive_hello(struct direct_connection *connection, bool is_unix,
+                                      int *out_descriptor)
+{
+    static const struct hello expected = {.magic = DIRECT_MAGIC};
+    struct hello hello = {0};
+    uint8_t *bytes = (uint8_t *)&hello;
+    size_t count = is_unix ? receive_with_descriptor(connection, &hello, out_descriptor) : 0;
+    /* An HTTP/2 server's first frame may be shorter than a hello, so the first byte decides. */
+    if (count == 0 && !direct_receive(connection, &bytes[count++], 1))
+        return DIAL_FAILED;
+    if (bytes[0] != DIRECT_FIRST_BYTE)
+        return DIAL_ONLY_GRPC;
+    if (!direct_receive(connection, bytes + count, sizeof hello - count))
+        return DIAL_FAILED;
+    if (memcmp(hello.magic, expected.magic, sizeof hello.magic) != 0)
+        return DIAL_ONLY_GRPC;
+    connection->served_calls = hello.calls;
+    return hello.calls ? DIAL_CONNECTED : DIAL_FAILED;
+}
+
+static enum dial_result greet(struct direct_connection *connection, bool is_unix)
+{
+    const char *token = connection->token ? connection->token : "";
+    struct hello hello = {.magic = DIRECT_MAGIC,
+                          .flags = is_unix ? HELLO_WITH_RING : 0,
+                          .token_bytes = (uint32_t)strlen(token)};
+    if (!direct_send(connection, &hello, sizeof hello, false) ||
+        !direct_send(connection, token, hello.token_bytes, true) || !direct_flush(connection))
+        return DIAL_FAILED;
+
+    int descriptor = -1;
+    enum dial_result result = receive_hello(connection, is_unix, &descriptor);
+    if (descriptor >= 0) {
+        if (result == DIAL_CONNECTED && !move_to_ring(connection, descriptor))
+            result = DIAL_FAILED;
+        close(descriptor);
+    }
+    return result;
+}
+
+static enum dial_result set_up(struct direct_connection *connection, const struct rpc_peer *peer,
+                               const char *token)
+{
+    if (token) {
+        connection->token = strdup(token);
+        if (!connection->token)
+            return DIAL_FAILED;
+    }
+    if (credentials_use_tls(peer->credentials, peer->address)) {
+        if (!direct_shake_hands(connection, peer))
+            return DIAL_FAILED;
+        if (!tls_has_chosen_direct(connection->link.tls.session))
+            return DIAL_ONLY_GRPC;
+    }
+    return greet(connection, address_is_unix(peer->address));
+}
+
+enum dial_result direct_dial(const struct rpc_peer *peer, const char *token, uint64_t deadline,
+                             struct direct_connection **out)
+{
+    struct direct_connection *connection = open_socket(peer->address, deadline);
+    if (!connection)
+        return DIAL_FAILED;
+    connection->deadline = deadline;
+    enum dial_result result = set_up(connection, peer, token);
+    if (result == DIAL_CONNECTED)
+        *out = connection;
+    else
+        direct_connection_free(connection);
+    return result;
+}
