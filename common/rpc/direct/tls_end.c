@@ -110,8 +110,6 @@ void tls_end_read_ahead(struct tls_end *end)
 {
     SSL_set_read_ahead(end->session, 1);
     SSL_set_default_read_buffer_len(end->session, BUFFER_BYTES);
-    /* The new size is for the next buffer, which is then kept. */
-    (void)SSL_free_buffers(end->session);
     SSL_clear_mode(end->session, SSL_MODE_RELEASE_BUFFERS);
 }
 

@@ -29,7 +29,8 @@ void tls_end_close(struct tls_end *end);
 enum tls_progress { TLS_FAILED, TLS_NEEDS_INPUT, TLS_DONE };
 enum tls_progress tls_end_connect(struct tls_end *end);
 
-/* From now on it reads many records at once, into a large buffer. */
+/* From now on it reads many records at once. The next buffer that OpenSSL makes is large, and it
+ * keeps that one. */
 void tls_end_read_ahead(struct tls_end *end);
 
 /* A failure ends the socket. Both return how many bytes they moved, which may be none. */

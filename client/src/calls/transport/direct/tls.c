@@ -69,10 +69,11 @@ bool direct_shake_hands(struct direct_connection *connection, const struct rpc_p
     struct link *link = &connection->link;
     ERR_set_mark();
     SSL *session = new_session(peer, &connection->pem_version);
-    bool is_done = session && tls_end_open(&link->tls, session, &link->socket) &&
-                   expect_name(session, expected_server_name(peer)) && run_handshake(connection);
-    if (is_done)
+    bool is_done = false;
+    if (session && tls_end_open(&link->tls, session, &link->socket)) {
         tls_end_read_ahead(&link->tls);
+        is_done = expect_name(session, expected_server_name(peer)) && run_handshake(connection);
+    }
     ERR_pop_to_mark();
     return is_done;
 }
