@@ -1,5 +1,6 @@
 """Daemons for the tests. GPUPOOL_TEST_BACKENDS picks among host, fake and gpu (real hardware), and
-GPUPOOL_TEST_FAKE_MODE adds modes to every use of the fake driver."""
+GPUPOOL_TEST_FAKE_MODE adds modes to every use of the fake driver. GPUPOOL_TEST_TRANSPORT is the
+way by which the library reaches them, in each test that has no mark `transports`."""
 
 import contextlib
 import os
@@ -12,11 +13,15 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.direct import Connection  # noqa: E402
 from support.journal import Journal  # noqa: E402
 from support.paths import GIB  # noqa: E402
 from support.processes import Daemon, fake_driver  # noqa: E402
+from support.trust import Authority, tls_flags  # noqa: E402
 
 BACKENDS = os.environ.get("GPUPOOL_TEST_BACKENDS", "host,fake").split(",")
+TRANSPORTS = ("ring", "socket", "tls", "grpc")
+TRANSPORT = os.environ.get("GPUPOOL_TEST_TRANSPORT") or "ring"
 
 # A background job or nohup ignores these, and the programs under test would inherit that.
 for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -36,8 +41,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if TRANSPORT not in TRANSPORTS:
+        raise pytest.UsageError(f"GPUPOOL_TEST_TRANSPORT must be one of {', '.join(TRANSPORTS)}")
     if path := config.getoption("--journal"):
         config.pluginmanager.register(Journal(path))
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("transports"):
+        assert set(mark.args) <= set(TRANSPORTS)
+        metafunc.parametrize("transport", mark.args or TRANSPORTS, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -52,14 +65,37 @@ def folder():
         yield Path(name)
 
 
+@pytest.fixture(autouse=True)
+def transport(request, monkeypatch):
+    """The first variable is for the library in this process, and the second for `environment`."""
+    chosen = getattr(request, "param", TRANSPORT)
+    monkeypatch.setenv("GPUPOOL_TRANSPORT", "grpc" if chosen == "grpc" else "auto")
+    monkeypatch.setenv("GPUPOOL_TEST_TRANSPORT", chosen)
+    return chosen
+
+
+@pytest.fixture(scope="session")
+def certified(tmp_path_factory):
+    """An authority, and the certificate that it gave to the daemons on loopback."""
+    authority = Authority(tmp_path_factory.mktemp("tls") / "ca")
+    return authority, authority.server()
+
+
 @pytest.fixture
-def launch(folder):
-    """Starts daemons with the given flags and environment, and checks that each ends cleanly."""
+def launch(request, folder, transport):
+    """Starts daemons with the given flags and environment, and checks that each ends cleanly.
+    Each gets the listener that the transport needs, unless the test has given it one."""
     with contextlib.ExitStack() as stack:
 
         def start(*flags, prefix=(), **settings):
             daemon = Daemon(Path(tempfile.mkdtemp(dir=folder)), flags, settings)
             daemon.command[:0] = prefix
+            has_listener = any(str(flag).startswith("--listen") for flag in flags)
+            if transport == "socket" and not has_listener:
+                daemon.serve_library_by("--listen", "127.0.0.1:0")
+            if transport == "tls" and not has_listener:
+                authority, pair = request.getfixturevalue("certified")
+                daemon.serve_library_by(*tls_flags(pair), ca=authority.cert)
             stack.callback(daemon.stop)
             return daemon.start()
 
@@ -120,3 +156,10 @@ def daemon(start):
 @pytest.fixture
 def api(daemon):
     return daemon.api
+
+
+@pytest.fixture
+def direct(launch):
+    """Opens connections of the direct protocol, and closes them before their daemons stop."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Connection(*arguments, **options))

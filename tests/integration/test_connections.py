@@ -12,7 +12,7 @@ import time
 import grpc
 import pytest
 
-from support import http2, map_socket, soak
+from support import direct, http2, map_socket, soak
 from support.cgroups import V2, in_cgroups
 from support.fleet import Network
 from support.http2 import PREFACE, crowd
@@ -196,9 +196,14 @@ def test_a_crowd_on_the_http_port_keeps_no_probe_and_no_client_out(limited, gree
 def test_silent_connections_end_though_nothing_else_wakes_their_threads(limited):
     daemon = limited(256)
     before = soak.descriptor_count(daemon.process.pid)
-    with http2.dial(daemon.http_address) as probe, map_socket.connect(daemon) as link:
-        probe.settimeout(60)
-        assert (probe.recv(1), link.recv(1)) == (b"", b"")
+    with (
+        http2.dial(daemon.http_address) as probe,
+        map_socket.connect(daemon) as link,
+        http2.dial(daemon.address) as half_a_hello,
+    ):
+        half_a_hello.sendall(direct.MAGIC)
+        half_a_hello.settimeout(60)
+        assert (probe.recv(1), link.recv(1), half_a_hello.recv(1)) == (b"", b"", b"")
         wait_until(lambda: soak.descriptor_count(daemon.process.pid) <= before, "the closes")
 
 

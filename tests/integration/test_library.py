@@ -32,6 +32,20 @@ def test_scenario(daemon, name):
     assert daemon.api.leases() == []
 
 
+@pytest.mark.transports("socket", "tls", "grpc")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "copies_of_any_size_through_interior_pointers",
+        "bad_input_is_refused_and_counts_nothing",
+        "batches_are_all_or_none",
+    ],
+)
+def test_scenario_on_the_other_transports(host, name):
+    run_scenario(name, host)
+    assert host.api.leases() == []
+
+
 def test_heaps_and_views(fake):
     run_scenario("heaps_and_views_through_the_library", fake("t4"))
 
@@ -117,14 +131,12 @@ def test_a_paused_client_learns_that_its_lease_expired(host):
     run_scenario("a_paused_client_learns_that_its_lease_expired", host, actions, GPUPOOL_TTL="2s")
 
 
-@pytest.mark.parametrize("transport", ["unix", "tcp"])
-def test_a_stopped_server(start, transport):
-    daemon = start(GIB, "--listen", "127.0.0.1:0")
+@pytest.mark.transports("ring", "socket")
+def test_a_stopped_server(daemon):
     run_scenario(
         "a_stopped_server_gives_errors_and_leaks_nothing",
         daemon,
         {"expect_one_lease": lambda *_: wait_until(lambda: len(daemon.api.leases()) == 1)},
-        GPUPOOL_SERVERS=daemon.address if transport == "unix" else daemon.tcp_address,
         GPUPOOL_TIMEOUT="1s",
         GPUPOOL_TTL="4s",
     )

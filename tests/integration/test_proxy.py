@@ -2,38 +2,13 @@
 
 import contextlib
 import random
-import socket
-import subprocess
 import textwrap
 
 import pytest
 
+from support.nginx import nginx
 from support.paths import CLI, MIB, ROOT
-from support.processes import run, tool, wait_until
-
-CONFIG = """
-daemon off;
-master_process off;
-pid nginx.pid;
-events {{}}
-http {{
-    access_log off;
-    client_body_temp_path body;
-    proxy_temp_path proxy;
-    fastcgi_temp_path fastcgi;
-    uwsgi_temp_path uwsgi;
-    scgi_temp_path scgi;
-    server {{
-        listen unix:{folder}/nginx.sock http2;
-        {location}
-    }}
-}}
-"""
-
-
-def accepts(path):
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(str(path)) == 0
+from support.processes import run
 
 
 @pytest.fixture
@@ -42,13 +17,8 @@ def through_nginx(folder):
     with contextlib.ExitStack() as stack:
 
         def start(location):
-            (folder / "nginx.conf").write_text(CONFIG.format(folder=folder, location=location))
-            command = [tool("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
-            nginx = stack.enter_context(subprocess.Popen(command))
-            stack.callback(nginx.terminate)
-            wait_until(lambda: accepts(folder / "nginx.sock") or nginx.poll() is not None, "nginx")
-            assert nginx.poll() is None
-            return lambda *words: run(CLI, *words, "--server", folder / "nginx.sock")
+            address = stack.enter_context(nginx(folder, location))
+            return lambda *words: run(CLI, *words, "--server", address)
 
         yield start
 

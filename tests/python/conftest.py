@@ -6,18 +6,19 @@ from support.python import use_package
 
 use_package()
 
-import gpupool  # noqa: E402
+from support.clients import connect  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
-def no_settings_of_the_user(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("GPUPOOL_")]:
-        monkeypatch.delenv(name)
+def no_settings_of_the_user(monkeypatch, transport):
+    for name in list(os.environ):
+        if name.startswith("GPUPOOL_") and not name.endswith("_TRANSPORT"):
+            monkeypatch.delenv(name)
 
 
 @pytest.fixture
 def client(host):
-    with gpupool.connect(host.address) as client:
+    with connect(host) as client:
         yield client
 
 

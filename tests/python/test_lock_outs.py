@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpupool
+from support.clients import connect
 from support.paths import MIB
 from support.processes import wait_until
 from support.trust import as_tenant, sha256, token_of, write_config
@@ -18,11 +19,12 @@ from support.trust import as_tenant, sha256, token_of, write_config
     ],
     ids=["token withdrawn", "role lowered"],
 )
+@pytest.mark.transports("ring", "grpc")
 def test_a_running_call_is_told_why_it_was_cut_off(launch, folder, change, error):
     config = write_config(folder / "config", {"ann": {}})
     daemon = launch("--backend=host", "--host-memory=1GiB", "--config", config)
     with (
-        gpupool.connect(daemon.address, token=token_of("ann")) as client,
+        connect(daemon, token=token_of("ann")) as client,
         ThreadPoolExecutor() as threads,
     ):
         device = client.device()

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import gpupool
+from support.clients import connect
 from support.paths import GIB, MIB
 from support.processes import pause, wait_until
 from support.trust import Authority, tls_flags, token_of, write_config
@@ -32,6 +33,7 @@ def test_devices_span_servers_and_a_dead_one_is_listed(host, fake, folder):
             client.device(4)
 
 
+@pytest.mark.transports()
 def test_statistics_and_lists_show_a_lease(device):
     with device.lease(ttl=30, labels={"job": "naïve"}) as lease:
         buffer = lease.alloc(1000, label="weights", element_type="float", element_size=4)
@@ -66,6 +68,7 @@ def test_a_watch_follows_changes(device, lease):
         next(watch)
 
 
+@pytest.mark.transports()
 def test_bytes_go_in_and_out(lease):
     data = random.Random(1).randbytes(MIB + 1) * 33 + b"end"
     buffer, other = lease.alloc_many([len(data) + 5, len(data) + 7])
@@ -90,6 +93,7 @@ def test_empty_buffers_work(lease):
     assert lease.alloc_many([]) == []
 
 
+@pytest.mark.transports()
 def test_an_error_has_the_c_status_and_message(device, lease):
     with pytest.raises(gpupool.OutOfMemoryError, match="2GiB") as raised:
         lease.alloc(2 * GIB)
@@ -157,7 +161,7 @@ def test_a_call_lets_other_threads_run_and_close_its_client(host, device):
 
 
 def test_a_hung_server_ends_even_an_endless_wait(host):
-    with gpupool.connect(host.address, timeout=1) as client:
+    with connect(host, timeout=1) as client:
         lease = client.device().lease()
         pause(host.process)
         with pytest.raises(TimeoutError):

@@ -9,9 +9,10 @@ import grpc
 import pytest
 
 import gpupool
+from support.clients import connect
 from support.patience import again
 from support.processes import pause, wait_until
-from support.proxy import Proxy
+from support.proxy import REQUESTS, Proxy
 from support.wire import message
 
 SLOW_CALLS = {
@@ -43,8 +44,17 @@ class Driver:
 
 @pytest.mark.parametrize("function", SLOW_CALLS)
 def test_a_piece_in_the_driver_holds_up_its_own_memory_and_nothing_else(fake, folder, function):
+    check_a_piece_in_the_driver(fake, folder, function)
+
+
+@pytest.mark.transports("grpc")
+def test_a_piece_that_came_by_grpc_does_likewise(fake, folder):
+    check_a_piece_in_the_driver(fake, folder, "cuMemcpyHtoDAsync_v2")
+
+
+def check_a_piece_in_the_driver(fake, folder, function):
     driver = Driver(fake, folder, function)
-    with gpupool.connect(driver.daemon.address, timeout=1) as client:
+    with connect(driver.daemon, timeout=1) as client:
         lease = client.device().lease(ttl=2)
         block, source, other = again(lease.alloc_many, [3, 3, 3])
         with driver.holding():
@@ -61,6 +71,7 @@ def test_a_piece_in_the_driver_holds_up_its_own_memory_and_nothing_else(fake, fo
         assert again(block.read) == b"new"
 
 
+@pytest.mark.transports("socket", "grpc")
 def test_a_write_that_the_library_repeats_waits_for_its_first_try(fake, folder):
     driver = Driver(fake, folder, "cuMemcpyHtoDAsync_v2")
     daemon = driver.daemon
@@ -70,8 +81,11 @@ def test_a_write_that_the_library_repeats_waits_for_its_first_try(fake, folder):
         with ThreadPoolExecutor(1) as thread, driver.holding():
             writing = thread.submit(block.write, b"old")
             driver.await_call()
+            broken = link.directions(REQUESTS)
             link.reset()
-            wait_until(lambda: len(link.connections) == 1, "the library to connect again")
+            wait_until(
+                lambda: set(link.directions(REQUESTS)) - set(broken), "the library to connect again"
+            )
             assert not writing.done()
         writing.result()
         block.write(b"new")
@@ -80,7 +94,7 @@ def test_a_write_that_the_library_repeats_waits_for_its_first_try(fake, folder):
 
 
 def test_opening_a_name_on_a_stopped_server_takes_one_timeout(host):
-    with gpupool.connect(host.address, timeout=2) as client:
+    with connect(host, timeout=2) as client:
         lease = client.device().lease(ttl=600)
         pause(host.process)
         began = time.monotonic()
@@ -103,7 +117,7 @@ def test_a_timeout_of_zero_asks_the_server_to_wait_no_longer(host, device, lease
 
 def test_a_large_reply_is_acknowledged(launch):
     daemon = launch("--backend=host", "--metrics=127.0.0.1:0")
-    with gpupool.connect(daemon.address) as client:
+    with connect(daemon) as client:
         lease = client.device().lease()
         lease.open_name("n", "create").seal([], bytes(1 << 20))
         assert len(lease.open_name("n").metadata) == 1 << 20

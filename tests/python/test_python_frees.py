@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import gpupool
+from support.clients import connect
 from support.processes import wait_until
 from support.trust import as_tenant, reload, token_of, write_config
 
@@ -31,12 +32,13 @@ def test_threads_hold_and_free_one_allocation_on_one_lease(host, device, lease, 
     assert host.api.allocations(lease_id=lease.id) == []
 
 
+@pytest.mark.transports("ring", "grpc")
 def test_a_refused_free_is_repeated_and_a_new_hold_comes_after_it(launch, folder):
     config = write_config(folder / "config", {"ann": {}})
     daemon = launch("--backend=host", "--config", config)
     api = as_tenant(daemon, "ann")
     ids = [api.allocate(api.lease(), 1).id for _ in range(2)]
-    with gpupool.connect(daemon.address, token=token_of("ann"), timeout=60) as client:
+    with connect(daemon, token=token_of("ann"), timeout=60) as client:
         lease = client.device().lease(ttl=600)
         held = [lease.hold(id_) for id_ in ids]
         write_config(config, {"ann": {"role": "observer"}})

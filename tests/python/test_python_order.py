@@ -12,6 +12,8 @@ from types import SimpleNamespace
 import pytest
 
 import gpupool
+from support.clients import DIRECT, transport_of
+from support.direct import CODES
 from support.paths import MIB
 from support.patience import again
 from support.processes import wait_until
@@ -259,10 +261,23 @@ def ended_calls(daemon, rpc):
     return int(re.search(pattern, daemon.http("/metrics"), re.M)[1])
 
 
+def on_each_transport(stories):
+    """The relay passes no descriptor, so the direct protocol stays on its socket."""
+    return [
+        pytest.param(transport, *story.values, id=f"{story.id}-{transport}")
+        for story in stories
+        for transport in (("socket", "grpc") if story.values[0] in CODES else ("socket",))
+    ]
+
+
 @pytest.mark.parametrize("resets", [False, True], ids=["times_out", "is_reset"])
 @pytest.mark.parametrize("direction", [REQUESTS, REPLIES])
-@pytest.mark.parametrize(("rpc", "tell"), STORIES)
-def test_a_spoiled_call_keeps_its_place_and_leaves_nothing(launch, rpc, tell, direction, resets):
+@pytest.mark.parametrize(
+    ("transport", "rpc", "tell"), on_each_transport(STORIES), indirect=["transport"]
+)
+def test_a_spoiled_call_keeps_its_place_and_leaves_nothing(
+    launch, transport, rpc, tell, direction, resets
+):
     daemon = launch("--backend=host", "--host-memory=64MiB", "--metrics=127.0.0.1:0")
     with (
         Proxy(daemon) as link,
@@ -280,6 +295,9 @@ def test_a_spoiled_call_keeps_its_place_and_leaves_nothing(launch, rpc, tell, di
         steps = tell(scene)
         spoiled = next(steps)
 
+        goes_direct = transport != "grpc" and rpc in CODES
+        if goes_direct:
+            wait_until(lambda: transport_of(device) == DIRECT, "a direct connection")
         before = ended_calls(daemon, rpc)
         link.stall(direction)
         call = thread.submit(spoiled)
@@ -288,6 +306,8 @@ def test_a_spoiled_call_keeps_its_place_and_leaves_nothing(launch, rpc, tell, di
         else:
             # More than a ping, and headers come with their message or just before it.
             wait_until(lambda: link.held_bytes(REQUESTS) > 30, "the call to be on its way")
+        if resets and direction == REQUESTS:
+            assert any(each.held_bytes for each in link.direct_requests()) == goes_direct
         if resets:
             link.reset()
             result = call.result()

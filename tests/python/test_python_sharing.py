@@ -12,6 +12,7 @@ import threading
 import pytest
 
 import gpupool
+from support.clients import connect
 from support.paths import MIB
 from support.processes import pause, wait_until
 from support.python import check_python, start_python
@@ -24,7 +25,7 @@ def usage(daemon):
 
 def test_another_client_holds_and_maps_the_same_memory(host, lease):
     first = lease.alloc(100, mapped=True)
-    with gpupool.connect(host.address) as other:
+    with connect(host) as other:
         holder = other.device().lease()
         second = holder.hold(first.allocation_id, mapped=True)
         memoryview(first[10:])[:2] = b"hi"
@@ -102,7 +103,7 @@ def test_a_waiter_takes_over_from_a_writer_that_gives_up(device, lease, ending):
 @pytest.mark.parametrize("closing", ["buffer", "lease", "client", "garbage"])
 @pytest.mark.parametrize("export", [memoryview, lambda buffer: buffer.__dlpack__()])
 def test_a_view_keeps_its_memory_and_lease_and_nothing_else(host, closing, export):
-    client = gpupool.connect(host.address)
+    client = connect(host)
     lease = client.device().lease()
     buffer, unused = lease.alloc_many([MIB, MIB], mapped=True)
     view = export(buffer[1:])
@@ -163,7 +164,7 @@ def test_threads_may_close_what_others_use(host):
         return all(set(view) == {seed} for view in views)
 
     for closes_client in [False, True] * 4:
-        client, busy = gpupool.connect(host.address), threading.Event()
+        client, busy = connect(host), threading.Event()
         lease = client.device().lease()
         with concurrent.futures.ThreadPoolExecutor() as threads:
             results = threads.map(work, [lease] * 3, [1, 2, 3])
@@ -247,7 +248,7 @@ def test_a_forked_child_keeps_its_mappings_and_frees_nothing(host):
 
 
 def test_a_lease_that_is_ended_keeps_its_views(host):
-    with gpupool.connect(host.address) as client, client.device().lease() as lease:
+    with connect(host) as client, client.device().lease() as lease:
         buffer = lease.alloc(5, mapped=True)
         view = memoryview(buffer)
         lease.alloc(MIB)

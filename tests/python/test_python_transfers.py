@@ -11,16 +11,18 @@ import signal
 import pytest
 
 import gpupool
+from support.clients import connect
 from support.paths import MIB
 from support.processes import pause
 
 
 @pytest.fixture
 def block(host):
-    with gpupool.connect(host.address, timeout=60) as client:
+    with connect(host, timeout=60) as client:
         yield client.device(0).lease().alloc(8 * MIB)
 
 
+@pytest.mark.transports()
 def test_pieces_go_and_come_back_in_order(block):
     client, data = block.lease.device.client, random.Random(1).randbytes(8 * MIB)
     places = range(0, 8 * MIB, 64 << 10)
@@ -37,6 +39,7 @@ def test_pieces_go_and_come_back_in_order(block):
     assert block.read(7, 1) == b"dropped"
 
 
+@pytest.mark.transports()
 def test_a_transfer_keeps_its_memory_and_can_be_cancelled(host, block):
     client, target = block.lease.device.client, bytearray(8 * MIB)
     pause(host.process)

@@ -29,6 +29,8 @@ def environment(**settings):
     kept = {
         k: v for k, v in os.environ.items() if not k.startswith(("GPUPOOL_", "FAKE_CUDA_", "GRPC_"))
     }
+    if os.environ.get("GPUPOOL_TEST_TRANSPORT") == "grpc":
+        kept["GPUPOOL_TRANSPORT"] = "grpc"
     return kept | {key: str(value) for key, value in settings.items()}
 
 
@@ -84,13 +86,27 @@ def pause(process):
     os.waitid(os.P_PID, process.pid, os.WSTOPPED)
 
 
+def library_settings(server):
+    """The environment in which the library reaches a daemon, or anything else with an address."""
+    if not isinstance(server, Daemon):
+        return {"GPUPOOL_SERVERS": server.address}
+    trust = {"GPUPOOL_TLS_CA": server.ca} if server.ca else {}
+    return {"GPUPOOL_SERVERS": server.library_address} | trust
+
+
 class Daemon:
     def __init__(self, folder: Path, flags, settings):
         self.folder = folder
         self.address = f"unix:{folder}/sock"
         self.command = [str(word) for word in (DAEMON, "--listen", self.address, *flags)]
         self.settings = settings
-        self.process = self.api = None
+        self.process = self.api = self.ca = None
+        self.library_address = self.address
+
+    def serve_library_by(self, *flags, ca=None):
+        """The flags add a listener on a free port, which a restart keeps."""
+        self.command += map(str, flags)
+        self.library_address, self.ca = None, ca
 
     def start(self):
         with (self.folder / "log").open("w") as log:
@@ -99,6 +115,9 @@ class Daemon:
             )
         wait_until(lambda: "is ready" in self.log or self.process.poll() is not None, "the daemon")
         assert self.process.poll() is None, self.log
+        if not self.library_address:
+            self.library_address = self.tcp_address
+            self.command[-1 - self.command[::-1].index("127.0.0.1:0")] = self.tcp_address
         self.api = Api(self.address)
         return self
 
@@ -124,6 +143,10 @@ class Daemon:
         )
         return {(name, heap or None): float(value) for name, heap, value in samples}
 
+    def sample(self, name):
+        """One of the daemon's own metrics, with its labels and without gpupool_."""
+        return int(re.search(rf"^gpupool_{re.escape(name)} (\d+)$", self.http("/metrics"), re.M)[1])
+
     def kill(self):
         if self.api:
             self.api.channel.close()
@@ -144,7 +167,7 @@ class Daemon:
         assert allow_leaks or "fake_cuda:" not in self.log, self.log
 
     def cli(self, *words, **settings):
-        return run(CLI, *words, GPUPOOL_SERVERS=self.address, **settings)
+        return run(CLI, *words, **library_settings(self) | settings)
 
     def json(self, *words):
         result = self.cli(*words, "--json")
@@ -167,7 +190,7 @@ def run_scenario(name, daemon, actions=None, prefix=(), **settings):
     } | (actions or {})
     with subprocess.Popen(
         [*prefix, BUILD / "tests/scenarios", name],
-        env=environment(**{"GPUPOOL_SERVERS": daemon.address} | settings),
+        env=environment(**library_settings(daemon) | settings),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

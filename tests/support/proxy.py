@@ -7,6 +7,8 @@ import socket
 import threading
 import time
 
+from support.direct import MAGIC
+
 REQUESTS, REPLIES = "requests", "replies"
 # A link that heals lets a call take effect before it delivers the cancel that was sent after it.
 HEALING_PAUSE_SECONDS = 0.05
@@ -35,6 +37,7 @@ class Direction:
         self.is_open = threading.Event()
         self.chunks = queue.Queue()
         self.held_bytes = 0
+        self.first_byte = None
         if not is_stalled:
             self.is_open.set()
         self.threads = [spawn(self.take), spawn(self.deliver)]
@@ -42,6 +45,7 @@ class Direction:
     def take(self):
         try:
             while data := self.source.recv(1 << 20):
+                self.first_byte = self.first_byte or data[:1]
                 is_held = not self.is_open.is_set()
                 self.held_bytes += len(data) * is_held
                 self.chunks.put((data, is_held))
@@ -120,6 +124,9 @@ class Proxy:
     def directions(self, *names):
         with self.lock:
             return [each[name] for each in self.connections for name in names]
+
+    def direct_requests(self):
+        return [each for each in self.directions(REQUESTS) if each.first_byte == MAGIC[:1]]
 
     def cut(self, *_):
         self.is_cut = True

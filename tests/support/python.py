@@ -9,7 +9,7 @@ import sys
 import textwrap
 
 from support.paths import BUILD, ROOT
-from support.processes import check, environment
+from support.processes import check, environment, library_settings
 
 PACKAGE = BUILD / "python"
 EXAMPLE_PAGES = ("python.md", "models.md", "counters.md")
@@ -34,7 +34,7 @@ def start_python(code, daemon, *arguments, **settings):
     source = "import gpupool, os, sys\n" + textwrap.dedent(code)
     return subprocess.Popen(
         [sys.executable, "-u", "-c", source, *map(str, arguments)],
-        env=environment(GPUPOOL_SERVERS=daemon.address, **package_settings() | settings),
+        env=environment(**library_settings(daemon) | package_settings() | settings),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -67,6 +67,6 @@ def check_example(code, daemon, folder):
     (folder / "example.py").write_text(code)
     with contextlib.chdir(folder):
         output = check(
-            sys.executable, "example.py", GPUPOOL_SERVERS=daemon.address, **package_settings()
+            sys.executable, "example.py", **library_settings(daemon), **package_settings()
         )
     assert output.splitlines() == re.findall(r"# prints: (.*)", code)
