@@ -113,6 +113,9 @@ CUresult physical_import(int fd, struct physical **out);
 /* ---- host.c ---- */
 
 bool host_is_pinned(uint64_t start, uint64_t size);
+/* Adds a line to the file FAKE_CUDA_COPY_LOG, if that is set: the direction, the copy's size, and
+ * the size of the pinned block that is the host's side, or 0. */
+void host_log_copy(const char *direction, uint64_t start, uint64_t size);
 /* Whether the range can be the host's side of a copy. */
 CUresult host_check_copy(uint64_t start, uint64_t size, bool for_writing);
 void host_reset_context(const struct CUctx_st *context);

@@ -1,4 +1,5 @@
 /* Pinned and registered host memory, and the addresses at which a GPU sees it. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,6 +18,17 @@ static struct object *find_pinned(uint64_t start, uint64_t size)
 {
     struct object *region = overlapping(&regions, start, size);
     return region && region->kind == PINNED ? region : overlapping(&registrations, start, size);
+}
+
+void host_log_copy(const char *direction, uint64_t start, uint64_t size)
+{
+    const char *path = getenv("FAKE_CUDA_COPY_LOG");
+    FILE *log = path ? fopen(path, "ae") : NULL;
+    if (!log)
+        return;
+    const struct object *pinned = find_pinned(start, size);
+    (void)fprintf(log, "%s %" PRIu64 " %" PRIu64 "\n", direction, size, pinned ? pinned->size : 0);
+    (void)fclose(log);
 }
 
 static bool add_view(struct object *owner, bool is_elsewhere)

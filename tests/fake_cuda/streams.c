@@ -161,6 +161,10 @@ static CUresult enqueue(CUstream stream, struct work wanted)
         result = drain_earlier(stream);
     if (result != CUDA_SUCCESS || wanted.size == 0 || captures_record(stream))
         return result;
+    if (wanted.operation == UPLOAD)
+        host_log_copy("upload", wanted.source, wanted.size);
+    if (wanted.operation == DOWNLOAD)
+        host_log_copy("download", wanted.target, wanted.size);
     struct work *work = must_allocate(sizeof *work);
     *work = wanted;
     if (work->operation == UPLOAD && !host_is_pinned(work->source, work->size)) {

@@ -37,6 +37,8 @@ SOCIABLE_FILES = [
     "tests/integration/test_library.py",
     "tests/gpu/test_python.py",
     "tests/gpu/test_mapping.py",
+    "tests/gpu/test_staging.py",
+    "tests/integration/test_direct_copies.py",
     "tests/integration/test_leases.py",
     "tests/integration/test_transfers.py",
     "tests/integration/test_eviction.py",
