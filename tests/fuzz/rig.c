@@ -34,18 +34,41 @@ struct tenant *tenant_of(enum who who)
     return tenant;
 }
 
-static void add_tenant(enum who who, const char *key, const char *value)
+static void set_key(struct tenant_config *config, const char *key, const char *value)
+{
+    REQUIRE_OK(tenant_config_set_key(config, &(struct ini_entry){.key = key, .value = value}));
+}
+
+static void add_tenant(struct tenant_config *config, const char *name, const char *token)
 {
     uint8_t hash[SHA256_DIGEST_LENGTH];
     char digits[2 * sizeof hash + 1];
-    SHA256((const uint8_t *)name_of(who), strlen(name_of(who)), hash);
+    SHA256((const uint8_t *)token, strlen(token), hash);
     for (size_t i = 0; i < sizeof hash; i++)
         (void)snprintf(digits + 2 * i, 3, "%02x", hash[i]);
-    REQUIRE_OK(tenant_config_add_tenant(rig.tenant_config, name_of(who), 1));
-    REQUIRE_OK(tenant_config_set_key(rig.tenant_config,
-                                     &(struct ini_entry){.key = "token_sha256", .value = digits}));
-    REQUIRE_OK(
-        tenant_config_set_key(rig.tenant_config, &(struct ini_entry){.key = key, .value = value}));
+    REQUIRE_OK(tenant_config_add_tenant(config, name, 1));
+    set_key(config, "token_sha256", digits);
+}
+
+void rig_reload(enum standing alices)
+{
+    struct tenant_config *config = calloc(1, sizeof *config);
+    REQUIRE(config);
+    bool has_her_token = alices == IN_GOOD_STANDING || alices == ROLE_LOWERED;
+    add_tenant(config, name_of(ALICE), has_her_token ? name_of(ALICE) : "new token");
+    set_key(config, "role", alices == ROLE_LOWERED ? "observer" : "user");
+    add_tenant(config, name_of(BOB), name_of(BOB));
+    set_key(config, "quota", "6MiB");
+    add_tenant(config, name_of(ADMIN), name_of(ADMIN));
+    set_key(config, "role", "admin");
+    add_tenant(config, name_of(OBSERVER), name_of(OBSERVER));
+    set_key(config, "role", "observer");
+    if (alices == TOKEN_PASSED_ON)
+        add_tenant(config, "heir", name_of(ALICE));
+    REQUIRE_OK(access_check(rig.node.access, config));
+    access_set_tenant_config(rig.node.access, config);
+    tenant_config_free(rig.tenant_config);
+    rig.tenant_config = config;
 }
 
 static size_t count_descriptors(void)
@@ -65,14 +88,10 @@ void rig_open(void)
     rig.descriptor_count = count_descriptors();
     rig.now = HOUR;
     rig.id_count = 0;
-    REQUIRE(rig.tenant_config = calloc(1, sizeof *rig.tenant_config));
-    add_tenant(ALICE, "role", "user");
-    add_tenant(BOB, "quota", "6MiB");
-    add_tenant(ADMIN, "role", "admin");
-    add_tenant(OBSERVER, "role", "observer");
+    rig.tenant_config = NULL;
     REQUIRE_OK(access_new(false, &access));
-    access_set_tenant_config(access, rig.tenant_config);
     node_init(&rig.node, access, "");
+    rig_reload(IN_GOOD_STANDING);
     /* A mapping ends at once in rig_unmap, so there is never a closed one to look for. */
     rig.node.mapping_hook.socket_path = "socketpair";
     rig.server = methods_configure(&rig.methods, &rig.node);
@@ -162,6 +181,7 @@ void rig_close(void)
         REQUIRE(!left->streams && !left->leases && !left->allocations && !left->holds);
         REQUIRE(!left->dedicated_count && !left->mappings && !left->names && !left->metadata_bytes);
         REQUIRE(!left->descriptors && !left->queued_request_bytes);
+        REQUIRE(!left->direct_connections && !left->rings);
         REQUIRE(!left->tickets && !left->dedup_table.count && !left->dedup_table.answer_bytes);
     }
     access_free(rig.node.access);

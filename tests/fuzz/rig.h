@@ -30,6 +30,10 @@ void rig_close(void);
 void rig_pass_time(uint64_t duration);
 void rig_check_ledger(void);
 
+/* Sets a new config, in which only Alice's standing can differ from that in the first. */
+enum standing { IN_GOOD_STANDING, ROLE_LOWERED, TOKEN_WITHDRAWN, TOKEN_PASSED_ON, STANDING_COUNT };
+void rig_reload(enum standing alices);
+
 /* It is also the token. */
 const char *name_of(enum who who);
 struct tenant *tenant_of(enum who who);
