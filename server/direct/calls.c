@@ -17,8 +17,7 @@
 static void *share_answer(void *handle)
 {
     struct answer *answer = handle;
-    if (answer)
-        answer->references++;
+    answer->references++;
     return answer;
 }
 
@@ -32,8 +31,10 @@ static gpupool_error *read_answer(void *handle, void *target)
 static void release_answer(void *handle)
 {
     struct answer *answer = handle;
-    if (answer && --answer->references == 0)
-        free(answer);
+    if (!answer || --answer->references > 0)
+        return;
+    free(answer->bytes);
+    free(answer);
 }
 
 /* ---- The transport ---- */
@@ -88,19 +89,12 @@ static uint64_t count_request(void *call, _Atomic uint64_t *total)
 }
 
 /* It only keeps the result. The loop does the rest, so that nothing else here needs a lock. */
-static void finish(void *call, gpupool_error *error, const struct reply *reply)
+static void finish(void *call, gpupool_error *error, struct reply *reply)
 {
     struct peer *peer = call;
-    if (!error && reply->size > 0) {
-        struct answer *answer = malloc(sizeof *answer + reply->size);
-        if (answer) {
-            atomic_init(&answer->references, 1);
-            answer->size = reply->size;
-            memcpy(answer->bytes, reply->bytes, reply->size);
-        } else {
-            error = error_no_memory();
-        }
-        peer->call.answer = answer;
+    if (!error) {
+        peer->call.answer->size = reply->size;
+        peer->call.answer->bytes = reply_take(reply);
     }
     peer->call.error = error;
     inbox_signal(peer);
@@ -133,10 +127,12 @@ static void handle_flat_stats(const struct caller *caller, const void *message)
         return;
     }
     struct stats_view view;
-    struct flat_stats flat;
+    struct reply reply = {0};
+    struct flat_stats *flat = (struct flat_stats *)reply_extend(&reply, sizeof *flat);
     view_brief_stats(&view, &stats);
-    flat_stats_pack(&view.message, &flat);
-    finish(caller->call, NULL, &(struct reply){.bytes = (uint8_t *)&flat, .size = sizeof flat});
+    if (flat)
+        flat_stats_pack(&view.message, flat);
+    caller_finish(caller, NULL, &reply);
 }
 
 #define ENTRY(number, rpc) [number] = {true, OPERATION_##rpc, PB_TYPE(rpc##_request), handle_##rpc},
@@ -180,6 +176,11 @@ gpupool_error *peer_begin_call(struct peer *peer)
         return error_new(STATUS_CANCELLED, "the caller has become another tenant");
     }
 
+    call->answer = malloc(sizeof *call->answer);
+    if (!call->answer)
+        return error_no_memory();
+    *call->answer = (struct answer){.references = 1};
+
     caller->origin = (struct origin){peer->frame.session_id, peer->frame.epoch};
     if (!caller->origin.session_id && !caller->origin.epoch)
         return NULL;
@@ -218,8 +219,7 @@ static void leave_session(struct call *call)
     static const struct kept_reply_ops ops = {share_answer, read_answer, release_answer};
     struct kept_reply kept = {0};
     if (!call->error)
-        kept = (struct kept_reply){&ops, share_answer(call->answer),
-                                   call->answer ? call->answer->size : 0};
+        kept = (struct kept_reply){&ops, share_answer(call->answer), call->answer->size};
     session_end_call(call->session, kept);
 }
 
@@ -243,7 +243,7 @@ void peer_conclude_call(struct peer *peer)
         admission_note_error(&call->caller, error);
         peer->outgoing_body =
             (struct byte_cursor){(uint8_t *)error->message, strlen(error->message)};
-    } else if (call->answer) {
+    } else {
         peer->outgoing_body = (struct byte_cursor){call->answer->bytes, call->answer->size};
     }
     peer->answer = (struct frame){

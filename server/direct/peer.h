@@ -44,7 +44,7 @@ enum phase {
 struct answer {
     _Atomic unsigned references;
     size_t size;
-    uint8_t bytes[];
+    uint8_t *bytes; /* From malloc. */
 };
 
 /* All zero between calls. */
@@ -59,7 +59,7 @@ struct call {
     void *request;
     _Atomic uint64_t *counted_in;
     gpupool_error *error;
-    struct answer *answer; /* NULL if the reply is empty. */
+    struct answer *answer; /* Made before the operation runs. NULL if the call was refused. */
 };
 
 struct peer {

@@ -45,7 +45,7 @@ static uint64_t count_request(void *call, _Atomic uint64_t *total)
     return rpc_call_count_request(call, total);
 }
 
-static void finish(void *call, gpupool_error *error, const struct reply *reply)
+static void finish(void *call, gpupool_error *error, struct reply *reply)
 {
     struct rpc_buffer message = {0};
     if (!error && reply)

@@ -30,8 +30,9 @@ struct transport {
     /* Or else this adds the request's memory to a total until it is freed, and gives the sum. */
     uint64_t (*count_request)(void *call, _Atomic uint64_t *total);
 
-    /* Ends the call with the error, which it takes, or else with a copy of the reply, if any. */
-    void (*finish)(void *call, gpupool_error *error, const struct reply *reply);
+    /* Ends the call with the error, which it takes, or else with the reply, if any, whose bytes it
+     * may take. The call has had its effect by now, so this must not fail for lack of memory. */
+    void (*finish)(void *call, gpupool_error *error, struct reply *reply);
 };
 
 struct caller {

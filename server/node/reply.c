@@ -19,3 +19,12 @@ uint8_t *reply_extend(struct reply *reply, size_t size)
     reply->size = needed;
     return added;
 }
+
+uint8_t *reply_take(struct reply *reply)
+{
+    uint8_t *bytes = reply->bytes, *fitted = NULL;
+    if (reply->capacity > reply->size + 1)
+        fitted = realloc(bytes, reply->size + 1);
+    *reply = (struct reply){0};
+    return fitted ? fitted : bytes;
+}

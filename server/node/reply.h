@@ -14,3 +14,6 @@ struct reply {
 
 /* Makes the reply longer by `size` bytes, and returns where they are. NULL without memory. */
 uint8_t *reply_extend(struct reply *reply, size_t size);
+
+/* Leaves the reply empty, and gives its bytes for the caller to free, with no room to spare. */
+uint8_t *reply_take(struct reply *reply);
