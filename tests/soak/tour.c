@@ -1,5 +1,6 @@
-/* Every operation of the library once, on two GPUs, for sweeps.py. Any call may fail, and is then
- * printed; but what a call that succeeds has done must be right. */
+/* Every operation of the library once, on two GPUs, for sweeps.py. Those that go direct are then
+ * repeated through gRPC. Any call may fail, and is then printed; but what a call that succeeds has
+ * done must be right. */
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -250,20 +251,47 @@ static void report_stranded(void)
     printf("stranded %zu\n", count);
 }
 
-SCENARIO(tour)
+static bool connect_by(const char *setting)
 {
     size_t device_count;
-    for (size_t i = 0; i < sizeof pattern; i++)
-        pattern[i] = (uint8_t)(i % 251 + 1);
+    gpupool_transport transport;
+    CHECK(setenv("GPUPOOL_TRANSPORT", setting, true) == 0);
     if (!DID(gpupool_connect(NULL, NULL, &client)) ||
-        !DID(gpupool_device_count(client, &device_count)) ||
-        !DID(gpupool_lease_acquire(client, 0, NULL, &lease)))
-        return;
-    use_heaps();
+        !DID(gpupool_device_count(client, &device_count)))
+        return false;
+    if (DID(gpupool_get_transport(client, 0, &transport)) &&
+        transport != GPUPOOL_TRANSPORT_SHARED_MEMORY && strcmp(setting, "auto") == 0)
+        printf("no ring\n");
+    return DID(gpupool_lease_acquire(client, 0, NULL, &lease));
+}
+
+static void use_what_can_go_direct(void)
+{
+    gpupool_memory_stats counters = {.struct_size = sizeof counters};
     move_extents();
     copy();
+    DID(gpupool_get_memory_stats(client, 0, &counters));
+}
+
+SCENARIO(tour)
+{
+    for (size_t i = 0; i < sizeof pattern; i++)
+        pattern[i] = (uint8_t)(i % 251 + 1);
+    if (!connect_by("auto"))
+        return;
+    use_heaps();
+    use_what_can_go_direct();
     share_and_look();
     reserve();
     DID(gpupool_trim(client, 0, NULL));
+    report_stranded();
+
+    DID(gpupool_lease_release(lease));
+    gpupool_disconnect(client);
+    lease = NULL;
+    client = NULL;
+    if (!connect_by("grpc"))
+        return;
+    use_what_can_go_direct();
     report_stranded();
 }
