@@ -230,3 +230,11 @@ def test_bench_measures_real_copies_and_leaves_nothing(host):
     assert stats.num_allocs == stats.num_frees == measures["allocate_and_free"]["samples"] + 2
     refused = host.cli("bench", "--size", "1TiB")
     assert refused.returncode == 1 and "cannot allocate 1TiB" in refused.stderr
+
+
+def test_bench_names_the_transport(host):
+    words = ("bench", "--size", "16MiB")
+    rows = host.cli(*words, GPUPOOL_TRANSPORT="auto").stdout.splitlines()
+    assert [row.split()[1] for row in rows] == ["TRANSPORT", *["shared_memory"] * 6]
+    measures = json.loads(host.cli(*words, "--json", GPUPOOL_TRANSPORT="grpc").stdout)["measures"]
+    assert {measure["transport"] for measure in measures} == {"grpc"}

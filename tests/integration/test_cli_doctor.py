@@ -25,7 +25,9 @@ class Report:
         self.status, self.text = result.returncode, result.stdout
         self.findings = json.loads(result.stdout)["findings"]
         for finding in self.findings:
-            assert bool(finding["remedy"]) == (finding["result"] in ("warning", "failed")), finding
+            if finding["check"] != "transport":
+                is_fault = finding["result"] in ("warning", "failed")
+                assert bool(finding["remedy"]) == is_fault, finding
 
     def checks(self, result):
         return [finding["check"] for finding in self.findings if finding["result"] == result]
@@ -73,6 +75,55 @@ def test_a_healthy_server_passes_and_is_left_as_it_was(host):
     assert result.stdout.endswith("0 warnings, 0 failed\n")
     assert max(map(len, result.stdout.splitlines())) <= 80
     assert_untouched(host)
+
+
+def transport_finding(report):
+    assert report.status == 0 and report.checks("warning") == []
+    (finding,) = [finding for finding in report.findings if finding["check"] == "transport"]
+    assert finding["result"] == "ok" and report.findings[-1]["transport"] == finding["transport"]
+    return "{transport} / {message} / {remedy}".format(**finding)
+
+
+def test_the_transport_is_named(launch):
+    daemon = launch(*HOST, "--listen", "127.0.0.1:0")
+
+    def found(address, choice):
+        return transport_finding(Report(address, GPUPOOL_TRANSPORT=choice, CUDA_VISIBLE_DEVICES=""))
+
+    assert found(daemon.address, "auto") == "shared_memory / direct, through shared memory / "
+    assert found(daemon.tcp_address, "auto") == "direct / direct, on the socket / "
+    assert re.match("grpc / .*GPUPOOL_TRANSPORT.* / .*unset it", found(daemon.address, " gRPC"))
+
+
+def test_grpc_that_nobody_asked_for_gets_its_likely_causes(host, folder):
+    """In front of the daemon stands something that answers a direct hello as HTTP/2 would."""
+    empty_settings = bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+    def pump(source, target):
+        while data := source.recv(MIB):
+            target.sendall(data)
+        shut(target)
+
+    def serve(client):
+        with client, socket.socket(socket.AF_UNIX) as server:
+            if client.recv(1, socket.MSG_PEEK) != b"P":
+                client.recv(MIB)
+                client.sendall(empty_settings)
+                return
+            server.connect(host.address.removeprefix("unix:"))
+            spawn(pump, server, client)
+            pump(client, server)
+
+    def accept():
+        while True:
+            spawn(serve, listener.accept()[0])
+
+    (folder / "front.map").symlink_to(f"{host.address.removeprefix('unix:')}.map")
+    with socket.create_server(str(folder / "front"), family=socket.AF_UNIX) as listener:
+        spawn(accept)
+        report = Report(f"unix:{folder}/front", GPUPOOL_TRANSPORT="auto", CUDA_VISIBLE_DEVICES="")
+        shut(listener)
+    assert re.match("grpc / .*too old.*proxy.* / .*upgrade gpupoold", transport_finding(report))
 
 
 def test_each_gpu_is_tried_or_the_one_that_is_asked_for(launch, driver):

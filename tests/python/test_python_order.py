@@ -12,7 +12,6 @@ from types import SimpleNamespace
 import pytest
 
 import gpupool
-from support.clients import DIRECT, transport_of
 from support.direct import CODES
 from support.paths import MIB
 from support.patience import again
@@ -297,7 +296,7 @@ def test_a_spoiled_call_keeps_its_place_and_leaves_nothing(
 
         goes_direct = transport != "grpc" and rpc in CODES
         if goes_direct:
-            wait_until(lambda: transport_of(device) == DIRECT, "a direct connection")
+            wait_until(lambda: device.transport() == "direct", "a direct connection")
         before = ended_calls(daemon, rpc)
         link.stall(direction)
         call = thread.submit(spoiled)

@@ -10,7 +10,7 @@ import pytest
 
 import gpupool
 from support import http2
-from support.clients import DIRECT, GRPC, SHARED_MEMORY, connect, transport_of
+from support.clients import connect
 from support.direct import ALPN, HELLO, MAGIC, hello
 from support.nginx import nginx
 from support.processes import wait_until
@@ -36,9 +36,9 @@ def transport_to(daemon, address, **options):
         block = device.lease().alloc(4)
         block.write(b"mine")
         assert block.read() == b"mine"
-        chosen = transport_of(device)
-        assert (daemon.sample("direct_calls_total") >= before + 3) == (chosen != GRPC)
-        wait_until(lambda: (daemon.sample("direct_rings") > 0) == (chosen == SHARED_MEMORY))
+        chosen = device.transport()
+        assert (daemon.sample("direct_calls_total") >= before + 3) == (chosen != "grpc")
+        wait_until(lambda: (daemon.sample("direct_rings") > 0) == (chosen == "shared_memory"))
     wait_until(lambda: daemon.sample('connections{protocol="direct"}') == 0)
     return chosen
 
@@ -46,11 +46,11 @@ def transport_to(daemon, address, **options):
 def test_each_plain_listener_gives_the_best_that_it_can(launch):
     daemon = launch(*HOST, "--listen=127.0.0.1:0")
     port = daemon.tcp_address.rpartition(":")[2]
-    assert transport_to(daemon, daemon.address) == SHARED_MEMORY
+    assert transport_to(daemon, daemon.address) == "shared_memory"
     for address in (daemon.tcp_address, f"localhost:{port}", f"dns:localhost:{port}"):
-        assert transport_to(daemon, address) == DIRECT, address
+        assert transport_to(daemon, address) == "direct", address
     with Proxy(daemon) as relay:
-        assert transport_to(daemon, relay.address) == DIRECT
+        assert transport_to(daemon, relay.address) == "direct"
 
 
 def test_tls_goes_direct_with_a_token_or_a_certificate(launch, certified, config):
@@ -63,14 +63,14 @@ def test_tls_goes_direct_with_a_token_or_a_certificate(launch, certified, config
         write_config(config, {"ann": keys})
         daemon = launch(*HOST, "--config", config, *tls_flags(pair, client_ca))
         for address in (daemon.tcp_address, daemon.tcp_address.replace("127.0.0.1", "localhost")):
-            assert transport_to(daemon, address, tls_ca=authority.cert, **identity) == DIRECT
+            assert transport_to(daemon, address, tls_ca=authority.cert, **identity) == "direct"
 
 
 def test_the_setting_is_read_as_people_type_it(launch, monkeypatch):
     daemon = launch(*HOST)
     for text in ("grpc", "gRPC", " GRPC\r\n", "auto", "Auto ", ""):
         monkeypatch.setenv("GPUPOOL_TRANSPORT", text)
-        wanted = GRPC if "grpc" in text.lower() else SHARED_MEMORY
+        wanted = "grpc" if "grpc" in text.lower() else "shared_memory"
         assert transport_to(daemon, daemon.address) == wanted, text
     for text in ("direct", "grpcs", "0", "grpc,auto"):
         monkeypatch.setenv("GPUPOOL_TRANSPORT", text)
@@ -82,7 +82,7 @@ def test_a_client_and_a_daemon_that_never_spin_miss_no_wake_up(launch, monkeypat
     monkeypatch.setenv("GPUPOOL_SPIN", "0")
     with connect(launch(*HOST, GPUPOOL_SPIN=0), timeout=20) as client:
         block = client.device().lease().alloc(3 << 20)
-        assert transport_of(client.device()) == SHARED_MEMORY
+        assert client.device().transport() == "shared_memory"
         for number in range(2000):
             data = bytes([number % 256]) * (block.size_bytes if number % 200 == 0 else 1)
             block.write(data)
@@ -96,7 +96,7 @@ def logs_of_nginx(folder):
 def test_nginx_gives_grpc_and_logs_no_token(launch, folder, config, capfd):
     daemon = launch(*HOST, "--config", config)
     with nginx(folder, f"location / {{ grpc_pass {daemon.address}; }}") as address:
-        assert transport_to(daemon, address, token=ANN) == GRPC
+        assert transport_to(daemon, address, token=ANN) == "grpc"
     assert "MemoryService/Write" in logs_of_nginx(folder) and ANN not in logs_of_nginx(folder)
     assert capfd.readouterr() == ("", "")
 
@@ -167,7 +167,7 @@ def test_a_daemon_of_another_version_is_asked_once_and_gives_grpc(host, answer, 
         block = client.device().lease().alloc(4)
         time.sleep(RETRY_SECONDS)
         block.write(b"mine")
-        assert (block.read(), transport_of(client.device())) == (b"mine", GRPC)
+        assert (block.read(), client.device().transport()) == (b"mine", "grpc")
     assert heard == [hello()] and capfd.readouterr() == ("", "")
 
 
@@ -197,7 +197,7 @@ def test_only_a_server_with_the_right_certificate_hears_the_token(
             diverted(daemon.tcp_address, serve) as address,
             gpupool.connect(address.replace("127.0.0.1", host), **trust) as client,
         ):
-            assert transport_of(client.device()) == GRPC
+            assert client.device().transport() == "grpc"
         return ANN.encode() in heard.get(timeout=60)
 
     named = authority.issue("gpupoold", "DNS:a1.pool.example")

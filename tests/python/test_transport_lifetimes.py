@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gpupool
-from support.clients import GRPC, connect, transport_of
+from support.clients import connect
 from support.direct import on_direct_transports
 from support.processes import tool, wait_until
 from support.python import check_python, start_python
@@ -31,7 +31,7 @@ def test_a_restart_gives_the_true_errors_and_then_direct_connections_again(launc
     daemon = launch(*HOST)
     with connect(daemon, timeout=60) as client:
         device = client.device()
-        block, chosen = device.lease().alloc(3), transport_of(device)
+        block, chosen = device.lease().alloc(3), device.transport()
         go_and_come_back(block, b"1st")
         daemon.stop()
         daemon.start()
@@ -44,7 +44,7 @@ def test_a_restart_gives_the_true_errors_and_then_direct_connections_again(launc
         with pytest.raises(gpupool.UnavailableError):
             device.stats()
         daemon.start()
-        wait_until(lambda: transport_of(device) == chosen != GRPC)
+        wait_until(lambda: device.transport() == chosen != "grpc")
         assert device.stats().num_allocs == 0
 
 
@@ -81,10 +81,10 @@ def test_with_no_room_for_a_direct_connection_the_library_uses_grpc(launch, dire
     with connect(daemon, timeout=60) as client:
         device = client.device()
         go_and_come_back(device.lease().alloc(3), b"1st")
-        assert transport_of(device) == GRPC
+        assert device.transport() == "grpc"
         for connection in crowd:
             connection.close()
-        wait_until(lambda: transport_of(device) != GRPC)
+        wait_until(lambda: device.transport() != "grpc")
 
 
 FORK = """

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "client/cli/support/command.h"
+#include "client/cli/support/device_format.h"
 #include "client/cli/support/interrupt.h"
 #include "client/cli/support/json.h"
 #include "client/cli/support/or_exit.h"
@@ -13,7 +14,7 @@
 #define SCATTERED_PIECE_BYTES (64 * KIB)
 /* Each measure stops at its count of samples or after this long, whichever comes first. */
 #define MEASURE_TIME SECOND
-enum { MAX_SAMPLES = 2000, MAX_COPIES = 7 };
+enum { MAX_SAMPLES = 20000, SAMPLES_OF_LARGE_COPY = 7 };
 
 struct bench {
     gpupool_client *client;
@@ -23,6 +24,7 @@ struct bench {
     void *block;
     size_t size_bytes;
     gpupool_piece *pieces;
+    gpupool_transport transport;
 };
 
 static gpupool_error *get_stats(struct bench *bench)
@@ -96,17 +98,27 @@ static int compare_times(const void *a, const void *b)
     return compare_u64(*(const uint64_t *)a, *(const uint64_t *)b);
 }
 
-static void show_measure(struct cli *cli, const gpupool_device_properties *device,
-                         const struct measure *measure, uint64_t size_bytes, uint64_t *times,
-                         size_t count)
+static void add_time_cell(struct table *table, uint64_t ns)
+{
+    if (ns < MILLISECOND)
+        table_cell(table, "%.2fus", (double)ns / MICROSECOND);
+    else
+        table_cell(table, "%.2fms", (double)ns / MILLISECOND);
+}
+
+static void show_measure(struct cli *cli, const struct bench *bench,
+                         const gpupool_device_properties *device, const struct measure *measure,
+                         uint64_t *times, size_t count)
 {
     INVARIANT(count > 0);
+    uint64_t size_bytes = measure->is_copy ? bench->size_bytes : 0;
     qsort(times, count, sizeof *times, compare_times);
     uint64_t median_ns = times[(count - 1) / 2], slow_ns = times[count * 99 / 100];
     double median = (double)median_ns / SECOND, slow = (double)slow_ns / SECOND;
     if (cli->output.is_json) {
         json_t *item = output_item(device->server);
         set_text(item, "device", device->uuid);
+        set_text(item, "transport", name_of_transport(bench->transport));
         set_text(item, "measure", measure->name);
         set_number(item, "size_bytes", size_bytes);
         set_number(item, "samples", count);
@@ -118,13 +130,23 @@ static void show_measure(struct cli *cli, const gpupool_device_properties *devic
     }
     struct table *table = output_begin_row(&cli->output, device->server);
     table_cell(table, "%u", device->index);
+    table_cell(table, "%s", name_of_transport(bench->transport));
     table_cell(table, "%s", measure->name);
-    table_cell(table, "%.3fms", 1000 * median);
-    table_cell(table, "%.3fms", 1000 * slow);
+    add_time_cell(table, median_ns);
+    add_time_cell(table, slow_ns);
     if (measure->is_copy)
         table_cell(table, "%s/s", format_size((uint64_t)((double)size_bytes / median)).text);
     else
         table_cell(table, "%s/s", format_count((uint64_t)(1 / median)).text);
+}
+
+/* Small copies get more samples, since a few of them would be over before either end is awake. */
+static size_t count_samples(const struct bench *bench, const struct measure *measure)
+{
+    if (!measure->is_copy)
+        return MAX_SAMPLES;
+    uint64_t copies = DEFAULT_COPY_BYTES / bench->size_bytes;
+    return min_u64(max_u64(copies, SAMPLES_OF_LARGE_COPY), MAX_SAMPLES);
 }
 
 /* The first run is not counted: it connects, and touches the pages. */
@@ -133,7 +155,7 @@ static gpupool_error *measure_one(struct cli *cli, struct bench *bench,
                                   const struct measure *measure)
 {
     uint64_t times[MAX_SAMPLES];
-    size_t count = 0, most = measure->is_copy ? MAX_COPIES : MAX_SAMPLES;
+    size_t count = 0, most = count_samples(bench, measure);
     TRY(measure->run(bench));
     uint64_t now = monotonic_ns(), end = now + MEASURE_TIME;
     do {
@@ -143,7 +165,8 @@ static gpupool_error *measure_one(struct cli *cli, struct bench *bench,
         times[count++] = elapsed;
         now += elapsed;
     } while (now < end && count < most);
-    show_measure(cli, device, measure, measure->is_copy ? bench->size_bytes : 0, times, count);
+    TRY(gpupool_get_transport(bench->client, bench->device, &bench->transport));
+    show_measure(cli, bench, device, measure, times, count);
     return NULL;
 }
 
@@ -188,8 +211,8 @@ static int run_bench(struct cli *cli)
 {
     interrupt_catch();
     output_begin(&cli->output, "measures");
-    output_headings(&cli->output,
-                    (const char *[]){"DEVICE", "MEASURE", "MEDIAN", "P99", "RATE", NULL});
+    output_headings(&cli->output, (const char *[]){"DEVICE", "TRANSPORT", "MEASURE", "MEDIAN",
+                                                   "P99", "RATE", NULL});
     for_each_device(cli, bench_device, NULL);
     return output_end(&cli->output);
 }

@@ -17,6 +17,15 @@ static const char *kind_name(const gpupool_device_properties *properties)
     return "unspecified";
 }
 
+const char *name_of_transport(gpupool_transport transport)
+{
+    if (transport == GPUPOOL_TRANSPORT_SHARED_MEMORY)
+        return "shared_memory";
+    if (transport == GPUPOOL_TRANSPORT_DIRECT)
+        return "direct";
+    return "grpc";
+}
+
 static void set_properties(json_t *item, const gpupool_device_properties *properties)
 {
 #define SET_TEXT(name, bytes) set_text(item, #name, properties->name);

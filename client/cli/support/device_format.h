@@ -12,6 +12,9 @@ static inline const char *name_of_heap(gpupool_heap heap)
     return heap_name(heap - GPUPOOL_HEAP_DEVICE);
 }
 
+/* "grpc", "direct" or "shared_memory". */
+const char *name_of_transport(gpupool_transport transport);
+
 /* All that `gpupool devices --json` says of one. */
 json_t *device_json(const gpupool_server_info *server, const gpupool_device_info *device);
 

@@ -26,6 +26,7 @@ WORD_ENUMS = {
     "GPUPOOL_HEAP_": ("Heap", "HEAPS"),
     "GPUPOOL_OPEN_": ("OpenMode", "OPEN_MODES"),
     "GPUPOOL_ROLE_": ("Role", "ROLES"),
+    "GPUPOOL_TRANSPORT_": ("Transport", "TRANSPORTS"),
 }
 
 

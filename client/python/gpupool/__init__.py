@@ -8,7 +8,7 @@ Sizes are in bytes and times in seconds. PyTorch's helpers are in gpupool.torch.
 """
 
 from gpupool import _abi
-from gpupool._abi import Heap, OpenMode, Status
+from gpupool._abi import Heap, OpenMode, Status, Transport
 from gpupool._errors import (
     DeadlineExceededError,
     Error,
@@ -92,6 +92,7 @@ __all__ = [
     "Status",
     "TenantInfo",
     "Transfer",
+    "Transport",
     "UnauthenticatedError",
     "UnavailableError",
     "UnheldNameInfo",

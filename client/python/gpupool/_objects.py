@@ -14,7 +14,7 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Protocol, Self, TypeAlias
 
 from gpupool import _abi, _native
-from gpupool._abi import HEAPS, Heap, OpenMode
+from gpupool._abi import HEAPS, TRANSPORTS, Heap, OpenMode, Transport
 from gpupool._arguments import Path, choice, milliseconds, optional_text, positive, text, unsigned
 from gpupool._arrays import Array
 from gpupool._buffer import BufferBase
@@ -222,6 +222,12 @@ class Device:
 
     def properties(self) -> DeviceProperties:
         return self._get(DeviceProperties, _abi.gpupool_get_device_properties)
+
+    def transport(self) -> Transport:
+        """How frequent calls and copies would reach its server now. It connects if it has to."""
+        number = ctypes.c_int32()
+        call(_abi.gpupool_get_transport, self.client, self.ordinal, ctypes.byref(number))
+        return TRANSPORTS[number.value]
 
     def stats(self) -> MemoryStats:
         return self._get(MemoryStats, _abi.gpupool_get_memory_stats)

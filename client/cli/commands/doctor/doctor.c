@@ -10,6 +10,7 @@
 #include "client/cli/support/interrupt.h"
 #include "client/cli/support/selection.h"
 #include "client/cli/support/strings.h"
+#include "common/text.h"
 #include "common/units.h"
 
 struct doctor {
@@ -99,6 +100,41 @@ static void check_identity(struct doctor *doctor, const gpupool_server_info *ser
                     server->tenant, role_name(server->role));
 }
 
+/* Everything works through gRPC, only more slowly, so it is no fault. */
+static void explain_grpc(struct findings *findings)
+{
+    if (strcasestr(text_or(text_from_environment("GPUPOOL_TRANSPORT"), ""), "grpc"))
+        add_finding(findings, "transport", RESULT_OK, "For faster calls and copies, unset it.",
+                    "gRPC, as GPUPOOL_TRANSPORT asks");
+    else
+        add_finding(findings, "transport", RESULT_OK,
+                    "For faster calls and copies, upgrade gpupoold, or reach it without a gRPC "
+                    "proxy. If neither applies, raise its ulimit -n.",
+                    "gRPC: most likely the daemon is too old for the direct protocol, or a proxy "
+                    "stands before it; or else it has no connection to spare");
+}
+
+static void check_transport(struct doctor *doctor, const gpupool_server_info *server)
+{
+    struct findings *findings = &doctor->findings;
+    gpupool_transport transport;
+    if (server->device_count == 0)
+        return;
+    gpupool_error *error =
+        gpupool_get_transport(doctor->cli->client, server->devices[0]->device, &transport);
+    if (error) {
+        add_error_finding(findings, "transport", error);
+        return;
+    }
+    findings->transport = name_of_transport(transport);
+    if (transport == GPUPOOL_TRANSPORT_SHARED_MEMORY)
+        add_finding(findings, "transport", RESULT_OK, NULL, "direct, through shared memory");
+    else if (transport == GPUPOOL_TRANSPORT_DIRECT)
+        add_finding(findings, "transport", RESULT_OK, NULL, "direct, on the socket");
+    else
+        explain_grpc(findings);
+}
+
 static void check_backend(struct doctor *doctor, const gpupool_server_info *server)
 {
     for (size_t i = 0; i < server->device_count; i++)
@@ -128,6 +164,7 @@ static void report_server_error(struct doctor *doctor, const gpupool_error *erro
 static int check_server(const gpupool_server_info *server, void *context)
 {
     struct doctor *doctor = context;
+    doctor->findings.transport = "";
     begin_subject(&doctor->findings, server->server, "", text_of("Server %s", server->server));
     if (server->error) {
         report_server_error(doctor, server->error);
@@ -142,6 +179,7 @@ static int check_server(const gpupool_server_info *server, void *context)
                     "the server is %s and this client %s", server->server_version,
                     gpupool_version());
     check_identity(doctor, server);
+    check_transport(doctor, server);
     check_backend(doctor, server);
     for (size_t i = 0; i < server->device_count && !is_interrupted(); i++) {
         if (is_selected(&doctor->cli->options, server->devices[i]->properties)) {
@@ -162,6 +200,7 @@ static void check_servers(struct doctor *doctor)
     }
     doctor->findings.server = "";
     doctor->findings.device = "";
+    doctor->findings.transport = "";
     if (error)
         add_error_finding(&doctor->findings, "settings", error);
     else if (cli->options.device && !doctor->has_found_device && !cli->output.has_failed &&
@@ -173,7 +212,7 @@ static void check_servers(struct doctor *doctor)
 
 static int run_doctor(struct cli *cli)
 {
-    struct doctor doctor = {.cli = cli, .findings.output = &cli->output};
+    struct doctor doctor = {.cli = cli, .findings = {.output = &cli->output, .transport = ""}};
     output_begin(&cli->output, "findings");
     begin_subject(&doctor.findings, "", "", text_of("This process"));
     bool can_connect = check_process(&doctor.findings, &cli->options);

@@ -103,7 +103,7 @@ static void print_finding(const char *check, enum result result, const char *mes
 void add_finding(struct findings *findings, const char *check, enum result result,
                  const char *remedy, const char *format, ...)
 {
-    INVARIANT((remedy != NULL) == (result == RESULT_WARNING || result == RESULT_FAILED));
+    INVARIANT(remedy || result == RESULT_OK || result == RESULT_SKIPPED);
     va_list arguments;
     va_start(arguments, format);
     char *message = text_of_va(format, arguments);
@@ -115,6 +115,7 @@ void add_finding(struct findings *findings, const char *check, enum result resul
     if (findings->output->is_json) {
         json_t *item = output_item(findings->server);
         set_text(item, "device", findings->device);
+        set_text(item, "transport", findings->transport);
         set_text(item, "check", check);
         set_text(item, "result", result_names[result]);
         set_text(item, "message", message);

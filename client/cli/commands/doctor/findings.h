@@ -8,6 +8,7 @@ enum result { RESULT_OK, RESULT_SKIPPED, RESULT_WARNING, RESULT_FAILED, RESULT_K
 struct findings {
     struct output *output;
     const char *server, *device; /* What is being checked now. Either may be empty. */
+    const char *transport;       /* To that server. It is empty until it is known. */
     size_t counts[RESULT_KINDS];
 };
 
@@ -15,7 +16,7 @@ struct findings {
 void begin_subject(struct findings *findings, const char *server, const char *device,
                    char *heading);
 
-/* Prints a finding at once. A warning or a failure has a remedy, and for the others it is NULL. */
+/* Prints a finding at once. A warning or a failure has a remedy. For the others it may be NULL. */
 PRINTF_LIKE(5)
 void add_finding(struct findings *findings, const char *check, enum result result,
                  const char *remedy, const char *format, ...);
