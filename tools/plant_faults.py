@@ -102,6 +102,21 @@ FAULTS = [
         "tests/python/test_python_fences.py"
         "::test_a_piece_in_the_driver_holds_up_its_own_memory_and_nothing_else",
     ),
+    Fault(
+        "a ring whose position is believed",
+        "common/rpc/direct/ring.c",
+        "ring->peer_written - ring->read > RING_BYTES",
+        "false",
+        INTEGRATION + "test_direct_limits.py::test_a_corrupted_ring_is_taken_back",
+    ),
+    Fault(
+        "a direct call that outlasts its rights",
+        "server/direct/calls.c",
+        "call->refusal = admission_review(&call->caller);",
+        "",
+        INTEGRATION + "test_direct_calls.py"
+        "::test_a_reload_cuts_off_the_calls_and_connections_that_lost_their_right",
+    ),
 ]
 
 

@@ -29,11 +29,14 @@ soak_tsan() {
     # The thread that is left at the exit is gRPC's timer.
     local options="halt_on_error=1 atexit_sleep_ms=0 report_thread_leaks=0"
     build tsan
+    TSAN_OPTIONS="ignore_noninstrumented_modules=1 $options" \
+        ctest --test-dir build/tsan --no-tests=error --output-on-failure -R 'link|direct|ring'
     GPUPOOL_BUILD=$PWD/build/tsan \
         TSAN_OPTIONS="ignore_noninstrumented_modules=1 $options" \
         pytest -n 2 \
         tests/integration/test_{async,transfers,library,map_socket,names,accounting}.py \
         tests/integration/test_{reservations,tenants,access,connections,surroundings,tls}.py \
+        tests/integration/test_direct_*.py tests/gpu/test_staging.py \
         -m 'not large' -k 'not (replaced_device or 4_gib or stalled_transfer)'
 }
 

@@ -24,7 +24,7 @@ from typing import Any
 
 import grpc
 
-from support import floods, map_socket, soak
+from support import direct, floods, map_socket, soak
 from support.paths import GIB, KIB, MIB, ROOT
 from support.processes import Daemon, status_bytes, wait_until
 from support.trust import TrustedApi, as_tenant, token_of, write_config
@@ -59,6 +59,8 @@ COSTS = {
     "SESSION_BYTES": 1,
     "CALLS": 32 * KIB,
     "STREAMS": 4 * MIB,
+    "DIRECT_CONNECTIONS": 512 * KIB,
+    "RINGS": MIB,
     "large message bytes": 2,
     "connections": 64 * KIB,
 }
@@ -172,7 +174,8 @@ class Load:
         counts = self.counts
         used, descriptors = status_bytes(self.pid, "VmHWM"), soak.descriptor_count(self.pid)
         bound = BASE_BYTES + sum(COSTS[name] * count for name, count in counts.items())
-        held = counts["DEDICATED"] + counts["MAPPINGS"] + 3 * counts["connections"]
+        held = sum(counts[name] for name in ("DEDICATED", "MAPPINGS", "DIRECT_CONNECTIONS"))
+        held += 3 * counts["connections"]
         most = BASE_DESCRIPTORS + held + min(self.silent_count, SILENT_CONNECTIONS)
         print(
             f"{step:12} {(used - self.last_bytes) / MIB:+8.1f} {used / MIB:8.0f} {bound / MIB:8.0f}"
@@ -318,6 +321,23 @@ class Load:
         self.counts["connections"] += count
         self.silent_count += count
 
+    def direct_connections(self) -> None:
+        """Each fills its buffers, and its ring if it has one, and stalls in the largest request."""
+        size, rings = BATCH * direct.RANGE.size, self.wanted("RINGS")
+        for number in range(self.wanted("DIRECT_CONNECTIONS")):
+            connection = self.stack.enter_context(
+                direct.Connection(self.daemon, token_of("greedy"), wants_ring=number < rings)
+            )
+            if not connection.calls:
+                self.notes.append(f"sent to gRPC for lack of descriptors at {number}")
+                break
+            connection.write(self.block, connection.read(self.block, 0, 512 * KIB))
+            connection.send(
+                direct.frame(direct.CALL, bytes(size - 1), direct.CODES["Read"], size=size)
+            )
+            self.counts["DIRECT_CONNECTIONS"] += 1
+            self.counts["RINGS"] += bool(connection.ring)
+
     def waits(self) -> None:
         """For a name that never comes, each with the largest request. They count as streams."""
         wait = message("OpenNameRequest")(lease_id=self.lease, name="never", mode=OPEN_WAIT)
@@ -395,7 +415,7 @@ def main() -> int:
             for step in (
                 *(load.names, load.mappings, load.dedicated, load.allocations, load.holds),
                 *(load.leases, load.requests, load.sessions, load.tickets, load.oversized),
-                *(load.connections, load.calls, load.streams),
+                *(load.connections, load.direct_connections, load.calls, load.streams),
             ):
                 step()
                 load.measure(step.__name__)
