@@ -39,6 +39,7 @@ def test_scenario(daemon, name):
         "copies_of_any_size_through_interior_pointers",
         "bad_input_is_refused_and_counts_nothing",
         "batches_are_all_or_none",
+        "exit_handlers_still_have_their_memory",
     ],
 )
 def test_scenario_on_the_other_transports(host, name):

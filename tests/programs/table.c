@@ -88,13 +88,15 @@ SCENARIO(the_table_outlives_a_lost_lease)
     FAILS(rt->deallocate(old), INVALID_POINTER, "freed already");
 }
 
+enum { KEPT_BYTES = 16 * MIB };
 static void *kept;
 
 static void save_at_exit(void)
 {
-    char byte = 0;
-    OK(rt->copy_to_host(&byte, kept, 1));
-    CHECK(byte == 5);
+    /* So large a copy needs a new connection. */
+    static char bytes[KEPT_BYTES];
+    OK(rt->copy_to_host(bytes, kept, sizeof bytes));
+    CHECK(bytes[0] == 5 && bytes[KEPT_BYTES - 1] == 5);
     OK(rt->allocate(device, 1, &kept));
 }
 
@@ -102,6 +104,6 @@ SCENARIO(exit_handlers_still_have_their_memory)
 {
     CHECK(atexit(save_at_exit) == 0);
     open_table();
-    OK(rt->allocate(device, 1, &kept));
-    OK(rt->fill(kept, 5, 1));
+    OK(rt->allocate(device, KEPT_BYTES, &kept));
+    OK(rt->fill(kept, 5, KEPT_BYTES));
 }

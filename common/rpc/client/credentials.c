@@ -1,5 +1,6 @@
 #include "common/rpc/credentials.h"
 
+#include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <pthread.h>
@@ -239,8 +240,11 @@ static gpupool_error *configure(struct credentials *credentials,
         .server_name = given->server_name ? credentials->server_name : NULL,
         .is_insecure = given->is_insecure,
     };
-    if (given->ca_file)
+    if (given->ca_file) {
+        /* Or OpenSSL could shut down before an exit handler of the program needs a connection. */
+        (void)OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
         TRY(load_pems(credentials));
+    }
     if (given->token_file)
         return load_token(credentials);
     if (!given->token)
