@@ -32,14 +32,14 @@ bool packet_send(int socket, const void *bytes, size_t size, int descriptor)
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) >= 0;
 }
 
-ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_descriptor)
+static ssize_t receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int flags, int *out_descriptor)
 {
     union control control;
     struct msghdr message = {.msg_iov = &(struct iovec){bytes, MAX_PACKET_BYTES},
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    ssize_t size = recvmsg(socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    ssize_t size = recvmsg(socket, &message, flags | MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
     *out_descriptor = -1;
     if (size < 0)
         return -1;
@@ -63,6 +63,19 @@ ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_des
     }
     errno = fault;
     return fault ? -1 : size;
+}
+
+ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_descriptor)
+{
+    return receive(socket, bytes, 0, out_descriptor);
+}
+
+int packet_peek_descriptor(int socket)
+{
+    uint8_t unused[MAX_PACKET_BYTES];
+    int descriptor;
+    (void)receive(socket, unused, MSG_PEEK, &descriptor);
+    return descriptor;
 }
 
 bool packet_end_input(int socket)

@@ -16,6 +16,9 @@ bool packet_send(int socket, const void *bytes, size_t size, int descriptor);
 /* Returns the size: 0 if the peer has gone, -1 on failure. A packet or descriptors that did not all
  * arrive fail with EMSGSIZE or EMFILE. The caller closes the descriptor. */
 ssize_t packet_receive(int socket, uint8_t bytes[MAX_PACKET_BYTES], int *out_descriptor);
+/* Gives a copy of the descriptor that comes with the next bytes, and leaves those in the socket. -1
+ * if there is none, or this process cannot have it. */
+int packet_peek_descriptor(int socket);
 
 /* The peer can send no more. False if it has already sent something that was not received. */
 bool packet_end_input(int socket);

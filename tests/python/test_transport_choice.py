@@ -15,6 +15,7 @@ from support.direct import ALPN, HELLO, MAGIC, hello
 from support.nginx import nginx
 from support.processes import wait_until
 from support.proxy import Proxy, shut, spawn
+from support.python import check_python
 from support.trust import DAY, Authority, tls_flags, token_of, write_config
 
 HOST = ("--backend=host", "--host-memory=64MiB", "--metrics=127.0.0.1:0")
@@ -51,6 +52,24 @@ def test_each_plain_listener_gives_the_best_that_it_can(launch):
         assert transport_to(daemon, address) == "direct", address
     with Proxy(daemon) as relay:
         assert transport_to(daemon, relay.address) == "direct"
+
+
+ONE_DESCRIPTOR_LEFT = """
+import contextlib, resource
+device = gpupool.connect().device()
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+taken = []
+with contextlib.suppress(OSError):
+    while True:
+        taken.append(os.dup(0))
+os.close(taken.pop())
+print(device.transport(), device.stats().num_allocs)
+os.close(taken.pop())
+"""
+
+
+def test_a_process_that_cannot_take_the_rings_descriptor_stays_on_the_socket(host):
+    assert check_python(ONE_DESCRIPTOR_LEFT, host) == "direct 0\n"
 
 
 def test_tls_goes_direct_with_a_token_or_a_certificate(launch, certified, config):

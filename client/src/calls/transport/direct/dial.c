@@ -81,23 +81,6 @@ static struct direct_connection *open_socket(const struct address *address, uint
 
 /* ---- The hellos ---- */
 
-/* A relay between two unix sockets may cut the hello up, and passes no descriptor on. So this only
- * takes the descriptor, and leaves any missing bytes to the link. */
-static size_t receive_with_descriptor(struct direct_connection *connection, struct hello *hello,
-                                      int *out_descriptor)
-{
-    uint8_t bytes[MAX_PACKET_BYTES];
-    if (!direct_await_socket(connection, POLLIN))
-        return 0;
-    ssize_t size = packet_receive(connection->link.socket.fd, bytes, out_descriptor);
-    if (size < 0 && errno == EMFILE)
-        connection->link.socket =
-            (struct socket_end){connection->link.socket.fd, .has_ended = true, .failure = EMFILE};
-    size_t count = size < 0 ? 0 : min_u64((size_t)size, sizeof *hello);
-    memcpy(hello, bytes, count);
-    return count;
-}
-
 /* It stays on the socket if the ring cannot be mapped. */
 static bool move_to_ring(struct direct_connection *connection, int descriptor)
 {
@@ -114,19 +97,17 @@ static bool move_to_ring(struct direct_connection *connection, int descriptor)
     return true;
 }
 
-static enum dial_result receive_hello(struct direct_connection *connection, bool is_unix,
-                                      int *out_descriptor)
+static enum dial_result receive_hello(struct direct_connection *connection)
 {
     static const struct hello expected = {.magic = DIRECT_MAGIC};
     struct hello hello = {0};
     uint8_t *bytes = (uint8_t *)&hello;
-    size_t count = is_unix ? receive_with_descriptor(connection, &hello, out_descriptor) : 0;
     /* An HTTP/2 server's first frame may be shorter than a hello, so the first byte decides. */
-    if (count == 0 && !direct_receive(connection, &bytes[count++], 1))
+    if (!direct_receive(connection, bytes, 1))
         return DIAL_FAILED;
     if (bytes[0] != DIRECT_FIRST_BYTE)
         return DIAL_ONLY_GRPC;
-    if (!direct_receive(connection, bytes + count, sizeof hello - count))
+    if (!direct_receive(connection, bytes + 1, sizeof hello - 1))
         return DIAL_FAILED;
     if (memcmp(hello.magic, expected.magic, sizeof hello.magic) != 0)
         return DIAL_ONLY_GRPC;
@@ -141,11 +122,13 @@ static enum dial_result greet(struct direct_connection *connection, bool is_unix
                           .flags = is_unix ? HELLO_WITH_RING : 0,
                           .token_bytes = (uint32_t)strlen(token)};
     if (!direct_send(connection, &hello, sizeof hello, false) ||
-        !direct_send(connection, token, hello.token_bytes, true) || !direct_flush(connection))
+        !direct_send(connection, token, hello.token_bytes, true) || !direct_flush(connection) ||
+        (is_unix && !direct_await_socket(connection, POLLIN)))
         return DIAL_FAILED;
 
-    int descriptor = -1;
-    enum dial_result result = receive_hello(connection, is_unix, &descriptor);
+    /* A relay, a security module or the limit on descriptors may keep the ring's from coming. */
+    int descriptor = is_unix ? packet_peek_descriptor(connection->link.socket.fd) : -1;
+    enum dial_result result = receive_hello(connection);
     if (descriptor >= 0) {
         if (result == DIAL_CONNECTED && !move_to_ring(connection, descriptor))
             result = DIAL_FAILED;
