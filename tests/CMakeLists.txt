@@ -14,6 +14,8 @@ foreach(source IN LISTS unit_tests)
   target_link_libraries(${name} PRIVATE device rpc PkgConfig::cmocka)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+target_link_libraries(test_loop PRIVATE fuzzed)
+target_link_options(test_loop PRIVATE LINKER:--wrap=epoll_wait)
 
 # The library's scenarios, which tests/integration runs against its daemons.
 sources_in(scenario_sources programs)

@@ -208,6 +208,12 @@ static void give_turn(struct loop *loop, struct peer *peer)
 
 /* ---- The thread ---- */
 
+static bool is_done(const struct loop *loop)
+{
+    return loop->knows_of_stop && loop->peer_count == 0;
+}
+
+/* To end is work too, since nothing would wake the thread again. */
 static bool find_work(void *state)
 {
     struct loop *loop = state;
@@ -216,7 +222,7 @@ static bool find_work(void *state)
     bool has_nothing_else = !has_ready_peer(loop) && LIST_EMPTY(&loop->awake);
     if (has_nothing_else || loop->now - loop->polled_at >= POLL_INTERVAL)
         poll_events(loop, 0);
-    return has_ready_peer(loop);
+    return has_ready_peer(loop) || is_done(loop);
 }
 
 static void sleep_until_work(struct loop *loop)
@@ -236,7 +242,7 @@ static void run(void *argument)
 {
     struct loop *loop = argument;
     (void)interrupter_open(&loop->interrupter);
-    while (!loop->knows_of_stop || loop->peer_count > 0) {
+    while (!is_done(loop)) {
         if (has_ready_peer(loop))
             (void)find_work(loop);
         else if (!spin_until(&loop->spin, find_work, loop))
