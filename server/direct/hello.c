@@ -31,6 +31,9 @@ static struct tenant *find_tenant(struct peer *peer)
 static bool join_tenant(struct peer *peer)
 {
     struct tenant *tenant = find_tenant(peer);
+    /* Whoever guesses tokens need not go on to gRPC, which would log the refusal. */
+    if (!tenant && peer->authorization_bytes > 0)
+        peer_note_refusal(peer, "its token is not accepted");
     if (!tenant || !tenant_charge(&tenant->direct_connections, 1, MAX_DIRECT_CONNECTIONS))
         return false;
     peer->tenant = tenant;

@@ -131,9 +131,7 @@ static bool is_stalling(const struct peer *peer)
 static bool is_overdue(struct loop *loop, struct peer *peer)
 {
     if (!peer->tenant && peer->quiet_ticks >= HELLO_TICKS) {
-        loop->context->counters->refused++;
-        loop->context->report_connection("connection_refused", "its handshake took too long",
-                                         peer->connection->peer);
+        peer_note_refusal(peer, "its handshake took too long");
         return true;
     }
     /* A call that a reload has cut off has a whole tick in which to tell its client. */

@@ -133,6 +133,12 @@ static inline void peer_expect(struct peer *peer, enum phase phase, void *target
     peer->incoming = (struct byte_cursor){target, size};
 }
 
+static inline void peer_note_refusal(const struct peer *peer, const char *reason)
+{
+    peer->context->counters->refused++;
+    peer->context->report_connection("connection_refused", reason, peer->connection->peer);
+}
+
 /* For a peer that has broken the protocol, after which none of its bytes can be understood. */
 static inline void peer_reject(struct peer *peer, const char *reason)
 {

@@ -158,6 +158,8 @@ def test_a_stranger_is_sent_to_grpc_with_no_ring(served, direct):
     for token in (None, "wrong", token_of("ann")[:-1], token_of("ann") + "\0"):
         stranger = direct(served, token)
         assert (stranger.calls, stranger.ring) == (0, None) and stranger.is_hung_up_on()
+    assert served.sample('connections_refused_total{protocol="grpc"}') == 3
+    assert "token" in wait_until(lambda: events(served, "connection_refused"))[0]["reason"]
     assert "secret-of" not in served.log
 
 

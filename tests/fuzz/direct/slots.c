@@ -25,7 +25,8 @@ static struct state {
 
 static void report_connection(const char *event, const char *reason, const char *peer)
 {
-    REQUIRE_OF(event, strcmp(event, "bad_frame") == 0 && *reason && *peer);
+    bool is_known = strcmp(event, "bad_frame") == 0 || strcmp(event, "connection_refused") == 0;
+    REQUIRE_OF(event, is_known && *reason && *peer);
     state.report_count++;
 }
 
@@ -46,7 +47,7 @@ void slots_close(void)
 {
     const struct rpc_connections *left = &state.counters;
     REQUIRE(!left->open && !left->open_direct && !left->rings);
-    REQUIRE(left->bad_frames == state.report_count);
+    REQUIRE(left->bad_frames + left->refused == state.report_count);
     connection_table_destroy(&state.table);
     inbox_destroy(&state.inbox);
     close(state.epoll);
