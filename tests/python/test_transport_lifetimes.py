@@ -48,6 +48,20 @@ def test_a_restart_gives_the_true_errors_and_then_direct_connections_again(launc
         assert device.stats().num_allocs == 0
 
 
+@pytest.mark.transports("ring", "socket")
+def test_a_restart_that_leaves_only_grpc_gives_the_new_daemons_answer(launch, folder):
+    """The first attempt meets the old direct connection, and the second gRPC's old one."""
+    daemon = launch(*HOST)
+    with connect(daemon, timeout=60) as client:
+        device = client.device()
+        assert device.stats().num_allocs == 0
+        daemon.kill()
+        daemon.command += ["--config", str(write_config(folder / "config", {"ann": {}}))]
+        daemon.start()
+        with pytest.raises(gpupool.UnauthenticatedError):
+            device.stats()
+
+
 @on_direct_transports
 def test_a_rotated_token_takes_new_connections_and_loses_nothing(launch, folder):
     tokens = [sha256(token_of("ann")), sha256("second")]

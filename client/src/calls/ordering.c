@@ -314,13 +314,15 @@ static gpupool_error *give_up(const struct call_context *context, struct change 
 static gpupool_error *send_read_only(struct call_context context, const struct targets *targets,
                                      const struct outgoing *outgoing)
 {
-    struct rpc_attempt attempt = {0};
     TRY(await_turn(&context, targets));
-    gpupool_error *error = send_unlocked(&context, outgoing, &attempt);
-    if (!attempt.is_worth_repeating || (outgoing->call && monotonic_ns() >= context.deadline))
-        return error;
-    error_free(error);
-    return send_unlocked(&context, outgoing, &attempt);
+    for (int count = 1;; count++) {
+        struct rpc_attempt attempt = {0};
+        gpupool_error *error = send_unlocked(&context, outgoing, &attempt);
+        if (!attempt.is_worth_repeating || count == MAX_SAFE_ATTEMPTS ||
+            (outgoing->call && monotonic_ns() >= context.deadline))
+            return error;
+        error_free(error);
+    }
 }
 
 static gpupool_error *send_in_order(struct call_context context, const struct targets *targets,

@@ -68,12 +68,13 @@ gpupool_error *channel_call_once(struct server *server, enum channel channel,
 gpupool_error *channel_call(struct server *server, enum channel channel,
                             const struct rpc_unary *call, uint64_t deadline, void *out)
 {
-    struct rpc_attempt attempt = {0};
-    gpupool_error *error = channel_call_once(server, channel, call, deadline, &attempt, out);
-    if (!attempt.is_worth_repeating || monotonic_ns() >= deadline)
-        return error;
-    error_free(error);
-    return channel_call_once(server, channel, call, deadline, &attempt, out);
+    for (int count = 1;; count++) {
+        struct rpc_attempt attempt = {0};
+        gpupool_error *error = channel_call_once(server, channel, call, deadline, &attempt, out);
+        if (!attempt.is_worth_repeating || count == MAX_SAFE_ATTEMPTS || monotonic_ns() >= deadline)
+            return error;
+        error_free(error);
+    }
 }
 
 gpupool_transport channels_find_transport(struct server *server)

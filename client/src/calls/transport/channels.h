@@ -10,6 +10,10 @@
 /* gRPC has three connections, so that copies hold up neither quick calls nor renewals. */
 enum channel { CHANNEL_CONTROL, CHANNEL_BULK, CHANNEL_RENEWAL, CHANNEL_COUNT };
 
+/* Of a call that is safe to repeat. After a restart the first may meet a dead direct connection,
+ * and the second, if it gets no new one, a dead one of gRPC's. */
+enum { MAX_SAFE_ATTEMPTS = 3 };
+
 /* Describes a unary call. */
 #define UNARY(rpc, request, timeout) \
     ((struct rpc_unary){path_##rpc, (request), PB_TYPE(rpc##_response), (timeout)})
