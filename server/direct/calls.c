@@ -166,6 +166,7 @@ gpupool_error *peer_begin_call(struct peer *peer)
     atomic_store_explicit(&peer->is_cancelled, false, memory_order_relaxed);
     peer->connection->call_count++;
     call->arrived_at = monotonic_ns();
+    call->told_progress_at = call->arrived_at;
     *caller = peer_as_caller(peer);
     caller->operation = entries[peer->frame.code].operation;
     TRY(admission_begin(caller));

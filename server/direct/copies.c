@@ -5,6 +5,7 @@
 
 /* After a step of this size, others have their turn. */
 #define LARGE_STEP_BYTES (64 * KIB)
+#define PROGRESS_INTERVAL (50 * MILLISECOND)
 
 static enum step_result step_after(size_t moved_bytes)
 {
@@ -107,6 +108,20 @@ static size_t receive_bytes(void *link, void *target, size_t size)
     return link_receive(link, target, size);
 }
 
+/* It never waits. What finds no room goes with the next one, or ahead of the ANSWER. */
+static void tell_progress(struct peer *peer)
+{
+    static const struct frame progress = {.kind = FRAME_PROGRESS};
+    uint64_t now = monotonic_ns();
+    if (now - peer->call.told_progress_at < PROGRESS_INTERVAL)
+        return;
+    peer->call.told_progress_at = now;
+    if (peer->outgoing_progress.size == 0)
+        peer->outgoing_progress = (struct byte_cursor){(uint8_t *)&progress, sizeof progress};
+    (void)peer_send(peer, &peer->outgoing_progress, true);
+    (void)link_flush(&peer->link);
+}
+
 enum step_result copy_write(struct peer *peer)
 {
     struct flow *flow = &peer->flow;
@@ -125,6 +140,8 @@ enum step_result copy_write(struct peer *peer)
     size_t count =
         flow_move(flow, peer->data.size, (struct byte_mover){receive_bytes, &peer->link});
     note_received(peer, count);
+    if (count > 0 && flow->left_bytes > 0 && peer->frame.flags & FRAME_WANTS_PROGRESS)
+        tell_progress(peer);
     return flow->error ? STEP_GOES_ON : step_after(count);
 }
 

@@ -50,7 +50,7 @@ struct answer {
 /* All zero between calls. */
 struct call {
     struct caller caller;
-    uint64_t arrived_at;
+    uint64_t arrived_at, told_progress_at;
     bool is_admitted;
     struct session *session;
     gpupool_error *refusal; /* Why it was cut off, which becomes its status. */
@@ -102,7 +102,7 @@ struct peer {
     struct frame answer;
     uint8_t *request_bytes;      /* From malloc, until the call starts. */
     struct byte_cursor incoming; /* What is missing of the hello, a header or the request. */
-    struct byte_cursor outgoing_header, outgoing_body;
+    struct byte_cursor outgoing_progress, outgoing_header, outgoing_body;
     struct call call;
     struct flow flow;
 

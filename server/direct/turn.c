@@ -145,7 +145,8 @@ static enum step_result await_result(struct peer *peer)
 static enum step_result send_answer(struct peer *peer)
 {
     bool is_sent =
-        peer->is_gone || (peer_send(peer, &peer->outgoing_header, false) &&
+        peer->is_gone || (peer_send(peer, &peer->outgoing_progress, false) &&
+                          peer_send(peer, &peer->outgoing_header, false) &&
                           peer_send(peer, &peer->outgoing_body, true) && link_flush(&peer->link));
     if (!is_sent)
         return STEP_WAITS;

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import random
 import socket
 import ssl
 import time
@@ -13,6 +14,8 @@ from support import http2
 from support.clients import connect
 from support.direct import ALPN, HELLO, MAGIC, hello
 from support.nginx import nginx
+from support.paths import MIB
+from support.patience import again
 from support.processes import wait_until
 from support.proxy import Proxy, shut, spawn
 from support.python import check_python
@@ -188,6 +191,27 @@ def test_a_daemon_of_another_version_is_asked_once_and_gives_grpc(host, answer, 
         block.write(b"mine")
         assert (block.read(), client.device().transport()) == (b"mine", "grpc")
     assert heard == [hello()] and capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("size", [MIB, 7 * MIB], ids=["all_buffered", "socket_full"])
+def test_a_write_that_only_the_daemon_sees_move_does_not_time_out(host, size):
+    """As in a tunnel, the buffers on the way hold more than the link carries within the timeout."""
+
+    def serve(client):
+        with http2.dial(host.address) as server:
+            replies = spawn(pass_on, server, client)
+            for _ in range(30):
+                server.sendall(data := client.recv(4096))
+                time.sleep(0.05 * (len(data) == 4096))
+            pass_on(client, server)
+            replies.join()
+
+    with diverted(host.address, serve) as address, gpupool.connect(address, timeout=1) as client:
+        device, data = again(client.device), random.Random(size).randbytes(size)
+        block = again(again(device.lease, ttl=600).alloc, size)
+        wait_until(lambda: device.transport() == "direct")
+        block.write(data)
+        assert again(block.read) == data
 
 
 def test_only_a_server_with_the_right_certificate_hears_the_token(

@@ -5,7 +5,7 @@
  *
  *   the client                            the daemon
  *   CALL, with the request
- *   for a Write, DATA up to the LAST      for a Read, DATA
+ *   for a Write, DATA up to the LAST      for a Read, DATA; for a slow Write, PROGRESS
  *                                         ANSWER, with the reply or the error's message
  *
  * The daemon may answer a Write before its LAST frame. It then skips the frames that are left, and
@@ -78,11 +78,14 @@ enum frame_kind {
     FRAME_DATA,
     FRAME_ANSWER,
     FRAME_USE_RING, /* Only as the client's first. All later frames, both ways, go by the ring. */
+    /* More of a Write has arrived. Buffers on the way may keep the client from seeing that. */
+    FRAME_PROGRESS,
 };
 
 enum {
     FRAME_IS_LAST = 1, /* Of a Write's DATA. */
     FRAME_IS_PART = 2, /* Of a CALL: a part of a copy that another call counts in the statistics. */
+    FRAME_WANTS_PROGRESS = 4, /* Of a Write's CALL. */
 };
 
 struct frame {

@@ -134,6 +134,10 @@ void client_take_frames(struct client *client)
     struct frame frame;
     while (received->end - received->start >= sizeof frame) {
         memcpy(&frame, received->bytes + received->start, sizeof frame);
+        if (memcmp(&frame, &(struct frame){.kind = FRAME_PROGRESS}, sizeof frame) == 0) {
+            received->start += sizeof frame;
+            continue;
+        }
         REQUIRE(frame.kind == FRAME_ANSWER || (frame.kind == FRAME_DATA && frame.code == 0));
         REQUIRE(frame.size <= (frame.kind == FRAME_DATA ? PIECE_BYTES : MAX_MESSAGE_BYTES));
         REQUIRE(!frame.flags && !frame.session_id && !frame.epoch);

@@ -4,9 +4,13 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "common/units.h"
+
+/* How often a sender with a full socket looks for signs of progress, within its patience. */
+enum { LOOKS_FOR_PROGRESS = 8 };
 
 struct direct_connection *direct_connection_new(int fd)
 {
@@ -55,8 +59,7 @@ static uint64_t deadline_of_wait(const struct direct_connection *connection)
     return connection->deadline ? connection->deadline : monotonic_ns() + connection->patience;
 }
 
-static bool await_socket_until(struct direct_connection *connection, short events,
-                               uint64_t deadline)
+static bool poll_until(const struct direct_connection *connection, short events, uint64_t deadline)
 {
     struct pollfd socket = {.fd = connection->link.socket.fd, .events = events};
     for (;;) {
@@ -64,11 +67,35 @@ static bool await_socket_until(struct direct_connection *connection, short event
         struct timespec time = {(time_t)(left / SECOND), (long)(left % SECOND)};
         if (ppoll(&socket, 1, &time, NULL) > 0)
             return true;
-        if (left == 0) {
-            connection->has_timed_out = true;
+        if (left == 0)
             return false;
-        }
     }
+}
+
+static bool await_socket_until(struct direct_connection *connection, short events,
+                               uint64_t deadline)
+{
+    connection->has_timed_out = !poll_until(connection, events, deadline);
+    return !connection->has_timed_out;
+}
+
+/* A socket has room again only once much of it has drained. Until then, whatever the server sends
+ * counts as progress. */
+static bool await_room(struct direct_connection *connection)
+{
+    if (connection->deadline)
+        return await_socket_until(connection, POLLOUT, connection->deadline);
+    int unread_bytes = 0;
+    for (int looks_left = LOOKS_FOR_PROGRESS; looks_left > 0;) {
+        if (poll_until(connection, POLLOUT,
+                       monotonic_ns() + connection->patience / LOOKS_FOR_PROGRESS))
+            return true;
+        int before = unread_bytes;
+        (void)ioctl(connection->link.socket.fd, FIONREAD, &unread_bytes);
+        looks_left = unread_bytes > before ? LOOKS_FOR_PROGRESS : looks_left - 1;
+    }
+    connection->has_timed_out = true;
+    return false;
 }
 
 bool direct_await_socket(struct direct_connection *connection, short events)
@@ -117,8 +144,8 @@ static void sleep_on_socket(struct direct_connection *connection, struct attempt
 {
     uint64_t deadline = deadline_of_wait(connection);
     bool has_moved = false;
-    while (!has_moved &&
-           await_socket_until(connection, attempt->is_sending ? POLLOUT : POLLIN, deadline))
+    while (!has_moved && (attempt->is_sending ? await_room(connection)
+                                              : await_socket_until(connection, POLLIN, deadline)))
         has_moved = try_to_move(attempt);
 }
 
@@ -154,7 +181,7 @@ bool direct_send(struct direct_connection *connection, const void *bytes, size_t
 bool direct_flush(struct direct_connection *connection)
 {
     while (!link_flush(&connection->link))
-        if (link_has_ended(&connection->link) || !direct_await_socket(connection, POLLOUT))
+        if (link_has_ended(&connection->link) || !await_room(connection))
             return false;
     return true;
 }

@@ -9,6 +9,8 @@ static bool send_request(struct exchange *exchange, enum direct_call call,
     struct frame frame = {.code = (uint8_t)call,
                           .flags = copy->is_part ? FRAME_IS_PART : 0,
                           .size = (uint32_t)(copy->count * sizeof(struct direct_range))};
+    if (call == DIRECT_write)
+        frame.flags |= FRAME_WANTS_PROGRESS;
     bool is_sent = exchange_send_call(exchange, frame);
     for (size_t i = 0; i < copy->count && is_sent; i++) {
         const struct remote_range *range = &copy->ranges[i];
@@ -44,10 +46,18 @@ static bool send_all_data(struct exchange *exchange, const struct bulk_copy *cop
     while (cursor.left_bytes > PIECE_BYTES) {
         if (!send_data(exchange, &cursor, PIECE_BYTES, false))
             return false;
-        if (bulk_is_cancelled(copy) || exchange_has_news(exchange))
+        if (bulk_is_cancelled(copy) || exchange_has_answer(exchange))
             return send_data(exchange, &cursor, 0, true);
     }
     return send_data(exchange, &cursor, cursor.left_bytes, true);
+}
+
+static bool await_answer(struct exchange *exchange)
+{
+    while (exchange_receive_frame(exchange))
+        if (exchange->frame.kind != FRAME_PROGRESS)
+            return true;
+    return false;
 }
 
 /* Even when it stops early it waits for the server's answer, so that no byte lands afterwards. */
@@ -55,7 +65,7 @@ static gpupool_error *run_write(struct exchange *exchange, const struct bulk_cop
 {
     struct range_cursor start = range_cursor_start(copy->ranges, copy->count);
     if (!send_request(exchange, DIRECT_write, copy) || !send_all_data(exchange, copy, start) ||
-        !direct_flush(exchange->connection) || !exchange_receive_frame(exchange))
+        !direct_flush(exchange->connection) || !await_answer(exchange))
         return exchange_fail(exchange);
     PbWriteResponse *reply = NULL;
     TRY(exchange_finish(exchange, wire_unpack_flat, PB_TYPE(write_response), &reply));

@@ -1,5 +1,6 @@
 /* Writes and reads by the direct protocol. Their bytes go straight between the caller's memory and
- * the connection, and nothing is acknowledged on the way, so only TCP limits what is in flight. */
+ * the connection, and neither end waits for an acknowledgement, so only TCP limits what is in
+ * flight. */
 #pragma once
 
 #include "client/src/calls/transport/bulk_copy.h"

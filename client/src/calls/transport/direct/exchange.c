@@ -28,12 +28,18 @@ bool exchange_send_call(struct exchange *exchange, struct frame frame)
     return direct_send(exchange->connection, &frame, sizeof frame, false);
 }
 
-bool exchange_has_news(struct exchange *exchange)
+bool exchange_has_answer(struct exchange *exchange)
 {
-    if (exchange->frame_bytes == 0)
-        exchange->frame_bytes =
-            direct_receive_now(exchange->connection, &exchange->frame, sizeof exchange->frame);
-    return exchange->frame_bytes > 0;
+    for (;; exchange->frame_bytes = 0) {
+        size_t have = exchange->frame_bytes;
+        exchange->frame_bytes +=
+            direct_receive_now(exchange->connection, (uint8_t *)&exchange->frame + have,
+                               sizeof exchange->frame - have);
+        if (exchange->frame_bytes < sizeof exchange->frame)
+            return false;
+        if (exchange->frame.kind != FRAME_PROGRESS)
+            return true;
+    }
 }
 
 bool exchange_receive_frame(struct exchange *exchange)

@@ -19,8 +19,8 @@ bool exchange_begin(struct exchange *exchange, struct direct_pool *pool, enum di
  */
 bool exchange_send_call(struct exchange *exchange, struct frame frame);
 bool exchange_receive_frame(struct exchange *exchange);
-/* Without waiting: whether the next frame has begun to come. */
-bool exchange_has_news(struct exchange *exchange);
+/* Without waiting: whether a frame other than PROGRESS has come. It is still to be received. */
+bool exchange_has_answer(struct exchange *exchange);
 
 /* Makes a message of a reply's bytes. */
 typedef gpupool_error *reply_decoder(const void *bytes, size_t size,
