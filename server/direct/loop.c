@@ -3,11 +3,13 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include "server/base/time_slice.h"
 #include "server/direct/turn.h"
 
 enum { EVENTS_AT_ONCE = 128 };
-/* While it has other work, or watches rings, it asks epoll for news this often. */
-#define POLL_INTERVAL (10 * MICROSECOND)
+/* While it has other work, or watches rings, it asks epoll for news only this often. */
+#define POLL_INTERVAL_AT_WORK (200 * MICROSECOND)
+#define POLL_INTERVAL_BESIDE_RINGS (10 * MICROSECOND)
 
 /* Time limits are counted in ticks, so a pause of the daemon costs its clients just one. */
 #define TICK SECOND
@@ -206,6 +208,13 @@ static void give_turn(struct loop *loop, struct peer *peer)
 
 /* ---- The thread ---- */
 
+static uint64_t time_between_polls(const struct loop *loop)
+{
+    if (has_ready_peer(loop))
+        return POLL_INTERVAL_AT_WORK;
+    return LIST_EMPTY(&loop->awake) ? 0 : POLL_INTERVAL_BESIDE_RINGS;
+}
+
 static bool is_done(const struct loop *loop)
 {
     return loop->knows_of_stop && loop->peer_count == 0;
@@ -217,8 +226,7 @@ static bool find_work(void *state)
     struct loop *loop = state;
     loop->now = monotonic_ns();
     look_at_rings(loop, loop->now - SPIN_TIME);
-    bool has_nothing_else = !has_ready_peer(loop) && LIST_EMPTY(&loop->awake);
-    if (has_nothing_else || loop->now - loop->polled_at >= POLL_INTERVAL)
+    if (loop->now - loop->polled_at >= time_between_polls(loop))
         poll_events(loop, 0);
     return has_ready_peer(loop) || is_done(loop);
 }
@@ -232,6 +240,7 @@ static void sleep_until_work(struct loop *loop)
     else if (loop->tick_at)
         timeout_ms = (int)(subtract_floor(loop->tick_at, monotonic_ns()) / MILLISECOND) + 1;
     poll_events(loop, timeout_ms);
+    spin_note_waking(&loop->spin);
     loop->now = monotonic_ns();
     loop->polled_at = loop->now;
 }
@@ -240,6 +249,7 @@ static void run(void *argument)
 {
     struct loop *loop = argument;
     (void)interrupter_open(&loop->interrupter);
+    time_slice_shorten();
     while (!is_done(loop)) {
         if (has_ready_peer(loop))
             (void)find_work(loop);

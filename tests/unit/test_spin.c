@@ -44,6 +44,18 @@ TEST(each_success_halves_what_the_next_failure_costs)
     assert_int_equal(count_skipped_waits(&spin, false), 15);
 }
 
+TEST(after_a_long_wait_the_next_few_do_not_spin)
+{
+    struct spin spin = {.is_allowed = true};
+    assert_int_equal(count_skipped_waits(&spin, true), 0);
+    for (size_t i = 0; i < 3; i++) {
+        spin.began_at -= 2 * LONG_WAIT;
+        spin_note_waking(&spin);
+    }
+    assert_int_equal(count_skipped_waits(&spin, true), WAITS_AFTER_LONG_ONE);
+    assert_int_equal(count_skipped_waits(&spin, true), 0);
+}
+
 TEST(the_setting_turns_it_off)
 {
     struct spin spin = {0};
@@ -62,6 +74,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_failure_doubles_the_waits_that_do_not_spin_up_to_a_limit),
         cmocka_unit_test(each_success_halves_what_the_next_failure_costs),
+        cmocka_unit_test(after_a_long_wait_the_next_few_do_not_spin),
         cmocka_unit_test(the_setting_turns_it_off),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -24,7 +24,8 @@ size_t socket_end_receive(struct socket_end *end, void *target, size_t size)
         return 0;
     if (end->interrupter)
         interrupter_begin(end->interrupter);
-    ssize_t count = recv(end->fd, target, size, MSG_DONTWAIT);
+    ssize_t count = recv(end->fd, target, size, end->may_sleep_once ? 0 : MSG_DONTWAIT);
+    end->may_sleep_once = false;
     if (end->interrupter)
         interrupter_end(end->interrupter);
 

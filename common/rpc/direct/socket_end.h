@@ -1,4 +1,5 @@
-/* One end of a direct connection's socket, which never waits and never raises SIGPIPE. */
+/* One end of a direct connection's socket, which waits only if told to, and never raises SIGPIPE.
+ */
 #pragma once
 
 #include <sys/uio.h>
@@ -12,6 +13,8 @@ struct socket_end {
     const struct interrupter *interrupter;
     /* The last receive left nothing, so none is tried until the owner clears this. */
     bool is_drained;
+    /* The next receive may wait, if the socket blocks. Only the library sets this. */
+    bool may_sleep_once;
     bool has_ended;
     int failure; /* The errno that ended it, or 0 if the peer did. */
 };

@@ -1,6 +1,7 @@
 #include "client/src/calls/transport/direct/connection.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +10,8 @@
 
 #include "common/units.h"
 
+/* The longest that a receive sleeps by itself. */
+#define NAP (100 * MILLISECOND)
 /* How often a sender with a full socket looks for signs of progress, within its patience. */
 enum { LOOKS_FOR_PROGRESS = 8 };
 
@@ -22,6 +25,14 @@ struct direct_connection *direct_connection_new(int fd)
     memset(connection, 0, offsetof(struct direct_connection, link));
     link_open(&connection->link, fd);
     return connection;
+}
+
+bool direct_allow_naps(struct direct_connection *connection)
+{
+    int fd = connection->link.socket.fd;
+    struct timeval nap = {.tv_usec = NAP / MICROSECOND};
+    return setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &nap, sizeof nap) == 0 &&
+           fcntl(fd, F_SETFL, 0) == 0;
 }
 
 void direct_connection_free(struct direct_connection *connection)
@@ -112,18 +123,33 @@ struct attempt {
     size_t moved_bytes;
 };
 
+/* It does not look at a socket that was empty at the last look. */
+static bool move_at_hand(struct attempt *attempt)
+{
+    struct link *link = attempt->link;
+    if (attempt->is_sending)
+        attempt->moved_bytes = link_send(link, attempt->bytes, attempt->size, attempt->is_last);
+    else
+        attempt->moved_bytes = link_receive(link, attempt->bytes, attempt->size);
+    return attempt->moved_bytes > 0 || link_has_ended(link);
+}
+
 static bool try_to_move(void *state)
 {
     struct attempt *attempt = state;
-    struct link *link = attempt->link;
-    if (attempt->is_sending) {
-        attempt->moved_bytes = link_send(link, attempt->bytes, attempt->size, attempt->is_last);
-    } else {
-        if (!link_has_ring(link))
-            link_note_input(link);
-        attempt->moved_bytes = link_receive(link, attempt->bytes, attempt->size);
-    }
-    return attempt->moved_bytes > 0 || link_has_ended(link);
+    if (!attempt->is_sending && !link_has_ring(attempt->link))
+        link_note_input(attempt->link);
+    return move_at_hand(attempt);
+}
+
+/* One system call, where a poll and a receive would be two. */
+static bool nap_in_receive(struct attempt *attempt)
+{
+    struct socket_end *socket = &attempt->link->socket;
+    socket->may_sleep_once = true;
+    bool has_moved = try_to_move(attempt);
+    socket->may_sleep_once = false;
+    return has_moved;
 }
 
 static void sleep_beside_ring(struct direct_connection *connection, struct attempt *attempt)
@@ -143,7 +169,8 @@ static void sleep_beside_ring(struct direct_connection *connection, struct attem
 static void sleep_on_socket(struct direct_connection *connection, struct attempt *attempt)
 {
     uint64_t deadline = deadline_of_wait(connection);
-    bool has_moved = false;
+    bool may_nap = !attempt->is_sending && monotonic_ns() + 2 * NAP < deadline;
+    bool has_moved = may_nap && nap_in_receive(attempt);
     while (!has_moved && (attempt->is_sending ? await_room(connection)
                                               : await_socket_until(connection, POLLIN, deadline)))
         has_moved = try_to_move(attempt);
@@ -155,12 +182,14 @@ static bool move_all(struct direct_connection *connection, struct attempt attemp
     /* A socket that is full takes far longer to drain than a spin lasts. */
     bool may_spin = has_ring || !attempt.is_sending;
     while (attempt.size > 0) {
-        if (!try_to_move(&attempt) &&
+        if (!move_at_hand(&attempt) &&
             !(may_spin && spin_until(&connection->spin, try_to_move, &attempt))) {
             if (has_ring)
                 sleep_beside_ring(connection, &attempt);
             else
                 sleep_on_socket(connection, &attempt);
+            if (may_spin)
+                spin_note_waking(&connection->spin);
         }
         if (attempt.moved_bytes == 0)
             return false;

@@ -24,6 +24,8 @@ struct direct_connection {
 
 /* Takes the socket, even if it gives NULL for lack of memory. */
 struct direct_connection *direct_connection_new(int fd);
+/* Once the socket has connected. It lets a receive sleep for a short time. */
+bool direct_allow_naps(struct direct_connection *connection);
 /* Takes NULL. */
 void direct_connection_free(struct direct_connection *connection);
 

@@ -25,7 +25,7 @@ static struct direct_connection *connect_to(const struct sockaddr *address, sock
     int failure = connect(fd, address, size) == 0 ? 0 : errno;
     if (failure == EINPROGRESS && direct_await_socket(connection, POLLOUT))
         (void)getsockopt(fd, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
-    if (!failure)
+    if (!failure && direct_allow_naps(connection))
         return connection;
     direct_connection_free(connection);
     return NULL;
