@@ -48,6 +48,7 @@ static gpupool_error *make_server(struct daemon *daemon)
     config.connections = &daemon->connections;
     config.report_connection = log_connection;
     TRY(direct_start(&daemon->node, &config, &daemon->direct));
+    TRY(ulimits_try_threads());
     rpc_divert_log(log_transport_error);
     TRY(rpc_server_new(&config, &daemon->server));
     return reloader_start(&daemon->reloader, daemon->access, daemon->server);

@@ -72,7 +72,7 @@ static void wait_for_release(void *lock)
 }
 
 /* The limit counts all of a user's threads, and a cgroup has another, so only a trial tells. */
-static gpupool_error *try_threads(void)
+gpupool_error *ulimits_try_threads(void)
 {
     uv_thread_t threads[FIXED_GRPC_THREADS + MOST_GRPC_THREADS_FOR_CORES];
     size_t wanted = min_u64(FIXED_GRPC_THREADS + uv_available_parallelism(), COUNT_OF(threads));
@@ -104,8 +104,7 @@ gpupool_error *ulimits_check(void)
         TRY(require_unlimited(RLIMIT_RTTIME, 'R', 1, kills));
     TRY(require_at_least(RLIMIT_STACK, 's', KIB, LEAST_STACK_BYTES));
     TRY(require_at_least(RLIMIT_NOFILE, 'n', 1, LEAST_DESCRIPTORS));
-    TRY(require_at_least(RLIMIT_SIGPENDING, 'i', 1, LEAST_PENDING_SIGNALS));
-    return try_threads();
+    return require_at_least(RLIMIT_SIGPENDING, 'i', 1, LEAST_PENDING_SIGNALS);
 }
 
 size_t ulimits_descriptors(void)

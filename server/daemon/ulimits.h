@@ -7,8 +7,10 @@
 /* Before any thread starts: takes all that the hard limits allow. */
 void ulimits_raise(void);
 
-/* Before gRPC starts, which takes no refusal well. */
 gpupool_error *ulimits_check(void);
+
+/* Just before gRPC starts its threads, since it takes no refusal well. */
+gpupool_error *ulimits_try_threads(void);
 
 size_t ulimits_descriptors(void);
 /* It takes for granted that no low number has been closed. */
