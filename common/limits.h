@@ -42,6 +42,8 @@
 /* Its value is ID.EPOCH. */
 #define SESSION_HEADER "gpupool-session"
 #define SESSION_HEADER_BYTES 48
+/* Marks a Write or a Read as a part of a copy that another call counts as a transfer. */
+#define PART_HEADER "gpupool-part"
 
 /* The payload of one message of a copy: fast, and within every stock client's limit. */
 #define PIECE_BYTES MIB

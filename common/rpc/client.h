@@ -39,9 +39,10 @@ struct rpc_unary {
     uint64_t timeout;
 };
 
-/* One sending of a call or a stream. The caller sets the session, and the end sets the rest. */
+/* One sending of a call or a stream. The caller sets the first three, and the end the rest. */
 struct rpc_attempt {
     uint64_t session_id, epoch; /* Both are 0 outside a session. */
+    bool is_part;               /* Of a copy that another call counts as a transfer. */
     bool may_have_arrived;      /* False only if it surely never left. */
     bool is_answered;           /* The result is the daemon's own, not gRPC's or a proxy's. */
     enum status answer;         /* If it is. */

@@ -169,6 +169,7 @@ gpupool_error *peer_begin_call(struct peer *peer)
     call->told_progress_at = call->arrived_at;
     *caller = peer_as_caller(peer);
     caller->operation = entries[peer->frame.code].operation;
+    caller->is_part = peer->frame.flags & FRAME_IS_PART;
     TRY(admission_begin(caller));
     call->is_admitted = true;
     /* The connection is charged to its first tenant. The client will make another. */

@@ -37,7 +37,6 @@ void copy_begin(struct peer *peer)
     struct flow_request request = {
         .ranges = {peer->request_bytes, peer->frame.size / sizeof(struct direct_range), read_range},
         .use = is_write ? RANGES_TO_WRITE : RANGES_TO_READ,
-        .is_part = peer->frame.flags & FRAME_IS_PART,
         .on_device_done = on_device_done,
     };
     peer->phase = is_write ? PHASE_WRITING : PHASE_READING;

@@ -196,6 +196,7 @@ struct caller caller_of(struct rpc_call *call, const void *request)
         bool was_checked = parse_session_header(header, &caller.origin);
         INVARIANT(was_checked);
     }
+    caller.is_part = rpc_call_header(call, PART_HEADER).bytes != NULL;
     if (request)
         caller.request_bytes = wire_footprint(request);
     return caller;

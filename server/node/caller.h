@@ -41,6 +41,7 @@ struct caller {
     struct tenant *tenant; /* As of the call's admission. NULL for a caller without an identity. */
     enum role role;
     struct origin origin;   /* Its session and epoch, if it has any. */
+    bool is_part;           /* Of a copy that another call counts as a transfer. */
     uint64_t request_bytes; /* The memory that its request takes. */
 
     const struct transport *transport;

@@ -14,6 +14,12 @@ struct chunk {
     _Atomic uint64_t *counted_on; /* The stream's: a bit for each device that has counted it. */
 };
 
+/* A stream's first `counted_on`. */
+static inline uint64_t counted_at_start(const struct caller *caller)
+{
+    return caller->is_part ? UINT64_MAX : 0;
+}
+
 /* For a stream's next piece. A call counts once on each device that it touches. */
 enum counting counting_for(_Atomic uint64_t *counted_on, const struct device *device);
 

@@ -110,7 +110,7 @@ void flow_begin(struct flow *flow, const struct caller *caller, const struct flo
 {
     *flow = (struct flow){.caller = caller,
                           .request = *request,
-                          .counted_on = request->is_part ? UINT64_MAX : 0,
+                          .counted_on = counted_at_start(caller),
                           .stages = {{.flow = flow}, {.flow = flow}},
                           .near = &flow->stages[0],
                           .far = &flow->stages[1]};

@@ -13,7 +13,6 @@
 struct flow_request {
     struct range_list ranges;
     enum range_use use;
-    bool is_part; /* Of a copy that another call counts as a transfer. */
     /* A worker calls this once the device has done with a stage. Then call flow_resume. */
     void (*on_device_done)(void *call);
 };

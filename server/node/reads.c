@@ -122,6 +122,7 @@ void node_read(const struct caller *caller, struct range_list ranges, const stru
         return;
     }
     call->caller = *caller;
+    call->counted_on = counted_at_start(caller);
     call->ops = ops;
     call->error = range_cursor_open(&call->rest, caller, ranges, RANGES_TO_READ);
     caller_drop_request(caller);

@@ -131,7 +131,8 @@ void write_on_received(struct write_call *call, bool has_message)
 
 void node_write(struct write_call *call, const struct caller *caller, const struct write_ops *ops)
 {
-    *call = (struct write_call){.caller = *caller, .ops = ops};
+    *call =
+        (struct write_call){.caller = *caller, .ops = ops, .counted_on = counted_at_start(caller)};
     for (size_t i = 0; i < CHUNKS_AT_ONCE; i++)
         call->slots[i].call = call;
     uv_mutex_init(&call->lock);

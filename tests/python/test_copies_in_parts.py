@@ -103,20 +103,22 @@ def test_a_part_that_times_out_fails_the_copy_and_never_lands_after_a_later_one(
 
 
 @pytest.mark.transports()
-def test_a_copy_between_servers_moves_its_range_and_no_more(launch):
+def test_a_copy_between_servers_moves_just_its_range_and_counts_once(launch):
     first, second = launch(*HOST), launch(*HOST)
     servers = [first.library_address, second.library_address]
     with gpupool.connect(servers, tls_ca=first.ca, timeout=60) as client:
         here, there = (device.lease() for device in client.devices())
-        source = here.alloc(10 * MIB)
-        source.write(noise()[: 10 * MIB])
-        sizes = [1, 64 * KIB + 1, 4 * MIB, 4 * MIB + 1, 9 * MIB + 5]
+        source = here.alloc(20 * MIB)
+        source.write(noise())
+        sizes = [1, 64 * KIB + 1, 4 * MIB, 4 * MIB + 1, 19 * MIB + 5]
         for size in sizes:
             target = there.alloc(size + 4)
             target.copy_from(source[1 : size + 1], 3)
             is_whole = target.read() == bytes(3) + noise()[1 : size + 1] + b"\0"
             assert is_whole, size
-        assert first.api.stats().total_transferred_bytes == 10 * MIB + sum(sizes)
+        assert first.api.stats().total_transferred_bytes == 20 * MIB + sum(sizes)
+        assert first.api.stats().device_to_host_transfers == len(sizes)
+        assert second.api.stats().host_to_device_transfers == len(sizes)
 
 
 @pytest.mark.transports("ring", "grpc")

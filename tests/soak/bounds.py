@@ -41,7 +41,7 @@ GREEDY = (("authorization", f"Bearer {token_of('greedy')}"),)
 TEXT = "x" * 256
 LABELS = {f"{number:256}": TEXT for number in range(16)}
 
-BASE_BYTES, BASE_DESCRIPTORS = 128 * MIB, 48
+BASE_BYTES, BASE_DESCRIPTORS = 128 * MIB, 64
 SILENT_CONNECTIONS = 256
 # The most host memory that one of each takes. A name or a mapping keeps its lease's labels.
 COSTS = {

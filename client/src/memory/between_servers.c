@@ -7,9 +7,11 @@
 #include "client/src/memory/parts.h"
 #include "client/src/memory/stream.h"
 
-/* Each piece waits for two round trips. A part begins with a piece that takes hardly longer than
- * those, and doubles its pieces until they take ROUND_TRIPS_IN_A_PIECE times as long. So a fast
- * link needs little memory, and a long one is still kept full. */
+/* Each piece waits for two round trips, so a small part is one piece. A larger one begins with a
+ * piece that takes hardly longer than those, and goes on with pieces that double from PIECE_BYTES
+ * until they take ROUND_TRIPS_IN_A_PIECE times as long. So a fast link needs little memory, and a
+ * long one is still kept full. */
+#define SMALL_PART_BYTES (4 * MIB)
 #define FIRST_PIECE_BYTES (64 * KIB)
 #define LARGEST_PIECE_BYTES (256 * MIB)
 enum { ROUND_TRIPS_IN_A_PIECE = 16 };
@@ -34,12 +36,12 @@ static void grow(struct buffer *buffer, size_t size)
 }
 
 static gpupool_error *copy_piece(struct remote_range to, struct remote_range from, char *buffer,
-                                 const struct part *part)
+                                 const struct part *part, bool is_first)
 {
     to.host = buffer;
     from.host = buffer;
-    TRY(stream_range_whole(TO_HOST, &from, part->is_pointless));
-    return stream_range_whole(TO_DEVICE, &to, part->is_pointless);
+    TRY(stream_piece(TO_HOST, &from, is_first, part->is_pointless));
+    return stream_piece(TO_DEVICE, &to, is_first, part->is_pointless);
 }
 
 static gpupool_error *copy_part(const struct part *part, void *state)
@@ -50,19 +52,20 @@ static gpupool_error *copy_part(const struct part *part, void *state)
     struct range_cursor writing = range_cursor_start(&target, 1);
     struct range_cursor reading = range_cursor_start(&source, 1);
     struct buffer buffer = {0};
-    grow(&buffer, min_u64(FIRST_PIECE_BYTES, writing.left_bytes));
+    grow(&buffer, target.size_bytes <= SMALL_PART_BYTES ? target.size_bytes : FIRST_PIECE_BYTES);
     gpupool_error *error = buffer.bytes ? NULL : error_no_memory();
 
     uint64_t shortest_time = UINT64_MAX;
     while (writing.left_bytes && !error) {
+        bool is_first = part->index == 0 && writing.left_bytes == target.size_bytes;
         uint64_t began_at = monotonic_ns();
         error = copy_piece(range_cursor_take(&writing, buffer.size),
-                           range_cursor_take(&reading, buffer.size), buffer.bytes, part);
+                           range_cursor_take(&reading, buffer.size), buffer.bytes, part, is_first);
         uint64_t time = monotonic_ns() - began_at;
         shortest_time = min_u64(shortest_time, time);
+        uint64_t doubled = min_u64(max_u64(2 * buffer.size, PIECE_BYTES), LARGEST_PIECE_BYTES);
         if (time < ROUND_TRIPS_IN_A_PIECE * shortest_time)
-            grow(&buffer,
-                 min_u64(min_u64(2 * buffer.size, LARGEST_PIECE_BYTES), writing.left_bytes));
+            grow(&buffer, min_u64(doubled, writing.left_bytes));
     }
     free(buffer.bytes);
     return error;

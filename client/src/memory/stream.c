@@ -51,9 +51,10 @@ gpupool_error *stream_ranges(enum direction direction, const struct remote_range
     return explain(ranges, count, run_in_batches(copy));
 }
 
-gpupool_error *stream_range_whole(enum direction direction, const struct remote_range *range,
-                                  const _Atomic bool *is_cancelled)
+gpupool_error *stream_piece(enum direction direction, const struct remote_range *range,
+                            bool is_first, const _Atomic bool *is_cancelled)
 {
-    struct bulk_copy copy = {direction, range, 1, .is_cancelled = is_cancelled};
+    struct bulk_copy copy = {direction, range, 1, .is_cancelled = is_cancelled,
+                             .is_part = !is_first};
     return explain(range, 1, run_in_batches(copy));
 }

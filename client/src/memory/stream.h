@@ -8,6 +8,7 @@
 gpupool_error *stream_ranges(enum direction direction, const struct remote_range *ranges,
                              size_t count, const _Atomic bool *is_cancelled);
 
-/* The same for one range, in one call however large it is. */
-gpupool_error *stream_range_whole(enum direction direction, const struct remote_range *range,
-                                  const _Atomic bool *is_cancelled);
+/* The same for one piece of a larger copy, in one call however large it is. The server counts only
+ * the first piece as a transfer. */
+gpupool_error *stream_piece(enum direction direction, const struct remote_range *range,
+                            bool is_first, const _Atomic bool *is_cancelled);

@@ -44,7 +44,7 @@ struct rpc_stream {
 
     struct rpc_buffer outgoing, incoming;
     struct rpc_attempt *attempt;   /* Or NULL. */
-    grpc_metadata sent_headers[2]; /* The token and the session, where there are any. */
+    grpc_metadata sent_headers[3]; /* The token, the session and the mark of a part, if any. */
     size_t sent_header_count;
     grpc_metadata_array headers, trailers;
     grpc_status_code code;
@@ -273,6 +273,8 @@ static grpc_op send_headers(struct rpc_stream *stream)
                        attempt->epoch);
         add_header(stream, SESSION_HEADER, value);
     }
+    if (attempt && attempt->is_part)
+        add_header(stream, PART_HEADER, "1");
     return (grpc_op){
         .op = GRPC_OP_SEND_INITIAL_METADATA,
         .data.send_initial_metadata = {stream->sent_header_count, stream->sent_headers}};

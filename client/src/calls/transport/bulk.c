@@ -124,6 +124,7 @@ gpupool_error *bulk_run(const struct bulk_copy *copy, struct rpc_attempt *attemp
     gpupool_error *error;
     if (direct_copy(channels_direct_pool(copy->ranges->server), copy, attempt, &error))
         return error;
+    attempt->is_part = copy->is_part;
     if (copy->direction == TO_DEVICE)
         return run_write(copy, attempt);
     return run_read(copy, attempt);
