@@ -97,6 +97,8 @@ class Ring:
         self.memory = mmap.mmap(descriptor, self.QUEUES_AT + 2 * self.QUEUE_BYTES)
         self.signs = memoryview(self.memory).cast("Q")
         self.written = self.read = 0
+        self.wake_ups = select.poll()
+        self.wake_ups.register(link, select.POLLIN)
 
     def close(self):
         self.signs.release()
@@ -114,7 +116,7 @@ class Ring:
         while not count():
             assert time.monotonic() < deadline, "gave up waiting for the ring"
             with contextlib.suppress(ConnectionError):
-                if not select.select([self.link], [], [], 0.0005)[0] or self.link.recv(4096):
+                if not self.wake_ups.poll(1) or self.link.recv(4096):
                     continue
             break
         return count()
