@@ -75,7 +75,7 @@ with Results(__file__) as results, Stage() as stage:
         client = Client(stage, *daemon)
         for what, measure in zip(UNITS, (client.call, client.write, client.read), strict=True):
             measures[daemon, what] = measure
-    got = interleave(measures, rounds=15)
+    got = interleave(measures, rounds=41)
 
     name, target = ("0.1.0", TARGET) if released else ("plain", None)
     for kind, baseline in baselines.items():

@@ -8,9 +8,9 @@
 #include "client/src/memory/stream.h"
 
 /* Each piece waits for two round trips, so a small part is one piece. A larger one begins with a
- * piece that takes hardly longer than those, and goes on with pieces that double from PIECE_BYTES
- * until they take ROUND_TRIPS_IN_A_PIECE times as long. So a fast link needs little memory, and a
- * long one is still kept full. */
+ * piece that takes hardly longer than those. It then enlarges its pieces by as much as keeps them
+ * within ROUND_TRIPS_IN_A_PIECE times as long. So a fast link needs little memory, and a long one
+ * is soon kept full. */
 #define SMALL_PART_BYTES (4 * MIB)
 #define FIRST_PIECE_BYTES (64 * KIB)
 #define LARGEST_PIECE_BYTES (256 * MIB)
@@ -63,9 +63,9 @@ static gpupool_error *copy_part(const struct part *part, void *state)
                            range_cursor_take(&reading, buffer.size), buffer.bytes, part, is_first);
         uint64_t time = monotonic_ns() - began_at;
         shortest_time = min_u64(shortest_time, time);
-        uint64_t doubled = min_u64(max_u64(2 * buffer.size, PIECE_BYTES), LARGEST_PIECE_BYTES);
-        if (time < ROUND_TRIPS_IN_A_PIECE * shortest_time)
-            grow(&buffer, min_u64(doubled, writing.left_bytes));
+        uint64_t factor = ROUND_TRIPS_IN_A_PIECE * shortest_time / max_u64(time, 1);
+        grow(&buffer,
+             min_u64(min_u64(factor * buffer.size, LARGEST_PIECE_BYTES), writing.left_bytes));
     }
     free(buffer.bytes);
     return error;
