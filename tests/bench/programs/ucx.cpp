@@ -11,7 +11,8 @@ extern "C" {
 #include "tests/bench/programs/contender.h"
 }
 
-namespace {
+namespace
+{
 
 enum { REQUEST, REPLY };
 
