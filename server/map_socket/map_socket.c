@@ -116,8 +116,9 @@ static void refuse(struct map_sockets *sockets, struct connection *connection, g
     INVARIANT(holds_mutex(&sockets->lock));
     connection->refused_descriptor = redemption->descriptor;
     redemption->descriptor = -1;
-    map_answer_send(redemption, connection->socket.fd, error);
+    /* First, so that a client that has heard of the refusal finds no mapping counted. */
     redemption_end(redemption);
+    map_answer_send(redemption, connection->socket.fd, error);
     TAILQ_INSERT_TAIL(&sockets->refused, connection, in_list);
     wake_thread(sockets);
 }
