@@ -43,7 +43,7 @@ def test_json_has_the_wires_fields(daemon):
     assert item["created_at"][:19] == lease.created_at.ToJsonString()[:19]
     (item,) = daemon.json("allocations", "--lease", lease.id)["allocations"]
     assert set(item) == fields("Allocation") | {"server"}
-    assert (item["id"], item["label"], item["server"]) == (block.id, NASTY, daemon.address)
+    assert (item["id"], item["label"], item["server"]) == (block.id, NASTY, daemon.library_address)
 
 
 def test_tables_have_a_row_each_and_keep_text_as_text(host):
@@ -232,6 +232,7 @@ def test_bench_measures_real_copies_and_leaves_nothing(host):
     assert refused.returncode == 1 and "cannot allocate 1TiB" in refused.stderr
 
 
+@pytest.mark.transports("ring")
 def test_bench_names_the_transport(host):
     words = ("bench", "--size", "16MiB")
     rows = host.cli(*words, GPUPOOL_TRANSPORT="auto").stdout.splitlines()

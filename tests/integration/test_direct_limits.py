@@ -103,6 +103,8 @@ def test_a_corrupted_ring_is_taken_back(with_tenants, direct):
         assert os.fstat(ring.descriptor).st_blocks * 512 <= resource.getpagesize()
 
     assert daemon.sample("direct_bad_frames_total") == len(lies)
+    wait_until(lambda: len(events(daemon, "bad_frame")) == len(lies))
+    assert {each["reason"] for each in events(daemon, "bad_frame")} == {"its ring makes no sense"}
     for size in (0, 4 * MIB):
         with pytest.raises(PermissionError):
             os.ftruncate(bystander.ring.descriptor, size)
