@@ -33,5 +33,6 @@
     /* A client whose role was lowered must still be able to end the calls that it had made. */ \
     X(SessionService, OpenSession, open_session, OBSERVER, UNARY) \
     X(SessionService, Fence, fence, OBSERVER, UNARY) \
+    X(DeviceService, Drain, drain, ADMIN, UNARY) \
     X(LeaseService, ReportUsage, report_usage, USER, UNARY) \
     X(DeviceService, WatchMemoryStats, watch_memory_stats, OBSERVER, WATCH)

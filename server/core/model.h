@@ -422,7 +422,7 @@ struct ledger {
     struct leases_by_deadline deadlines;
     struct names_by_deadline lingering;
     LIST_HEAD(, mapping) mappings;
-    uint64_t name_count;
+    uint64_t name_count, evictable_name_count;
 
     struct evictables evictables; /* The unused ones. */
     uint64_t use_count;           /* Ever. */

@@ -228,6 +228,8 @@ gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char 
     name->linger = contents->linger;
     name->is_kept = contents->is_kept;
     name->is_evictable = contents->is_evictable;
+    if (name->is_evictable)
+        ledger->evictable_name_count++;
     name->metadata_bytes = contents->metadata_bytes;
     if (name->metadata_bytes)
         memcpy(name_metadata(name), contents->metadata, name->metadata_bytes);
@@ -248,8 +250,10 @@ void name_delete(struct ledger *ledger, struct name *name)
         LIST_REMOVE(name, in_writer);
     if (name->is_lingering)
         RB_REMOVE(names_by_deadline, &ledger->lingering, name);
-    if (name->is_evictable)
+    if (name->is_evictable) {
         evictable_end(ledger, &name->evictable);
+        SUBTRACT(ledger->evictable_name_count, 1);
+    }
     unheld_names_review(name, false);
     RB_REMOVE(names_by_id, &name->account->names, name);
     RB_REMOVE(names_by_text, &name->account->names_by_text, name);

@@ -6,6 +6,7 @@
 #include "common/units.h"
 #include "server/base/log.h"
 #include "server/daemon/shutdown.h"
+#include "server/node/drain.h"
 #include "server/node/lifecycle.h"
 
 enum { TICK_MS = 100, TICKS_PER_SECOND = 1000 / TICK_MS };
@@ -21,7 +22,7 @@ struct main_loop {
 
 static void stop_if_drained(struct main_loop *loop)
 {
-    if (!node_holds_anything(&loop->daemon->node))
+    if (holdings_are_empty(node_count_holdings(&loop->daemon->node)))
         log_info("stopping, since nothing is held any more");
     else if (monotonic_ns() >= loop->drain_deadline)
         log_info("stopping, since the time to drain is up");
@@ -39,8 +40,13 @@ static void on_tick(uv_timer_t *timer)
         daemon_share_out_room(loop->daemon);
         rpc_server_tend(loop->daemon->server, STALL_LIMIT);
     }
-    if (loop->drain_deadline)
+    if (loop->daemon->node.is_drained) {
+        sd_notify(0, "STOPPING=1");
+        log_info("stopping, since an admin has drained the daemon");
+        uv_stop(&loop->uv);
+    } else if (loop->drain_deadline) {
         stop_if_drained(loop);
+    }
 }
 
 static void begin_drain(struct main_loop *loop, uint64_t timeout)

@@ -4,6 +4,7 @@
 #include "server/handlers/encode_stats.h"
 #include "server/handlers/handlers.h"
 #include "server/node/devices.h"
+#include "server/node/drain.h"
 #include "server/node/events.h"
 #include "server/node/layout.h"
 
@@ -234,4 +235,20 @@ void handle_list_events(const struct caller *caller, const void *message)
 {
     const PbListEventsRequest *request = message;
     node_list_events(caller, DECODE_PAGE(request, add_events_token), add_event);
+}
+
+/* ---- Drain ---- */
+
+void handle_drain(const struct caller *caller, const void *message)
+{
+    const PbDrainRequest *request = message;
+    struct holdings left = {0};
+    gpupool_error *error =
+        node_drain(caller, PB_NANOSECONDS(request->duration), request->force, &left);
+
+    PbDrainResponse response = pb_drain_response();
+    response.stopping = caller->node->is_drained;
+    response.lease_count = left.lease_count;
+    response.name_count = left.name_count;
+    caller_reply(caller, error, &response);
 }

@@ -19,7 +19,7 @@ struct health node_health(struct node *node)
     }
     health.is_stopping = node->is_stopping;
     /* It stays live: a restart would lose the leases, which open connections can still use. */
-    if (!takes_connections(node) || node->is_draining)
+    if (!takes_connections(node) || node_is_draining(node))
         health.is_ready = false;
     return health;
 }

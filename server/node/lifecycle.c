@@ -4,6 +4,7 @@
 #include "common/text.h"
 #include "server/base/clock.h"
 #include "server/node/dedup.h"
+#include "server/node/drain.h"
 #include "server/node/watchers.h"
 
 void node_init(struct node *node, struct access *access, const char *name)
@@ -25,23 +26,6 @@ void node_tick(struct node *node)
     tickets_expire(&node->tickets, now);
     name_waiters_retry(&node->name_waiters);
     watchers_update(node);
-}
-
-void node_begin_drain(struct node *node)
-{
-    node->is_draining = true;
-}
-
-bool node_holds_anything(struct node *node)
-{
-    for (size_t i = 0; i < node->device_count; i++) {
-        const struct ledger *ledger = device_enter(node->devices[i]);
-        bool holds_anything = ledger->activity.live_leases || ledger->name_count;
-        device_leave(node->devices[i]);
-        if (holds_anything)
-            return true;
-    }
-    return false;
 }
 
 void node_begin_stop(struct node *node)

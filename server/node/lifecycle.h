@@ -9,10 +9,6 @@ void node_init(struct node *node, struct access *access, const char *name);
 /* To be called several times a second. It keeps the lease clock going, and ends what is overdue. */
 void node_tick(struct node *node);
 
-/* From now on it takes no new memory and is not ready. All else goes on working. */
-void node_begin_drain(struct node *node);
-/* Whether any lease or name is left. */
-bool node_holds_anything(struct node *node);
 /* It drains, and ends its watches and the calls that wait for a name. */
 void node_begin_stop(struct node *node);
 

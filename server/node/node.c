@@ -5,11 +5,18 @@
 
 #include "common/text.h"
 #include "common/units.h"
+#include "server/base/clock.h"
 #include "server/base/field_checks.h"
+
+bool node_is_draining(const struct node *node)
+{
+    uint64_t until = node->drains_until;
+    return node->is_draining_for_good || (until && lease_clock_now() < until);
+}
 
 gpupool_error *node_require_running(const struct node *node)
 {
-    if (node->is_draining)
+    if (node_is_draining(node))
         return error_new(STATUS_SHUTTING_DOWN, "the server is shutting down");
     return NULL;
 }

@@ -29,7 +29,10 @@ struct node {
     char name[256];
     struct mapping_hook mapping_hook;
 
-    _Atomic bool is_draining, is_stopping;
+    _Atomic bool is_stopping;
+    _Atomic bool is_draining_for_good;
+    _Atomic uint64_t drains_until; /* For an admin, on the lease clock. */
+    _Atomic bool is_drained;       /* An admin has had it agree to discard its state and stop. */
     /* Two reasons why a new client could not connect. The second is NULL if nothing reports it. */
     _Atomic bool lacks_socket_file;
     const _Atomic bool *fails_connections;
@@ -44,7 +47,8 @@ struct node {
     struct call_counters call_counters[OPERATION_COUNT];
 };
 
-/* SHUTTING_DOWN once the node drains. */
+bool node_is_draining(const struct node *node);
+/* SHUTTING_DOWN while the node drains. */
 gpupool_error *node_require_running(const struct node *node);
 
 /* The device that a lease's or an allocation's id belongs to, if it is anyone's. */

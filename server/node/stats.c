@@ -18,7 +18,7 @@ static bool read_tenant(struct device *device, const struct tenant *tenant,
 static uint64_t allowance_of(const struct caller *caller, const struct tenant_stats *own,
                              uint64_t available_bytes)
 {
-    if (caller->role < ROLE_USER || caller->node->is_draining)
+    if (caller->role < ROLE_USER || node_is_draining(caller->node))
         return 0;
     INVARIANT(own->evictable_bytes <= own->used_bytes);
     uint64_t kept_bytes = own->used_bytes - own->evictable_bytes;

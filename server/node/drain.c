@@ -1,0 +1,58 @@
+#include "server/node/drain.h"
+
+#include "common/units.h"
+#include "server/base/clock.h"
+#include "server/base/log.h"
+#include "server/node/node.h"
+
+#define MAX_DRAIN_TIME (24 * HOUR)
+
+struct holdings node_count_holdings(struct node *node)
+{
+    struct holdings total = {0};
+    for (size_t i = 0; i < node->device_count; i++) {
+        const struct ledger *ledger = device_enter(node->devices[i]);
+        total.lease_count += ledger->activity.live_leases;
+        total.name_count += ledger->name_count - ledger->evictable_name_count;
+        device_leave(node->devices[i]);
+    }
+    return total;
+}
+
+void node_begin_drain(struct node *node)
+{
+    node->is_draining_for_good = true;
+}
+
+static void log_drain(const struct caller *caller, const char *event, struct holdings left)
+{
+    const struct log_field fields[] = {
+        {"tenant", caller->tenant->name, 0},
+        {"leases", NULL, left.lease_count},
+        {"names", NULL, left.name_count},
+    };
+    log_event(event, fields, COUNT_OF(fields));
+}
+
+gpupool_error *node_drain(const struct caller *caller, uint64_t duration, bool is_forced,
+                          struct holdings *out_left)
+{
+    struct node *node = caller->node;
+    INVARIANT(caller->role == ROLE_ADMIN);
+    if (duration > MAX_DRAIN_TIME)
+        return error_new(STATUS_INVALID_ARGUMENT, "the duration must be from 0 to %s",
+                         format_duration(MAX_DRAIN_TIME).text);
+    bool was_draining = node_is_draining(node);
+    /* It drains while it counts, so no lease that is granted meanwhile can take memory. */
+    node->drains_until = UINT64_MAX;
+    *out_left = node_count_holdings(node);
+    if (is_forced || holdings_are_empty(*out_left)) {
+        node_begin_drain(node);
+        node->is_drained = true;
+        log_drain(caller, "drained", *out_left);
+    } else if (duration && !was_draining) {
+        log_drain(caller, "drain_begun", *out_left);
+    }
+    node->drains_until = duration ? lease_clock_now() + duration : 0;
+    return NULL;
+}
