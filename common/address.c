@@ -113,6 +113,14 @@ gpupool_error *address_parse(const char *text, struct address *out)
     return parse_tcp(text, at, out);
 }
 
+gpupool_error *address_parse_unix(const char *text, struct address *out)
+{
+    TRY(address_parse(text, out));
+    if (!address_is_unix(out))
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not unix:PATH", text);
+    return NULL;
+}
+
 static bool is_path(const char *text)
 {
     return starts_with(text, "unix:") || *text == '/' || *text == '.';

@@ -15,6 +15,8 @@ struct address {
 
 /* Also takes a bare path that starts with "/" or ".", and a host without a port. */
 gpupool_error *address_parse(const char *text, struct address *out);
+/* For where only a unix socket will do. */
+gpupool_error *address_parse_unix(const char *text, struct address *out);
 
 /* The next item of a list that commas, spaces or line ends separate, or NULL. It cuts up the list.
  * A space stays in a socket's path unless another path, or a host with its port, follows it. */

@@ -1,15 +1,24 @@
 # The simulator and the tests link single layers, so those are libraries.
-sources_in(core_sources pool core)
+sources_in(core_sources journal pool core)
 add_library(core STATIC ${core_sources})
-target_link_libraries(core PUBLIC common)
+target_link_libraries(core PUBLIC common PRIVATE xxhash_header)
 
 sources_in(backend_sources backend)
 add_library(backend STATIC ${backend_sources})
 target_link_libraries(backend PUBLIC common cuda_loader PkgConfig::uv PkgConfig::crypto)
 
-sources_in(device_sources base device)
+sources_in(base_sources base)
+file(GLOB vault_sources CONFIGURE_DEPENDS vault/*.c)
+add_library(base STATIC ${base_sources} ${vault_sources})
+target_link_libraries(base PUBLIC common PkgConfig::uv PkgConfig::jansson)
+
+sources_in(device_sources device)
 add_library(device STATIC ${device_sources})
-target_link_libraries(device PUBLIC core backend PkgConfig::jansson)
+target_link_libraries(device PUBLIC core backend base)
+
+sources_in(vault_program_sources vault/program)
+add_executable(gpupool-vault ${vault_program_sources})
+target_link_libraries(gpupool-vault PRIVATE base PkgConfig::systemd)
 
 sources_in(daemon_sources trust config node handlers grpc direct http map_socket daemon)
 add_executable(gpupoold ${daemon_sources})

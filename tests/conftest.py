@@ -18,6 +18,7 @@ from support.journal import Journal  # noqa: E402
 from support.paths import GIB  # noqa: E402
 from support.processes import Daemon, fake_driver  # noqa: E402
 from support.trust import Authority, tls_flags  # noqa: E402
+from support.vault import Vault  # noqa: E402
 
 BACKENDS = os.environ.get("GPUPOOL_TEST_BACKENDS", "host,fake").split(",")
 TRANSPORTS = ("ring", "socket", "tls", "grpc")
@@ -151,6 +152,20 @@ def start(backend, launch, cuda_settings):
 @pytest.fixture
 def daemon(start):
     return start(GIB)
+
+
+@pytest.fixture
+def vault(launch, folder):
+    """It stops before the daemons do, so they end as they would without one, and are checked."""
+    started = Vault(folder / "vault").start()
+    yield started
+    started.stop()
+
+
+@pytest.fixture
+def kept(start, vault):
+    """A daemon like `daemon`, whose state a vault keeps."""
+    return start(GIB, *vault.flags, "--metrics", "127.0.0.1:0")
 
 
 @pytest.fixture

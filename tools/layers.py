@@ -39,18 +39,22 @@ MAY_USE: dict[str, set[str]] = {
     RPC: {"common"},
     RPC_CLIENT: {"common", RPC},
     **stack(RPC, "direct listener server", "common", RPC),
-    **stack("server", "base pool core", "common"),
+    **stack("server", "base journal pool core", "common"),
+    "server/vault": {"common", "server/base"},
+    "server/vault/program": {"common", "server/base", "server/vault"},
     "server/backend": {"common", CUDA, "server/base"},
     **stack(
         "server", "device trust config node",
-        "common", "server/base", "server/pool", "server/core", "server/backend",
+        "common", "server/base", "server/journal", "server/pool", "server/core", "server/backend",
+        "server/vault",
     ),
     # An adapter reaches a device only through the operations of server/node.
     HANDLERS: BELOW_ADAPTERS | {RPC},
     **{adapter: BELOW_ADAPTERS | {HANDLERS, RPC, RPC_SERVER} for adapter in ADAPTERS},
     "server/direct": BELOW_ADAPTERS | {HANDLERS, RPC, RPC_DIRECT, f"{RPC}/listener"},
     "server/daemon": BELOW_ADAPTERS | ADAPTERS | {
-        RPC, RPC_SERVER, "server/backend", "server/device", "server/config",
+        RPC, RPC_SERVER, "server/backend", "server/device", "server/config", "server/journal",
+        "server/vault",
     },
     PUBLIC: set(),
     **stack(

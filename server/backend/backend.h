@@ -43,6 +43,7 @@ struct backend_interval {
 struct backend_dedicated {
     struct backend_interval where;
     uint64_t handle;
+    bool is_wrapped;
 };
 
 enum { MAX_OTHER_PROCESSES = 5 };
@@ -92,6 +93,20 @@ struct backend_ops {
                                        int *out);
     gpupool_error *(*release_dedicated)(struct backend *self, struct backend_dedicated dedicated);
 
+    /* From here on, memory is made so that a descriptor can keep it beyond this process. It tries
+     * that out, and sets can_keep. It comes before all other operations, or never. */
+    gpupool_error *(*make_keepable)(struct backend *self);
+    /* Host memory is kept a pool at a time. This puts the addresses of a pool, in which nothing is
+     * mapped yet, on a memfd: the given one, or for -1 a new one. A pool of another size finds the
+     * same memory around its middle. */
+    gpupool_error *(*back_addresses)(struct backend *self, uint64_t base, uint64_t size,
+                                     int *descriptor);
+    /* A GPU's is kept an extent at a time, and these take the place of `create`. */
+    gpupool_error *(*create_keepable)(struct backend *self, enum heap_kind heap, uint64_t size,
+                                      uint64_t *out_handle, int *out_descriptor);
+    gpupool_error *(*import_extent)(struct backend *self, enum heap_kind heap, uint64_t size,
+                                    int descriptor, uint64_t *out_handle);
+
     /* For write and read the intervals total at most PIECE_BYTES. */
     gpupool_error *(*write)(struct backend *self, const struct backend_interval *targets,
                             size_t count, struct iov_reader *source);
@@ -112,7 +127,7 @@ struct backend {
     struct properties properties;
     uint64_t granule_bytes;
     uint64_t slack_bytes; /* How much of what it calls free it may refuse. */
-    bool has_heap[HEAP_COUNT], can_map[HEAP_COUNT];
+    bool has_heap[HEAP_COUNT], can_map[HEAP_COUNT], can_keep[HEAP_COUNT];
     bool creates_zeroed; /* Otherwise a new extent must be cleared. */
     bool is_host_memory; /* Its addresses are this process's own, so any thread can copy there. */
     /* Pinned memory, or NULL. A write from it or a read into it takes no copy by the CPU. */

@@ -3,7 +3,7 @@
  * A pool's addresses are one anonymous mapping whose pages cost RAM only once written. An extent is
  * therefore just a charge against the device's size, and unmapping drops the pages. Until then,
  * memory that was in full use keeps its pages when it is cleared, since to fault them in again
- * would take longer than the next write itself. */
+ * would take longer than the next write itself. With a vault, the mapping is of a memfd instead. */
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -25,6 +25,8 @@
 #define ZERO_BY_PAGES_FROM_BYTES (64 * KIB)
 /* So many pages are kept or dropped together. */
 enum { PAGES_AT_ONCE = 512 };
+/* A pool's memfd is sparse, and larger than any pool. */
+#define POOL_FILE_BYTES (128 * TIB)
 /* Dropping pages holds a lock that the other threads' malloc may need. */
 #define DROP_AT_ONCE_BYTES (16 * MIB)
 
@@ -44,6 +46,14 @@ static char *bytes_at(uint64_t address)
     return (char *)(uintptr_t)address;
 }
 
+static void advise_on_pool(void *base, uint64_t size)
+{
+    /* A core dump must not hold clients' data. */
+    (void)madvise(base, size, MADV_DONTDUMP);
+    /* Or, on some machines, each byte that is written could cost a huge page. */
+    (void)madvise(base, size, MADV_NOHUGEPAGE);
+}
+
 static gpupool_error *host_reserve_addresses(struct backend *self, enum heap_kind heap,
                                              uint64_t size, uint64_t *out_base)
 {
@@ -56,11 +66,37 @@ static gpupool_error *host_reserve_addresses(struct backend *self, enum heap_kin
                          "--host-memory, or check ulimit -v and vm.overcommit_memory",
                          format_size(size).text,
                          format_size(self->properties.total_memory_bytes).text, strerror(errno));
-    /* A core dump must not hold clients' data. */
-    (void)madvise(base, size, MADV_DONTDUMP);
-    /* Or, on some machines, each byte that is written could cost a huge page. */
-    (void)madvise(base, size, MADV_NOHUGEPAGE);
+    advise_on_pool(base, size);
     *out_base = (uintptr_t)base;
+    return NULL;
+}
+
+static gpupool_error *host_make_keepable(struct backend *self)
+{
+    int trial;
+    TRY(memfd_create_sealed(POOL_FILE_BYTES, &trial));
+    close(trial);
+    self->can_keep[HEAP_DEVICE] = true;
+    return NULL;
+}
+
+static gpupool_error *host_back_addresses(struct backend *self, uint64_t base, uint64_t size,
+                                          int *descriptor)
+{
+    INVARIANT(self->can_keep[HEAP_DEVICE] && size <= POOL_FILE_BYTES);
+    int file = *descriptor;
+    if (file < 0)
+        TRY(memfd_create_sealed(POOL_FILE_BYTES, &file));
+    if (mmap(bytes_at(base), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_NORESERVE,
+             file, (off_t)((POOL_FILE_BYTES - size) / 2)) == MAP_FAILED) {
+        gpupool_error *error =
+            error_new(STATUS_OUT_OF_HOST_MEMORY, "cannot map a pool's memfd: %s", strerror(errno));
+        if (*descriptor < 0)
+            close(file);
+        return error;
+    }
+    advise_on_pool(bytes_at(base), size);
+    *descriptor = file;
     return NULL;
 }
 
@@ -107,9 +143,11 @@ static gpupool_error *host_map(struct backend *self, struct backend_interval whe
 static gpupool_error *drop_pages(struct backend *self, struct backend_interval where)
 {
     INVARIANT(!where.is_dedicated && where.address % host_of(self)->page_bytes == 0);
+    /* Only the first takes a memfd's pages out of the file. */
+    int advice = self->can_keep[HEAP_DEVICE] ? MADV_REMOVE : MADV_DONTNEED;
     for (uint64_t done = 0; done < where.size; done += DROP_AT_ONCE_BYTES)
         if (madvise(bytes_at(where.address + done), min_u64(where.size - done, DROP_AT_ONCE_BYTES),
-                    MADV_DONTNEED) != 0)
+                    advice) != 0)
             return error_new(STATUS_INTERNAL, "cannot drop host pages: %s", strerror(errno));
     return NULL;
 }
@@ -172,10 +210,20 @@ static gpupool_error *host_create_dedicated(struct backend *self,
     return NULL;
 }
 
+static gpupool_error *host_import_dedicated(struct backend *self,
+                                            struct backend_dedicated *dedicated, int descriptor,
+                                            uint64_t used_bytes)
+{
+    TRY(memfd_import_dedicated(self, dedicated, descriptor, used_bytes));
+    if (!dedicated->is_wrapped)
+        host_of(self)->created_bytes += dedicated->where.size;
+    return NULL;
+}
+
 static gpupool_error *host_release_dedicated(struct backend *self,
                                              struct backend_dedicated dedicated)
 {
-    if (dedicated.handle != IMPORTED_MEMFD)
+    if (!dedicated.is_wrapped)
         SUBTRACT(host_of(self)->created_bytes, dedicated.where.size);
     return memfd_release_dedicated(self, dedicated);
 }
@@ -240,9 +288,11 @@ static const struct backend_ops host_ops = {
     .map = host_map,
     .unmap = drop_pages,
     .create_dedicated = host_create_dedicated,
-    .import_dedicated = memfd_import_dedicated,
+    .import_dedicated = host_import_dedicated,
     .export_dedicated = memfd_export_dedicated,
     .release_dedicated = host_release_dedicated,
+    .make_keepable = host_make_keepable,
+    .back_addresses = host_back_addresses,
     .write = host_write,
     .read = host_read,
     .fill = host_fill,

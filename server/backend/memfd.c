@@ -15,16 +15,15 @@ static gpupool_error *no_descriptor(void)
                      strerror(errno));
 }
 
-static gpupool_error *map_shared(struct backend_dedicated *dedicated, int descriptor)
+gpupool_error *memfd_map(int descriptor, uint64_t size, uint64_t *out_address)
 {
-    void *base =
-        mmap(NULL, dedicated->where.size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+    void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (base == MAP_FAILED)
         return error_new(errno == ENOMEM ? STATUS_OUT_OF_HOST_MEMORY : STATUS_INVALID_ARGUMENT,
                          "cannot map the memfd for reading and writing: %s", strerror(errno));
     /* A core dump must not hold clients' data. */
-    (void)madvise(base, dedicated->where.size, MADV_DONTDUMP);
-    dedicated->where.address = (uintptr_t)base;
+    (void)madvise(base, size, MADV_DONTDUMP);
+    *out_address = (uintptr_t)base;
     return NULL;
 }
 
@@ -36,19 +35,29 @@ static gpupool_error *fix_size(int descriptor, uint64_t size)
         return NULL;
     if (errno == EFBIG)
         return error_new(STATUS_LIMIT_EXCEEDED,
-                         "a mappable allocation cannot be larger than the daemon's ulimit -f");
+                         "a memfd cannot be larger than the daemon's ulimit -f");
     return error_new(STATUS_INTERNAL, "cannot size a memfd: %s", strerror(errno));
+}
+
+gpupool_error *memfd_create_sealed(uint64_t size, int *out)
+{
+    int descriptor = memfd_create("gpupool", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (descriptor < 0)
+        return no_descriptor();
+    gpupool_error *error = fix_size(descriptor, size);
+    if (error)
+        close(descriptor);
+    else
+        *out = descriptor;
+    return error;
 }
 
 gpupool_error *memfd_create_dedicated(struct backend *self, struct backend_dedicated *dedicated)
 {
     (void)self;
-    int descriptor = memfd_create("gpupool", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (descriptor < 0)
-        return no_descriptor();
-    gpupool_error *error = fix_size(descriptor, dedicated->where.size);
-    if (!error)
-        error = map_shared(dedicated, descriptor);
+    int descriptor = -1;
+    TRY(memfd_create_sealed(dedicated->where.size, &descriptor));
+    gpupool_error *error = memfd_map(descriptor, dedicated->where.size, &dedicated->where.address);
     if (error)
         close(descriptor);
     dedicated->handle = (uint64_t)descriptor;
@@ -75,7 +84,7 @@ gpupool_error *memfd_import_dedicated(struct backend *self, struct backend_dedic
         return error_new(STATUS_INVALID_ARGUMENT, "the memfd has %" PRIu64 " bytes, not %" PRIu64,
                          (uint64_t)file.st_size, used_bytes);
     dedicated->handle = IMPORTED_MEMFD;
-    return map_shared(dedicated, descriptor);
+    return memfd_map(descriptor, dedicated->where.size, &dedicated->where.address);
 }
 
 gpupool_error *memfd_export_dedicated(struct backend *self, struct backend_dedicated dedicated,

@@ -10,6 +10,8 @@ enum log_level { LOG_LEVEL_INFO, LOG_LEVEL_WARNING, LOG_LEVEL_ERROR };
 
 enum log_format { LOG_FORMAT_TEXT, LOG_FORMAT_JSON };
 
+gpupool_error *log_format_parse(const char *text, enum log_format *out);
+
 /* From here to log_stop a thread does the writing, so that a full pipe holds nobody else up. */
 gpupool_error *log_start(enum log_format format);
 void log_stop(void);

@@ -95,3 +95,14 @@ char *log_format_entry(enum log_format format, const struct log_entry *entry)
     (void)fclose(stream);
     return line;
 }
+
+gpupool_error *log_format_parse(const char *text, enum log_format *out)
+{
+    if (strcasecmp(text, "text") == 0)
+        *out = LOG_FORMAT_TEXT;
+    else if (strcasecmp(text, "json") == 0)
+        *out = LOG_FORMAT_JSON;
+    else
+        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not text or json", text);
+    return NULL;
+}

@@ -132,13 +132,12 @@ static gpupool_error *set_drain_timeout(struct options *options, const char *val
 
 static gpupool_error *set_log_format(struct options *options, const char *value)
 {
-    if (strcasecmp(value, "text") == 0)
-        options->log_format = LOG_FORMAT_TEXT;
-    else if (strcasecmp(value, "json") == 0)
-        options->log_format = LOG_FORMAT_JSON;
-    else
-        return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not text or json", value);
-    return NULL;
+    return log_format_parse(value, &options->log_format);
+}
+
+static gpupool_error *set_vault(struct options *options, const char *value)
+{
+    return address_parse_unix(value, &options->vault);
 }
 
 enum trait {
@@ -196,8 +195,13 @@ static const struct setting {
      "serve Prometheus /metrics, /healthz and /readyz over HTTP"},
     {"idle-trim", "DURATION", set_idle_trim, FIELD(idle_trim), 0,
      "give the driver back cache that is unused for this long. Default: 60s"},
+    {"vault", "unix:PATH", set_vault, FIELD(vault), 0,
+     "the gpupool-vault that keeps all leases and memory across a restart"},
+    {"discard-state", NULL, NULL, FIELD(discards_state), IS_SWITCH | IS_ONLY_A_FLAG,
+     "start empty, and free whatever the vault holds"},
     {"drain-timeout", "DURATION", set_drain_timeout, FIELD(drain_timeout), IS_RELOADED,
-     "after SIGTERM, serve what clients hold for up to this long. Default: 0"},
+     "after SIGTERM, serve what clients hold for up to this long, unless a vault\n"
+     "holds it all. Default: 0"},
     {"log-format", "text|json", set_log_format, FIELD(log_format), 0, "Default: text"},
     {"version", NULL, NULL, FIELD(wants_version), IS_SWITCH | IS_ONLY_A_FLAG, "print the version"},
     {"help", NULL, NULL, FIELD(wants_help), IS_SWITCH | IS_ONLY_A_FLAG, "print this text"},
@@ -246,6 +250,8 @@ static gpupool_error *apply(struct options *options, const struct setting *setti
     TRY(setting->set(options, text_trim(copy)));
     if (setting->set == set_listen)
         return anchor_socket(&options->listen[options->listen_count - 1], folder);
+    if (setting->set == set_vault)
+        return anchor_socket(&options->vault, folder);
     return NULL;
 }
 
@@ -315,6 +321,8 @@ gpupool_error *options_finish(struct options *options)
         return error_new(STATUS_INVALID_ARGUMENT, "--tls-cert and --tls-key need each other");
     if (options->tls_client_ca[0] && !has_cert)
         return error_new(STATUS_INVALID_ARGUMENT, "--tls-client-ca needs --tls-cert and --tls-key");
+    if (options->discards_state && !options->vault.text[0])
+        return error_new(STATUS_INVALID_ARGUMENT, "--discard-state needs --vault");
     if (options->listen_count > 0)
         return NULL;
     options->listen_count = 1;
@@ -374,7 +382,7 @@ void options_print_help(FILE *stream)
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         print_setting(&settings[i], stream);
     (void)fputs("\nSizes are written 4096, 512MiB or 2GB, and durations 500ms, 15s or 1h30m.\n"
-                "Exit status: 0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage\n"
-                "or a bad config.\n",
+                "Exit status: 0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage,\n"
+                "a bad config, or a state in the vault that it cannot restore.\n",
                 stream);
 }

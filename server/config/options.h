@@ -9,9 +9,9 @@
 #include "common/counters.h"
 #include "server/base/ini_file.h"
 #include "server/base/log.h"
+#include "server/base/socket_files.h"
 
 enum { MAX_LISTEN_ADDRESSES = 16 };
-#define NO_GROUP ((gid_t)-1)
 
 enum backend_choice { BACKEND_AUTO, BACKEND_CUDA, BACKEND_HOST };
 
@@ -24,12 +24,13 @@ struct options {
     uint64_t heap_bytes[HEAP_COUNT];
     uint64_t headroom_bytes;
     struct address metrics; /* Its text is empty when there are none. */
+    struct address vault;   /* Likewise. */
     uint64_t idle_trim, drain_timeout;
     char node_name[256];
     enum log_format log_format;
     /* Each is empty when it is not given. */
     char config[PATH_MAX], tls_cert[PATH_MAX], tls_key[PATH_MAX], tls_client_ca[PATH_MAX];
-    bool insecure;
+    bool insecure, discards_state;
     bool wants_check, wants_help, wants_version;
     uint32_t from_flags, from_file; /* A bit for each setting that was given there. */
 };

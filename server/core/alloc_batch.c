@@ -6,6 +6,7 @@
 
 #include "common/units.h"
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 static bool needs_dedicated(const struct allocation *item)
 {
@@ -44,15 +45,9 @@ static bool prepare_shared_owners(struct allocation *item)
 /* False without host memory. */
 static bool add_item(struct alloc_batch *batch, const struct allocation_spec *spec)
 {
-    struct allocation *item =
-        calloc(1, sizeof *item + strlen(spec->label) + strlen(spec->element_type) + 2);
+    struct allocation *item = allocation_new(spec);
     if (!item)
         return false;
-    char *type = stpcpy(item->text, spec->label) + 1;
-    stpcpy(type, spec->element_type);
-    item->spec = *spec;
-    item->spec.label = item->text;
-    item->spec.element_type = type;
     batch->items[batch->count++] = item;
     return !needs_dedicated(item) || prepare_shared_owners(item);
 }
@@ -353,6 +348,7 @@ static void commit_item(struct ledger *ledger, struct lease *lease, struct alloc
         RB_INSERT(allocations_in_lease, &lease->allocations, item);
         lease_count_in(lease, item, LEDGER_ADD);
     }
+    record_allocation(ledger, item);
 }
 
 static gpupool_error *charge_items(struct tenant *tenant, const struct alloc_batch *batch)
@@ -380,14 +376,19 @@ gpupool_error *alloc_batch_commit(struct ledger *ledger, struct alloc_batch *bat
     struct lease *lease;
     TRY(lease_require(ledger, batch->scope, batch->lease_id, &lease));
     TRY(check_allowed(ledger, batch, lease, batch->drawing_bytes));
-    TRY(alloc_batch_refuse_at_limit(ledger, batch, lease,
-                                    charge_items(lease->account->tenant, batch)));
-
+    struct receipt *receipt = NULL;
+    TRY(receipt_prepare(ledger, &batch->call, &receipt));
+    gpupool_error *error = charge_items(lease->account->tenant, batch);
+    if (error) {
+        receipt_discard(receipt);
+        return alloc_batch_refuse_at_limit(ledger, batch, lease, error);
+    }
     for (size_t i = 0; i < batch->count; i++) {
         batch->items[i]->origin = batch->origin;
         commit_item(ledger, lease, batch->items[i]);
         out_ids[i] = batch->items[i]->id;
     }
+    receipt_issue(ledger, receipt, (struct iovec){out_ids, batch->count * sizeof *out_ids});
     batch->count = 0;
     batch->placed = 0;
     return NULL;

@@ -6,11 +6,13 @@
 #pragma once
 
 #include "server/core/model.h"
+#include "server/core/receipts.h"
 
 struct alloc_batch {
     uint64_t lease_id;
     const struct tenant *scope;
     struct origin origin;
+    struct call_key call; /* For a receipt with the ids. It is all zero for none. */
     struct allocation **items;
     size_t count, placed;
     uint64_t drawing_bytes;    /* Of those placed, what draws on the reservation. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 #define CLEAR_RETRY_TIME (2 * SECOND)
 
@@ -13,6 +14,20 @@ uint64_t spec_active_bytes(const struct allocation_spec *spec, uint64_t granule_
     if (spec->is_mappable)
         return round_up(spec->size_bytes, granule_bytes);
     return round_up(spec->size_bytes, BLOCK_UNIT_BYTES);
+}
+
+struct allocation *allocation_new(const struct allocation_spec *spec)
+{
+    struct allocation *allocation =
+        calloc(1, sizeof *allocation + strlen(spec->label) + strlen(spec->element_type) + 2);
+    if (!allocation)
+        return NULL;
+    char *type = stpcpy(allocation->text, spec->label) + 1;
+    stpcpy(type, spec->element_type);
+    allocation->spec = *spec;
+    allocation->spec.label = allocation->text;
+    allocation->spec.element_type = type;
+    return allocation;
 }
 
 static void count_in_ledger(struct ledger *ledger, struct tenant_account *account,
@@ -36,6 +51,12 @@ static void count_in_ledger(struct ledger *ledger, struct tenant_account *accoun
         count_change(&account->used_bytes, change, bytes);
 }
 
+void allocation_count_in(struct ledger *ledger, struct tenant_account *account,
+                         const struct allocation *allocation)
+{
+    count_in_ledger(ledger, account, allocation, LEDGER_ADD);
+}
+
 void allocation_admit(struct ledger *ledger, struct tenant_account *account,
                       struct allocation *allocation)
 {
@@ -44,7 +65,7 @@ void allocation_admit(struct ledger *ledger, struct tenant_account *account,
     do
         allocation->id = ledger_random_id(ledger);
     while (RB_INSERT(allocations_by_id, &account->allocations, allocation));
-    count_in_ledger(ledger, account, allocation, LEDGER_ADD);
+    allocation_count_in(ledger, account, allocation);
     if (allocation->spec.is_wrapped)
         return;
 
@@ -107,6 +128,7 @@ void allocation_retire(struct ledger *ledger, struct tenant_account *account,
     INVARIANT(allocation->lease ||
               (!allocation->shared_owners->hold_count &&
                !allocation->shared_owners->mapping_count && !allocation->shared_owners->name));
+    journal_erase(ledger->journal, &allocation->record);
     RB_REMOVE(allocations_by_id, &account->allocations, allocation);
     if (!allocation->spec.is_wrapped)
         RB_REMOVE(allocations_by_offset, &heap_of(ledger, allocation)->allocations, allocation);
@@ -124,6 +146,31 @@ void allocation_retire(struct ledger *ledger, struct tenant_account *account,
     } else {
         allocation_end(ledger, allocation);
     }
+}
+
+gpupool_error *allocation_retire_hole(struct ledger *ledger, struct pool *pool,
+                                      struct reservation *reservation, struct interval hole)
+{
+    uint64_t size = hole.end - hole.start, peak_out_bytes = pool->peak_out_bytes;
+    struct allocation *allocation = allocation_new(&(struct allocation_spec){
+        .size_bytes = size, .alignment = 1, .heap = pool->heap, .label = "", .element_type = ""});
+    if (!allocation)
+        return error_no_memory();
+    gpupool_error *error = pool_take_at(pool, hole.start, size, &allocation->span);
+    if (error) {
+        free(allocation);
+        return error;
+    }
+    INVARIANT(allocation->span);
+    free(allocation->span);
+    pool->peak_out_bytes = peak_out_bytes;
+    allocation->block.start = hole.start;
+    allocation->block.size = size;
+    allocation->reservation = reservation;
+    dirty_mark(&allocation->dirty, (struct interval){0, size});
+    STAILQ_INSERT_TAIL(&ledger->retired, allocation, in_retired);
+    ledger->retired_count++;
+    return NULL;
 }
 
 void allocation_finish_clear(struct ledger *ledger, bool is_clean)
@@ -164,13 +211,16 @@ static struct hold *find_hold(struct lease *lease, uint64_t id)
     return RB_FIND(holds_in_lease, &lease->holds, &(struct hold){.allocation_id = id});
 }
 
-void allocation_note_origin(struct lease *lease, struct allocation *const *allocations,
-                            size_t count, struct origin origin)
+void allocation_note_origin(struct ledger *ledger, struct lease *lease,
+                            struct allocation *const *allocations, size_t count,
+                            struct origin origin)
 {
     for (size_t i = 0; i < count && origin.session_id; i++) {
         struct hold *hold = find_hold(lease, allocations[i]->id);
-        if (hold)
-            hold->origin = origin;
+        if (!hold)
+            continue;
+        hold->origin = origin;
+        record_hold(ledger, hold);
     }
 }
 

@@ -5,6 +5,13 @@
 
 /* What it takes, or would, of its heap. */
 uint64_t spec_active_bytes(const struct allocation_spec *spec, uint64_t granule_bytes);
+/* One that is not placed, with a copy of the spec's texts. NULL without host memory. */
+struct allocation *allocation_new(const struct allocation_spec *spec);
+
+/* Adds one to the totals of its heap, its reservation and its account. */
+void allocation_count_in(struct ledger *ledger, struct tenant_account *account,
+                         const struct allocation *allocation);
+
 /* Gives a placed allocation its id, and counts it everywhere but in a lease. */
 void allocation_admit(struct ledger *ledger, struct tenant_account *account,
                       struct allocation *allocation);
@@ -14,6 +21,10 @@ void allocation_discharge(struct ledger *ledger, struct tenant_account *account,
 /* Takes it out of the trees and sends its memory on the way back. */
 void allocation_retire(struct ledger *ledger, struct tenant_account *account,
                        struct allocation *allocation);
+/* Takes a hole out of a pool, and sends it on the way back as if a dirty block had been there. */
+gpupool_error *allocation_retire_hole(struct ledger *ledger, struct pool *pool,
+                                      struct reservation *reservation, struct interval hole);
+
 /* Gives back what a batch has placed for it, and leaves the struct. */
 void allocation_unplace(struct ledger *ledger, struct allocation *item);
 /* Ends the oldest retired allocation after its clear, or sets it aside if that failed. */
@@ -21,8 +32,9 @@ void allocation_finish_clear(struct ledger *ledger, bool is_clean);
 /* Retires again all that were set aside. */
 void allocation_retry_clears(struct ledger *ledger);
 /* Notes the call for which the lease holds these. */
-void allocation_note_origin(struct lease *lease, struct allocation *const *allocations,
-                            size_t count, struct origin origin);
+void allocation_note_origin(struct ledger *ledger, struct lease *lease,
+                            struct allocation *const *allocations, size_t count,
+                            struct origin origin);
 /* Whether that call allocated it, or had the lease hold it. */
 bool allocation_has_origin(struct lease *lease, const struct allocation *allocation,
                            struct origin origin);

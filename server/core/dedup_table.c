@@ -68,6 +68,13 @@ gpupool_error *dedup_table_claim(struct dedup_table *table, const char *id,
     return NULL;
 }
 
+const struct dedup_entry *dedup_table_find(struct dedup_table *table, const char *id)
+{
+    struct dedup_entry key;
+    text_copy(key.id, sizeof key.id, id);
+    return RB_FIND(dedup_entries_by_id, &table->by_id, &key);
+}
+
 void dedup_table_finish(struct dedup_table *table, struct dedup_entry *entry, gpupool_error *error,
                         void *reply, size_t reply_bytes, uint64_t now)
 {

@@ -44,6 +44,9 @@ gpupool_error *dedup_table_claim(struct dedup_table *table, const char *id,
                                  const uint8_t fingerprint[FINGERPRINT_BYTES], uint64_t now,
                                  struct dedup_entry **out, bool *out_is_new);
 
+/* NULL if the table has no such id. */
+const struct dedup_entry *dedup_table_find(struct dedup_table *table, const char *id);
+
 /* Takes the error or the reply, which is from malloc. The entry lasts until the next claim or
  * dedup_table_forget at least. */
 void dedup_table_finish(struct dedup_table *table, struct dedup_entry *entry, gpupool_error *error,

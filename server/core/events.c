@@ -104,7 +104,7 @@ static struct event *add_event(struct ledger *ledger, enum event_kind kind,
     ledger->event_count++;
     event_clear(event);
     *event = (struct event){
-        .id = ledger->event_count * ledger->config.device_count + ledger->config.device_index,
+        .id = ledger->event_count * ID_SLOTS + ledger->config.id_slot,
         .time = ledger->wall_now,
         .kind = kind,
         .error = error,

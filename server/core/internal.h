@@ -8,9 +8,8 @@
 /* Not zero, below MAX_ID, and this device's. The caller checks that it is not in use. */
 static inline uint64_t ledger_random_id(const struct ledger *ledger)
 {
-    uint64_t count = ledger->config.device_count;
-    return (ledger->config.random() % (MAX_ID / count - 1) + 1) * count +
-           ledger->config.device_index;
+    return (ledger->config.random() % (MAX_ID / ID_SLOTS - 1) + 1) * ID_SLOTS +
+           ledger->config.id_slot;
 }
 
 /* The parent, or a lease that has none. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 /* A lease with no more allocations than this is reclaimed as it ends. */
 enum { RECLAIMED_AT_ONCE = 256 };
@@ -48,9 +49,12 @@ static gpupool_error *admit(struct ledger *ledger, const struct lease_terms *ter
                                       MAX_LEASES));
     if (terms->reserve_bytes == 0)
         return NULL;
-    gpupool_error *error = reservation_open(ledger, lease, terms);
+    struct reservation *reservation = NULL;
+    gpupool_error *error = reservation_new(ledger, lease->account, terms, &reservation);
     if (error)
         SUBTRACT(tenant->leases, 1);
+    else
+        reservation_begin(ledger, reservation, lease);
     return error;
 }
 
@@ -78,12 +82,14 @@ gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *te
     ledger->activity.live_leases++;
     lease->account->live_leases++;
     do
-        lease->id = ledger_random_id(ledger);
+        lease->id = terms->id ? terms->id : ledger_random_id(ledger);
     while (RB_INSERT(leases_by_id, &ledger->leases, lease));
     RB_INSERT(leases_by_deadline, &ledger->deadlines, lease);
     RB_INSERT(leases_in_account, &lease->account->leases, lease);
     if (lease->parent)
         LIST_INSERT_HEAD(&lease->parent->children, lease, in_parent);
+    lease->serial = ++ledger->serial_count;
+    record_lease(ledger, lease);
     *out = lease;
     return NULL;
 }
@@ -219,6 +225,7 @@ void lease_end(struct ledger *ledger, struct lease *lease)
     RB_REMOVE(leases_by_id, &ledger->leases, lease);
     RB_REMOVE(leases_by_deadline, &ledger->deadlines, lease);
     RB_REMOVE(leases_in_account, &lease->account->leases, lease);
+    journal_erase(ledger->journal, &lease->record);
     lease->ended = true;
     lease->parent = NULL;
     lease->reservation = NULL;

@@ -8,9 +8,10 @@ struct lease_terms {
     const struct tenant *scope;
     struct labels *labels;
     uint64_t ttl, limit_bytes, parent_id;
-    uint64_t reserve_bytes; /* In whole granules. */
-    uint64_t pool_base;     /* The backend's addresses for the reservation's pool. */
+    uint64_t reserve_bytes;       /* In whole granules. */
+    uint64_t pool_base, pool_key; /* For the reservation's pool. */
     bool is_external;
+    uint64_t id; /* Of one that is being restored. It must be unused. */
 };
 
 /* A reservation must lack nothing, and the room must have been made. */

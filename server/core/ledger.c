@@ -10,7 +10,7 @@
 static gpupool_error *heap_init(struct heap *heap, enum heap_kind kind,
                                 const struct ledger_config *config)
 {
-    uint64_t budget = config->heap_bytes[kind];
+    uint64_t budget = ledger_layout_bytes(config, kind);
     TRY(pool_init(&heap->pool, budget, config->granule_bytes));
     heap->pool.heap = kind;
 
@@ -61,6 +61,8 @@ void ledger_destroy(struct ledger *ledger)
         struct tenant_account *account = SLIST_FIRST(&ledger->accounts);
         SLIST_REMOVE_HEAD(&ledger->accounts, in_ledger);
         events_clear(account);
+        receipts_clear(ledger, account);
+        journal_erase(ledger->journal, &account->record);
         free(account);
     }
     for (size_t i = 0; i < HEAP_COUNT; i++) {
@@ -99,6 +101,14 @@ void ledger_advance(struct ledger *ledger, uint64_t now, uint64_t wall_now)
     expire_leases(ledger);
     expire_names(ledger);
     usage_reports_lapse(ledger);
+}
+
+void ledger_renew_all(struct ledger *ledger, uint64_t now)
+{
+    struct lease *lease;
+    ledger->now = max_u64(ledger->now, now);
+    RB_FOREACH (lease, leases_by_id, &ledger->leases)
+        lease_renew(ledger, lease);
 }
 
 void ledger_fail(struct ledger *ledger, const char *reason)

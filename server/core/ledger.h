@@ -13,6 +13,8 @@
 #include "server/core/events.h"
 #include "server/core/lease.h"
 #include "server/core/names.h"
+#include "server/core/receipts.h"
+#include "server/core/records.h"
 #include "server/core/reservation.h"
 #include "server/core/shared_owners.h"
 #include "server/core/tenant_account.h"
@@ -26,6 +28,9 @@ void ledger_clear(struct ledger *ledger);
 void ledger_destroy(struct ledger *ledger);
 /* Moves to a reading of the lease clock, and ends the leases and names that have run out. */
 void ledger_advance(struct ledger *ledger, uint64_t now, uint64_t wall_now);
+/* Moves to a reading of the lease clock, and gives every lease its whole TTL from there. */
+void ledger_renew_all(struct ledger *ledger, uint64_t now);
+
 /* Makes the device unavailable for good, and ends its leases and names. */
 void ledger_fail(struct ledger *ledger, const char *reason);
 gpupool_error *ledger_require_working(const struct ledger *ledger);
@@ -33,6 +38,12 @@ gpupool_error *ledger_require_heap(const struct ledger *ledger, enum heap_kind h
 void ledger_commit_plan(struct ledger *ledger, struct plan *plan);
 /* The first extent of any pool that starts at or after an offset of the heap's layout. */
 struct interval ledger_extent_from(struct ledger *ledger, enum heap_kind heap, uint64_t offset);
+
+/* The budget that a heap's addresses are made for. */
+static inline uint64_t ledger_layout_bytes(const struct ledger_config *config, enum heap_kind heap)
+{
+    return max_u64(config->heap_bytes[heap], config->former_heap_bytes[heap]);
+}
 
 static inline uint64_t heap_reserved_bytes(const struct heap *heap)
 {

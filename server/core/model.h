@@ -17,6 +17,8 @@
  * outer memory    All of a heap but its shared pool: dedicated memory, and reservations' pools.
  * layout          One line of offsets for a whole heap, as `gpupool map` draws it: first the shared
  *                 pool, and then the outer memory.
+ * record          What the journal, if there is one, says of a live thing (records.h).
+ * receipt         The answer to a call, recorded so that a retry after a restart gets it too.
  * scope           The tenant whose things alone a call may find, or ALL_TENANTS.
  *
  * ---- Who owns whom ----
@@ -25,7 +27,7 @@
  *    +-- heap, one of each kind --- the shared pool --- extents
  *    +-- reservation --- its own pool --- extents
  *    +-- tenant_account, one for each tenant
- *         +-- events
+ *         +-- events and receipts
  *         +-- lease
  *         |    +-- child leases
  *         |    +-- plain allocations
@@ -89,6 +91,7 @@
 #include "server/core/labels.h"
 #include "server/core/origin.h"
 #include "server/core/tenant.h"
+#include "server/journal/journal.h"
 #include "server/pool/plan.h"
 
 RB_HEAD(leases_by_id, lease);
@@ -180,6 +183,10 @@ struct tenant_account {
     uint64_t unheld_bytes[HEAP_COUNT];
     uint64_t wrapped_bytes, live_leases, num_quota_refusals;
     SLIST_ENTRY(tenant_account) in_ledger;
+    STAILQ_HEAD(, receipt) receipts; /* The oldest first. */
+    uint64_t receipt_count, receipt_bytes;
+    uint64_t serial;
+    struct record record;
     uint64_t event_count;  /* Ever. */
     struct event events[]; /* A ring of MAX_EVENTS, so no tenant's push out another's. */
 };
@@ -224,6 +231,8 @@ struct reservation {
     TAILQ_ENTRY(reservation) in_measured;
     RB_ENTRY(reservation) by_offset;
     LIST_ENTRY(reservation) in_closing;
+    uint64_t serial;
+    struct record record;
 };
 
 struct lease {
@@ -244,16 +253,21 @@ struct lease {
     LIST_HEAD(, lease) children;
     LIST_HEAD(, name) drafts; /* The names that it is writing. */
     bool ended;               /* Then it is kept only until its allocations have been reclaimed. */
+    bool has_lost_memory;     /* Only during a restore, which then ends it. */
     RB_ENTRY(lease) by_id, by_deadline, in_account;
     LIST_ENTRY(lease) in_parent;
     STAILQ_ENTRY(lease) in_ended;
+    uint64_t serial;
+    struct record record;
 };
 
 /* Memory outside any pool, behind one allocation: a mappable one's, or a client's own. It is never
  * used again, since a process that had it cannot be made to give it back. */
 struct dedicated {
     uint64_t address, handle; /* The backend's. */
-    struct span *offsets;     /* Its size, and where it lies in the heap's layout. */
+    /* In the vault, or 0: its own descriptor, and the one that mappings get a copy of. */
+    uint64_t key, export_key;
+    struct span *offsets; /* Its size, and where it lies in the heap's layout. */
     enum heap_kind heap;
     bool is_wrapped, is_counted;
     struct tenant *tenant;
@@ -269,6 +283,7 @@ struct hold {
     struct origin origin; /* Of the latest Hold or OpenName that asked for it. */
     RB_ENTRY(hold) in_lease, in_family;
     LIST_ENTRY(hold) in_owners;
+    struct record record;
 };
 
 /* A process has the allocation's memory, until its connection to the map socket ends. */
@@ -277,7 +292,10 @@ struct mapping {
     uint64_t lease_id, parent_lease_id; /* Through which it was made. */
     uint64_t job_lease_id;              /* Under which its process says that it runs, or 0. */
     struct labels *labels;
+    uint64_t connection_key; /* In the vault, or 0. */
+    bool is_answered;        /* Its process has been sent the descriptor. */
     LIST_ENTRY(mapping) in_owners, in_ledger;
+    struct record record;
 };
 
 /* Who keeps a shared allocation alive. */
@@ -314,6 +332,7 @@ struct allocation {
     struct dirty dirty;
     uint16_t pins, write_pins; /* Pieces of transfers that are touching it now. */
     bool was_miss;
+    struct record record;
     RB_ENTRY(allocation) by_id, by_offset, in_lease;
     union {
         /* The pool's record of the block, until the commit. Keeping it would add a third to what a
@@ -375,6 +394,8 @@ struct name {
     struct evictable evictable;
     RB_ENTRY(name) by_id, by_text, by_deadline;
     LIST_ENTRY(name) in_writer;
+    uint64_t serial;
+    struct record record, use_record;
 };
 
 struct heap {
@@ -391,14 +412,20 @@ struct heap {
 /* Why a lease ended against its owner's will. */
 enum lease_fate { LEASE_EXPIRED, LEASE_REVOKED, LEASE_LOST };
 
+enum { ID_SLOTS = 64 };
+
 struct ledger_config {
     uint64_t device_bytes;
     uint64_t heap_bytes[HEAP_COUNT]; /* Each budget; 0 for a heap that the device lacks. */
+    /* A larger budget that a heap has had. Its blocks cannot move, so it keeps those addresses. */
+    uint64_t former_heap_bytes[HEAP_COUNT];
     bool can_map[HEAP_COUNT];
     uint64_t headroom_bytes, granule_bytes;
     uint64_t slack_bytes; /* The last of what the driver calls free, which no plan counts on. */
-    /* Every id leaves this remainder when divided by the count, so an id names its device. */
-    uint32_t device_index, device_count;
+    uint32_t device_index;
+    /* Every id leaves this remainder when divided by ID_SLOTS, so an id names its device. Unlike
+     * the index, it stays the same when other devices come or go. */
+    uint32_t id_slot;
     uint64_t (*random)(void);
     /* Optional: told of each lease that is about to end against its owner's will. */
     void (*on_loss)(const struct ledger_config *config, const struct lease *lease,
@@ -406,6 +433,9 @@ struct ledger_config {
     /* Likewise, of each name that is about to be evicted. */
     void (*on_eviction)(const struct ledger_config *config, const struct name *name,
                         const gpupool_error *why);
+    /* Of each name that a restore cannot bring back. */
+    void (*on_name_loss)(const struct ledger_config *config, const struct tenant *tenant,
+                         const char *text, const gpupool_error *why);
     /* And of each lease's first overrun. */
     void (*on_overrun)(const struct ledger_config *config, const struct lease *lease,
                        const gpupool_error *why);
@@ -451,4 +481,8 @@ struct ledger {
     uint64_t external_baseline_bytes;
     struct activity activity;
     uint64_t event_count; /* Ever. */
+
+    struct journal
+        *journal; /* Or NULL. Whoever sets it, before the first change, also closes it. */
+    uint64_t serial_count, restore_count;
 };

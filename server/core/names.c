@@ -7,6 +7,7 @@
 #include "common/units.h"
 #include "server/core/eviction.h"
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 /* The reply that opens a name has all of it, and must fit a stock client's 4 MiB. */
 #define MAX_DESCRIPTION_BYTES (7 * MIB / 2)
@@ -43,6 +44,7 @@ void name_note_unmapping(struct ledger *ledger, struct name *name)
 {
     SUBTRACT(name->mapping_count, 1);
     review_eviction(ledger, name, true);
+    record_name_use(ledger, name);
 }
 
 void name_review(struct ledger *ledger, struct name *name, bool was_used)
@@ -57,6 +59,8 @@ void name_review(struct ledger *ledger, struct name *name, bool was_used)
         RB_INSERT(names_by_deadline, &ledger->lingering, name);
     unheld_names_review(name, name->hold_count == 0);
     review_eviction(ledger, name, was_used);
+    if (was_used)
+        record_name_use(ledger, name);
 }
 
 static void evict(struct ledger *ledger, struct evictable *evictable, gpupool_error *why)
@@ -69,34 +73,47 @@ static void evict(struct ledger *ledger, struct evictable *evictable, gpupool_er
     name_delete(ledger, name);
 }
 
-static gpupool_error *begin_draft(struct ledger *ledger, struct lease *lease, const char *text,
-                                  struct name **out)
+gpupool_error *name_add(struct ledger *ledger, const struct name *model, struct name **out)
 {
-    size_t size = strlen(text) + 1;
+    struct tenant_account *account = model->account;
+    size_t size = strlen(model->text) + 1;
     struct name *name = malloc(sizeof *name + size);
     if (!name)
         return error_no_memory();
-    if (!tenant_charge(&lease->account->tenant->names, 1, MAX_NAMES)) {
+    if (!tenant_charge(&account->tenant->names, 1, MAX_NAMES)) {
         free(name);
-        return event_record(ledger, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE,
-                            error_new(STATUS_LIMIT_EXCEEDED,
-                                      "there are %d names, the limit; delete one first",
-                                      MAX_NAMES));
+        return error_new(STATUS_LIMIT_EXCEEDED, "there are %d names, the limit; delete one first",
+                         MAX_NAMES);
     }
-    *name = (struct name){.text = memcpy(name + 1, text, size),
-                          .account = lease->account,
-                          .writer = lease,
-                          .writer_id = lease->id,
-                          .created_at = ledger->wall_now,
-                          .labels = labels_retain(lease->labels)};
+    *name = *model;
+    name->text = memcpy(name + 1, model->text, size);
+    name->serial = ++ledger->serial_count;
+    labels_retain(name->labels);
     do
-        name->id = ledger_random_id(ledger);
-    while (RB_INSERT(names_by_id, &name->account->names, name));
-    RB_INSERT(names_by_text, &name->account->names_by_text, name);
-    LIST_INSERT_HEAD(&lease->drafts, name, in_writer);
+        name->id = model->id ? model->id : ledger_random_id(ledger);
+    while (RB_INSERT(names_by_id, &account->names, name));
+    RB_INSERT(names_by_text, &account->names_by_text, name);
+    if (name->writer)
+        LIST_INSERT_HEAD(&name->writer->drafts, name, in_writer);
     ledger->name_count++;
+    record_name(ledger, name);
     *out = name;
     return NULL;
+}
+
+static gpupool_error *begin_draft(struct ledger *ledger, struct lease *lease, const char *text,
+                                  struct name **out)
+{
+    struct name model = {.text = text,
+                         .account = lease->account,
+                         .writer = lease,
+                         .writer_id = lease->id,
+                         .created_at = ledger->wall_now,
+                         .labels = lease->labels};
+    gpupool_error *error = name_add(ledger, &model, out);
+    if (!error_is(error, STATUS_LIMIT_EXCEEDED))
+        return error;
+    return event_record(ledger, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE, error);
 }
 
 gpupool_error *name_open(struct ledger *ledger, struct lease *lease, const char *text,
@@ -133,19 +150,16 @@ static bool is_repeat(const struct name *name, const struct name_contents *conte
 }
 
 /* Marks an allocation as the name's, so that one that is listed twice is noticed. */
-static gpupool_error *claim(struct ledger *ledger, struct name *name, uint64_t id,
-                            struct allocation **out)
+static gpupool_error *claim(struct name *name, const struct allocation *allocation)
 {
-    TRY(allocation_resolve(
-        ledger, &(struct alloc_range){.lease_id = name->writer_id, .allocation_id = id}, out));
-    TRY(allocation_make_shared(ledger, *out));
-    struct shared_owners *owners = (*out)->shared_owners;
+    struct shared_owners *owners = allocation->shared_owners;
+    uint64_t id = allocation->id;
     if (owners->name == name)
         return error_new(STATUS_INVALID_ARGUMENT, "allocation %" PRIu64 " is listed twice", id);
     if (owners->name)
         return error_new(STATUS_SEALED, "allocation %" PRIu64 " already belongs to the name \"%s\"",
                          id, text_escaped(owners->name->text).text);
-    if ((*out)->write_pins)
+    if (allocation->write_pins)
         return error_new(STATUS_WRONG_STATE, "a write to allocation %" PRIu64 " is still under way",
                          id);
     owners->name = name;
@@ -171,13 +185,46 @@ static gpupool_error *charge_contents(struct name *name, const struct name_conte
     return error;
 }
 
-static gpupool_error *claim_all(struct ledger *ledger, struct name *name,
-                                const struct name_contents *contents, struct allocation **list)
+static void take_contents(struct ledger *ledger, struct name *name,
+                          const struct name_contents *contents, struct allocation **list)
 {
+    if (name->writer)
+        LIST_REMOVE(name, in_writer);
+    name->writer = NULL;
+    name->allocations = list;
+    name->count = contents->count;
+    name->linger = contents->linger;
+    name->is_kept = contents->is_kept;
+    name->is_evictable = contents->is_evictable;
+    if (name->is_evictable)
+        ledger->evictable_name_count++;
+    name->metadata_bytes = contents->metadata_bytes;
+    if (name->metadata_bytes)
+        memcpy(name_metadata(name), contents->metadata, name->metadata_bytes);
+    for (size_t i = 0; i < name->count; i++) {
+        list[i]->shared_owners->is_sealed = true;
+        record_allocation(ledger, list[i]);
+        name->hold_count += list[i]->shared_owners->hold_count;
+        name->mapping_count += list[i]->shared_owners->mapping_count;
+        name->heap_usages[list[i]->spec.heap].name = name;
+        name->heap_usages[list[i]->spec.heap].bytes += usage_of(list[i]).active_bytes;
+    }
+    record_name(ledger, name);
+}
+
+gpupool_error *name_fill(struct ledger *ledger, struct name *name,
+                         const struct name_contents *contents, allocation_finder *find)
+{
+    struct allocation **list =
+        malloc(contents->count * sizeof(void *) + contents->metadata_bytes + 1);
+    if (!list)
+        return error_no_memory();
     gpupool_error *error = NULL;
     size_t claimed = 0, description_bytes = contents->metadata_bytes;
     while (claimed < contents->count) {
-        error = claim(ledger, name, contents->allocation_ids[claimed], &list[claimed]);
+        error = find(ledger, name, contents->allocation_ids[claimed], &list[claimed]);
+        if (!error)
+            error = claim(name, list[claimed]);
         if (error)
             break;
         const struct allocation_spec *spec = &list[claimed++]->spec;
@@ -191,9 +238,22 @@ static gpupool_error *claim_all(struct ledger *ledger, struct name *name,
             format_size(description_bytes).text, format_size(MAX_DESCRIPTION_BYTES).text);
     if (!error)
         error = charge_contents(name, contents, list);
-    while (error && claimed)
+    if (!error) {
+        take_contents(ledger, name, contents, list);
+        return NULL;
+    }
+    while (claimed)
         list[--claimed]->shared_owners->name = NULL;
+    free(list);
     return error;
+}
+
+static gpupool_error *find_writers_own(struct ledger *ledger, const struct name *name, uint64_t id,
+                                       struct allocation **out)
+{
+    TRY(allocation_resolve(
+        ledger, &(struct alloc_range){.lease_id = name->writer_id, .allocation_id = id}, out));
+    return allocation_make_shared(ledger, *out);
 }
 
 gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char *text,
@@ -212,34 +272,7 @@ gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char 
                          "to create it, or the name was deleted since",
                          lease->id, text_escaped(text).text);
 
-    struct allocation **list =
-        malloc(contents->count * sizeof(void *) + contents->metadata_bytes + 1);
-    if (!list)
-        return error_no_memory();
-    gpupool_error *error = claim_all(ledger, name, contents, list);
-    if (error) {
-        free(list);
-        return error;
-    }
-    LIST_REMOVE(name, in_writer);
-    name->writer = NULL;
-    name->allocations = list;
-    name->count = contents->count;
-    name->linger = contents->linger;
-    name->is_kept = contents->is_kept;
-    name->is_evictable = contents->is_evictable;
-    if (name->is_evictable)
-        ledger->evictable_name_count++;
-    name->metadata_bytes = contents->metadata_bytes;
-    if (name->metadata_bytes)
-        memcpy(name_metadata(name), contents->metadata, name->metadata_bytes);
-    for (size_t i = 0; i < name->count; i++) {
-        list[i]->shared_owners->is_sealed = true;
-        name->hold_count += list[i]->shared_owners->hold_count;
-        name->mapping_count += list[i]->shared_owners->mapping_count;
-        name->heap_usages[list[i]->spec.heap].name = name;
-        name->heap_usages[list[i]->spec.heap].bytes += usage_of(list[i]).active_bytes;
-    }
+    TRY(name_fill(ledger, name, contents, find_writers_own));
     name_review(ledger, name, true);
     return NULL;
 }
@@ -265,6 +298,8 @@ void name_delete(struct ledger *ledger, struct name *name)
     SUBTRACT(ledger->name_count, 1);
     SUBTRACT(name->account->tenant->names, 1);
     SUBTRACT(name->account->tenant->metadata_bytes, name->metadata_bytes);
+    journal_erase(ledger->journal, &name->record);
+    journal_erase(ledger->journal, &name->use_record);
     labels_drop(name->labels);
     free(name->allocations);
     free(name);

@@ -21,6 +21,14 @@ struct name_contents {
 
 gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char *text,
                          const struct name_contents *contents);
+/* The two steps of those, without their checks, for a restore. The first copies the model, whose id
+ * and text must be unused. The second seals it with the shared allocations that `find` gives. */
+typedef gpupool_error *allocation_finder(struct ledger *ledger, const struct name *name,
+                                         uint64_t id, struct allocation **out);
+gpupool_error *name_add(struct ledger *ledger, const struct name *model, struct name **out);
+gpupool_error *name_fill(struct ledger *ledger, struct name *name,
+                         const struct name_contents *contents, allocation_finder *find);
+
 void name_delete(struct ledger *ledger, struct name *name);
 /* After its hold_count has changed. Its linger counts from the last time that it `was_used`. */
 void name_review(struct ledger *ledger, struct name *name, bool was_used);

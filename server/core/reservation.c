@@ -4,6 +4,7 @@
 
 #include "common/units.h"
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 uint64_t reservation_stranded_bytes(struct ledger *ledger, const struct tenant_account *account)
 {
@@ -67,10 +68,10 @@ gpupool_error *reservation_refuse(struct ledger *ledger, const struct lease_term
                   format_size(counters.promised_bytes).text, holders));
 }
 
-gpupool_error *reservation_open(struct ledger *ledger, struct lease *lease,
-                                const struct lease_terms *terms)
+gpupool_error *reservation_new(struct ledger *ledger, const struct tenant_account *account,
+                               const struct lease_terms *terms, struct reservation **out)
 {
-    INVARIANT(!lease->parent && terms->reserve_bytes % ledger->config.granule_bytes == 0);
+    INVARIANT(terms->reserve_bytes % ledger->config.granule_bytes == 0);
     uint64_t granule_bytes = ledger->config.granule_bytes;
     struct reservation *reservation = calloc(1, sizeof *reservation);
     if (!reservation)
@@ -86,15 +87,25 @@ gpupool_error *reservation_open(struct ledger *ledger, struct lease *lease,
         return error;
     }
 
-    reservation->lease = lease;
-    reservation->account = lease->account;
+    reservation->account = account;
+    reservation->serial = ++ledger->serial_count;
     reservation->size_bytes = terms->reserve_bytes;
     reservation->is_external = terms->is_external;
 
     reservation->pool.heap = HEAP_DEVICE;
     reservation->pool.base = terms->pool_base;
+    reservation->pool.key = terms->pool_key;
     RB_INSERT(reservations, &ledger->reservations, reservation);
-    if (terms->is_external) {
+    record_reservation(ledger, reservation);
+    *out = reservation;
+    return NULL;
+}
+
+void reservation_begin(struct ledger *ledger, struct reservation *reservation, struct lease *lease)
+{
+    INVARIANT(!lease->parent && !reservation->lease && !reservation->is_closing);
+    reservation->lease = lease;
+    if (reservation->is_external) {
         reservation->guess_limit_bytes = UINT64_MAX;
         if (ledger->external_count == 0)
             ledger->external_baseline_bytes = ledger->free_and_reserved_bytes;
@@ -103,7 +114,6 @@ gpupool_error *reservation_open(struct ledger *ledger, struct lease *lease,
     lease->reservation = reservation;
     lease->account->used_bytes += reservation->size_bytes;
     reservation_review(ledger, reservation);
-    return NULL;
 }
 
 void reservation_end(struct ledger *ledger, struct reservation *reservation)
@@ -159,6 +169,7 @@ void reservation_free(struct ledger *ledger, struct reservation *reservation)
         reservation_close(reservation);
     RB_REMOVE(reservations, &ledger->reservations, reservation);
     span_set_give(&ledger->heaps[HEAP_DEVICE].outer_offsets, reservation->offsets);
+    journal_erase(ledger->journal, &reservation->record);
     pool_destroy(&reservation->pool);
     free(reservation);
 }

@@ -13,8 +13,10 @@ gpupool_error *reservation_refuse(struct ledger *ledger, const struct lease_term
 /* What is unused of the extents that outlive a tenant's reservations. Were they free of charge, a
  * tiny named block from each of many reservations could take the whole device. */
 uint64_t reservation_stranded_bytes(struct ledger *ledger, const struct tenant_account *account);
-gpupool_error *reservation_open(struct ledger *ledger, struct lease *lease,
-                                const struct lease_terms *terms);
+/* One that no lease has yet. Then it is begun, or else reviewed as one that has ended. */
+gpupool_error *reservation_new(struct ledger *ledger, const struct tenant_account *account,
+                               const struct lease_terms *terms, struct reservation **out);
+void reservation_begin(struct ledger *ledger, struct reservation *reservation, struct lease *lease);
 void reservation_end(struct ledger *ledger, struct reservation *reservation);
 /* Brings the ledger's totals up to date, after any of its memory was drawn or came back. */
 void reservation_review(struct ledger *ledger, struct reservation *reservation);

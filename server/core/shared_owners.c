@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 gpupool_error *holds_charge(struct tenant *tenant, uint64_t count)
 {
@@ -34,6 +35,7 @@ void hold_add(struct ledger *ledger, struct hold *hold, struct lease *lease,
     RB_INSERT(holds_in_family, &head_of(lease)->family_holds, hold);
     LIST_INSERT_HEAD(&owners->holds, hold, in_owners);
     owners->hold_count++;
+    record_hold(ledger, hold);
     if (owners->name) {
         owners->name->hold_count++;
         name_review(ledger, owners->name, false);
@@ -50,6 +52,7 @@ static void hold_remove(struct ledger *ledger, struct hold *hold, bool was_used)
     SUBTRACT(owners->hold_count, 1);
     SUBTRACT(owners->account->tenant->holds, 1);
     lease_count_in(hold->lease, allocation, LEDGER_REMOVE);
+    journal_erase(ledger->journal, &hold->record);
     free(hold);
     if (owners->name) {
         SUBTRACT(owners->name->hold_count, 1);
@@ -83,6 +86,7 @@ gpupool_error *allocation_make_shared(struct ledger *ledger, struct allocation *
     owners->account = lease->account;
     allocation->shared_owners = owners;
     allocation->lease = NULL;
+    record_allocation(ledger, allocation);
     hold_add(ledger, hold, lease, allocation);
     return NULL;
 }
@@ -157,32 +161,48 @@ gpupool_error *mapping_check(struct ledger *ledger, const struct alloc_range *ra
     return NULL;
 }
 
+gpupool_error *mapping_add(struct ledger *ledger, const struct mapping *model, struct mapping **out)
+{
+    struct shared_owners *owners = model->allocation->shared_owners;
+    struct mapping *mapping = malloc(sizeof *mapping);
+    if (!mapping)
+        return error_no_memory();
+    if (!tenant_charge(&owners->account->tenant->mappings, 1, MAX_MAPPINGS)) {
+        free(mapping);
+        return error_new(STATUS_LIMIT_EXCEEDED, "there are %d mappings, the limit", MAX_MAPPINGS);
+    }
+    *mapping = *model;
+    labels_retain(mapping->labels);
+    LIST_INSERT_HEAD(&owners->mappings, mapping, in_owners);
+    LIST_INSERT_HEAD(&ledger->mappings, mapping, in_ledger);
+    usage_reports_note_mapping(ledger, mapping, LEDGER_ADD);
+    owners->mapping_count++;
+    if (owners->name)
+        owners->name->mapping_count++;
+    record_mapping(ledger, mapping);
+    *out = mapping;
+    return NULL;
+}
+
 gpupool_error *mapping_open(struct ledger *ledger, const struct alloc_range *range,
-                            uint64_t job_lease_id, struct mapping **out)
+                            uint64_t job_lease_id, uint64_t connection_key, struct mapping **out)
 {
     struct allocation *allocation = NULL;
     TRY(mapping_check(ledger, range, &allocation));
     const struct lease *lease = lease_find(ledger, range->scope, range->lease_id);
-    struct mapping *mapping = malloc(sizeof *mapping);
-    if (!mapping)
-        return error_no_memory();
-    if (!tenant_charge(&lease->account->tenant->mappings, 1, MAX_MAPPINGS)) {
-        free(mapping);
-        return error_new(STATUS_LIMIT_EXCEEDED, "there are %d mappings, the limit", MAX_MAPPINGS);
-    }
-    *mapping = (struct mapping){.allocation = allocation,
-                                .lease_id = lease->id,
-                                .parent_lease_id = lease->parent ? lease->parent->id : 0,
-                                .job_lease_id = job_lease_id,
-                                .labels = labels_retain(lease->labels)};
-    LIST_INSERT_HEAD(&allocation->shared_owners->mappings, mapping, in_owners);
-    LIST_INSERT_HEAD(&ledger->mappings, mapping, in_ledger);
-    usage_reports_note_mapping(ledger, mapping, LEDGER_ADD);
-    allocation->shared_owners->mapping_count++;
-    if (allocation->shared_owners->name)
-        allocation->shared_owners->name->mapping_count++;
-    *out = mapping;
-    return NULL;
+    struct mapping model = {.allocation = allocation,
+                            .lease_id = lease->id,
+                            .parent_lease_id = lease->parent ? lease->parent->id : 0,
+                            .job_lease_id = job_lease_id,
+                            .labels = lease->labels,
+                            .connection_key = connection_key};
+    return mapping_add(ledger, &model, out);
+}
+
+void mapping_note_answer(struct ledger *ledger, struct mapping *mapping)
+{
+    mapping->is_answered = true;
+    record_mapping(ledger, mapping);
 }
 
 void mapping_close(struct ledger *ledger, struct mapping *mapping)
@@ -193,6 +213,7 @@ void mapping_close(struct ledger *ledger, struct mapping *mapping)
     usage_reports_note_mapping(ledger, mapping, LEDGER_REMOVE);
     SUBTRACT(allocation->shared_owners->mapping_count, 1);
     SUBTRACT(allocation->shared_owners->account->tenant->mappings, 1);
+    journal_erase(ledger->journal, &mapping->record);
     labels_drop(mapping->labels);
     free(mapping);
     if (allocation->shared_owners->name)

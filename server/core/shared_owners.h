@@ -25,5 +25,9 @@ gpupool_error *mapping_check(struct ledger *ledger, const struct alloc_range *ra
                              struct allocation **out);
 /* A mapping keeps its allocation's memory until it is closed, whatever else happens. */
 gpupool_error *mapping_open(struct ledger *ledger, const struct alloc_range *range,
-                            uint64_t job_lease_id, struct mapping **out);
+                            uint64_t job_lease_id, uint64_t connection_key, struct mapping **out);
+/* The same without any check of a lease. It copies the model. */
+gpupool_error *mapping_add(struct ledger *ledger, const struct mapping *model,
+                           struct mapping **out);
+void mapping_note_answer(struct ledger *ledger, struct mapping *mapping);
 void mapping_close(struct ledger *ledger, struct mapping *mapping);

@@ -4,6 +4,7 @@
 
 #include "common/units.h"
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 struct tenant_account *account_find(const struct ledger *ledger, const struct tenant *tenant)
 {
@@ -22,7 +23,10 @@ gpupool_error *account_require(struct ledger *ledger, struct tenant *tenant,
         if (!account)
             return error_no_memory();
         account->tenant = tenant;
+        account->serial = ++ledger->serial_count;
+        STAILQ_INIT(&account->receipts);
         SLIST_INSERT_HEAD(&ledger->accounts, account, in_ledger);
+        record_account(ledger, account);
     }
     *out = account;
     return NULL;
@@ -32,6 +36,7 @@ static gpupool_error *refuse(struct ledger *ledger, struct tenant_account *accou
                              struct holder_summary subject, gpupool_error *error)
 {
     account->num_quota_refusals++;
+    record_account(ledger, account);
     ledger->activity.num_quota_refusals++;
     return event_record(ledger, EVENT_REFUSED, subject, HEAP_DEVICE, error);
 }

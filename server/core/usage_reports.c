@@ -2,6 +2,7 @@
 
 #include "common/units.h"
 #include "server/core/internal.h"
+#include "server/core/records.h"
 
 /* Other processes' use of the device, with the daemon's own context. */
 static uint64_t foreign_bytes(const struct ledger *ledger)
@@ -48,8 +49,8 @@ static void record_overrun(struct ledger *ledger, struct reservation *reservatio
                             HEAP_DEVICE, why));
 }
 
-static void record_report(struct ledger *ledger, struct reservation *reservation,
-                          uint64_t measured_bytes)
+static void take_report(struct ledger *ledger, struct reservation *reservation,
+                        uint64_t measured_bytes)
 {
     INVARIANT(reservation->lease && reservation->is_external);
     usage_report_drop(ledger, reservation);
@@ -86,7 +87,8 @@ gpupool_error *usage_report_submit(struct ledger *ledger, struct lease *lease,
     if (sequence && sequence <= reservation->report_sequence)
         return NULL;
     reservation->report_sequence = max_u64(reservation->report_sequence, sequence);
-    record_report(ledger, reservation, measured_bytes);
+    take_report(ledger, reservation, measured_bytes);
+    record_reservation(ledger, reservation);
     return NULL;
 }
 

@@ -7,7 +7,8 @@
 void daemon_share_out_room(struct daemon *daemon)
 {
     /* The other half is for mappings. */
-    size_t descriptors = subtract_floor(ulimits_descriptors() / 2, daemon->own_descriptors);
+    size_t half = subtract_floor(ulimits_descriptors(), daemon->extent_descriptors) / 2;
+    size_t descriptors = subtract_floor(half, daemon->own_descriptors);
     if (daemon->http)
         descriptors = subtract_floor(descriptors, http_set_room(daemon->http, descriptors / 4));
     rpc_server_set_room(daemon->server, descriptors,

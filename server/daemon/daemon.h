@@ -29,8 +29,10 @@ struct daemon {
     struct map_sockets *map_sockets;
     struct http *http;
 
-    size_t own_descriptors; /* Those that it has with no client. */
-    uint64_t memory_bytes;  /* The machine's, or its cgroup's. */
+    size_t own_descriptors;    /* Those that it has with no client. */
+    size_t extent_descriptors; /* Those that it sets aside for the extents that a vault keeps. */
+    size_t found_descriptors;  /* Those that the vault had at the start. */
+    uint64_t memory_bytes;     /* The machine's, or its cgroup's. */
 };
 
 /* Tells the adapters how many descriptors and buffers their connections may take. It is called

@@ -4,6 +4,8 @@
 
 #include "common/units.h"
 #include "server/base/log.h"
+#include "server/daemon/inheritance.h"
+#include "server/node/lifecycle.h"
 
 static gpupool_error *open_host_backend(const struct daemon *daemon, struct backend **out)
 {
@@ -60,33 +62,64 @@ static gpupool_error *report_device(struct device *device)
     return error;
 }
 
-/* Takes the backend, whatever the result. */
-static gpupool_error *add_device(struct daemon *daemon, struct backend *backend, size_t count)
+static struct device_config config_of(const struct daemon *daemon, const struct backend *backend,
+                                      size_t index)
 {
-    struct node *node = &daemon->node;
-    struct device_config config = {.index = (uint32_t)node->device_count,
-                                   .count = (uint32_t)count,
+    struct device_config config = {.index = (uint32_t)index,
+                                   .id_slot = (uint32_t)index,
                                    .idle_trim = daemon->options.idle_trim};
     memcpy(config.heap_bytes, daemon->options.heap_bytes, sizeof config.heap_bytes);
     if (backend->properties.kind == DEVICE_KIND_CUDA)
         config.headroom_bytes = daemon->options.headroom_bytes;
     else
         config.heap_bytes[HEAP_DEVICE] = 0;
-    TRY(device_open(backend, &config, &node->devices[config.index]));
-    node->device_count++;
-    return report_device(node->devices[config.index]);
+    return config;
+}
+
+/* Takes the backends, whatever the result. It changes nothing in the vault. */
+static gpupool_error *add_devices(struct daemon *daemon, struct inheritance *inheritance,
+                                  struct backend **backends, size_t count)
+{
+    struct device_config configs[MAX_DEVICES];
+    for (size_t i = 0; i < count; i++)
+        configs[i] = config_of(daemon, backends[i], i);
+    gpupool_error *error = inheritance_share_out(inheritance, daemon, backends, configs, count);
+    for (size_t i = 0; i < count; i++) {
+        struct device *device = NULL;
+        if (error) {
+            backends[i]->ops->close(backends[i]);
+            continue;
+        }
+        struct device_past *past = inheritance_past_of(inheritance, i);
+        error = device_open(backends[i], &configs[i], past, &device);
+        if (!error)
+            node_add_device(&daemon->node, device);
+        else if (past)
+            error = inheritance_refuse(daemon, error_wrap(error, "device %zu", i));
+    }
+    return error;
+}
+
+static gpupool_error *open_all(struct daemon *daemon, struct inheritance *inheritance)
+{
+    struct node *node = &daemon->node;
+    struct backend *backends[MAX_DEVICES];
+    size_t count = 0;
+    TRY(inheritance_open(inheritance, daemon));
+    TRY(open_backends(daemon, backends, &count));
+    TRY(add_devices(daemon, inheritance, backends, count));
+    TRY(inheritance_accept(inheritance, daemon));
+    for (size_t i = 0; i < node->device_count; i++) {
+        TRY(device_start(node->devices[i]));
+        TRY(report_device(node->devices[i]));
+    }
+    return NULL;
 }
 
 gpupool_error *daemon_open_devices(struct daemon *daemon)
 {
-    struct backend *backends[MAX_DEVICES];
-    size_t count = 0;
-    gpupool_error *error = open_backends(daemon, backends, &count);
-    for (size_t i = 0; i < count; i++) {
-        if (error)
-            backends[i]->ops->close(backends[i]);
-        else
-            error = add_device(daemon, backends[i], count);
-    }
+    struct inheritance inheritance = {0};
+    gpupool_error *error = open_all(daemon, &inheritance);
+    inheritance_close(&inheritance);
     return error;
 }

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/packet.h"
 #include "server/base/log.h"
 
 static bool is_loopback(const struct addrinfo *info)
@@ -94,18 +95,15 @@ static gpupool_error *listen_on_all(struct listeners *listeners, const struct ad
             continue;
         int fd = open_literal(&literal, info);
         if (fd < 0 && errno == EADDRINUSE)
-            return listener_in_use(address->text);
+            return address_in_use(address->text);
         if (fd < 0) {
             /* Such as localhost's ::1, on a machine without IPv6. */
             failure = errno;
             continue;
         }
         INVARIANT(listeners->count < COUNT_OF(listeners->items));
-        listeners->items[listeners->count++] = (struct listener){.address = literal,
-                                                                 .fd = fd,
-                                                                 .lock_fd = -1,
-                                                                 .map_fd = -1,
-                                                                 .is_loopback = is_loopback(info)};
+        listeners->items[listeners->count++] =
+            (struct listener){.address = literal, .fd = fd, .is_loopback = is_loopback(info)};
     }
     if (listeners->count > first)
         return NULL;
@@ -164,13 +162,40 @@ gpupool_error *listeners_check(const struct config *config)
     return NULL;
 }
 
+static bool has_map_socket(const struct listener *listener)
+{
+    return listener->map_file.name.sun_path[0] != '\0';
+}
+
+static gpupool_error *make_files(struct listener *listener)
+{
+    TRY(socket_place_take(&listener->place));
+    TRY(socket_file_make(&listener->file, &listener->place));
+    listener->fd = listener->file.fd;
+    if (!has_map_socket(listener))
+        return NULL;
+    return socket_file_make(&listener->map_file, &listener->place);
+}
+
+static bool has_all_files(const struct listener *listener)
+{
+    return socket_file_is_there(&listener->file) && socket_place_is_held(&listener->place) &&
+           (!has_map_socket(listener) || socket_file_is_there(&listener->map_file));
+}
+
 static gpupool_error *listen_on_unix(struct listeners *listeners, const struct address *address,
                                      gid_t group)
 {
+    const mode_t mode = S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP;
+    struct sockaddr_un map_name;
+    const char *map_path = packet_address(address->path, &map_name) ? map_name.sun_path : "";
     struct listener *listener = &listeners->items[listeners->count++];
-    *listener = (struct listener){
-        .address = *address, .fd = -1, .lock_fd = -1, .map_fd = -1, .group = group};
-    return unix_listener_open(listener);
+    *listener = (struct listener){.address = *address,
+                                  .fd = -1,
+                                  .place = socket_place_of(address, group),
+                                  .file = socket_file_of(address->path, SOCK_STREAM, mode),
+                                  .map_file = socket_file_of(map_path, SOCK_SEQPACKET, mode)};
+    return make_files(listener);
 }
 
 gpupool_error *listeners_open(struct listeners *listeners, const struct config *config)
@@ -197,7 +222,7 @@ gpupool_error *listeners_open_metrics(struct listeners *listeners, const struct 
 
 static void repair(struct listener *listener)
 {
-    gpupool_error *error = unix_listener_open(listener);
+    gpupool_error *error = make_files(listener);
     if (!error)
         log_warning("a file of %s was deleted or replaced, and has been made again",
                     listener->address.text);
@@ -213,8 +238,7 @@ bool listeners_repair(struct listeners *listeners)
     bool is_whole = true;
     for (size_t i = 0; i < listeners->count; i++) {
         struct listener *listener = &listeners->items[i];
-        if (address_is_unix(&listener->address) &&
-            (listener->is_lost || !unix_listener_is_whole(listener)))
+        if (address_is_unix(&listener->address) && (listener->is_lost || !has_all_files(listener)))
             repair(listener);
         if (listener->is_lost)
             is_whole = false;
@@ -229,8 +253,9 @@ void listeners_stop(struct listeners *listeners)
         if (listener->fd < 0)
             continue;
         if (address_is_unix(&listener->address))
-            unix_listener_remove(listener);
-        close(listener->fd);
+            socket_file_close(&listener->file);
+        else
+            close(listener->fd);
         listener->fd = -1;
     }
 }
@@ -238,6 +263,11 @@ void listeners_stop(struct listeners *listeners)
 void listeners_close(struct listeners *listeners)
 {
     listeners_stop(listeners);
-    while (listeners->count)
-        unix_listener_close(&listeners->items[--listeners->count]);
+    while (listeners->count) {
+        struct listener *listener = &listeners->items[--listeners->count];
+        if (!address_is_unix(&listener->address))
+            continue;
+        socket_file_close(&listener->map_file);
+        socket_place_leave(&listener->place);
+    }
 }

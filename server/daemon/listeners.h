@@ -2,7 +2,17 @@
 #pragma once
 
 #include "server/config/config.h"
-#include "server/daemon/unix_listener.h"
+
+struct listener {
+    struct address address; /* As bound: a literal host and the real port. */
+    int fd;
+    bool is_loopback;
+
+    /* For a unix socket. There is no map socket if the path leaves no room for its name. */
+    struct socket_place place;
+    struct socket_file file, map_file;
+    bool is_lost; /* It could not be made again. */
+};
 
 enum { MAX_ADDRESSES_OF_NAME = 4 };
 

@@ -1,13 +1,16 @@
 #include "server/daemon/main_loop.h"
 
 #include <signal.h>
+#include <string.h>
 #include <systemd/sd-daemon.h>
 
+#include "common/text.h"
 #include "common/units.h"
 #include "server/base/log.h"
 #include "server/daemon/shutdown.h"
 #include "server/node/drain.h"
 #include "server/node/lifecycle.h"
+#include "server/node/vault_status.h"
 
 enum { TICK_MS = 100, TICKS_PER_SECOND = 1000 / TICK_MS };
 
@@ -17,13 +20,17 @@ struct main_loop {
     uv_loop_t uv;
     struct daemon *daemon;
     uint64_t tick_count;
-    uint64_t drain_deadline; /* 0 until it drains. */
+    uint64_t drain_deadline;         /* 0 until it drains. */
+    char shortfall[SHORTFALL_BYTES]; /* The vault's, as last reported. */
 };
 
 static void stop_if_drained(struct main_loop *loop)
 {
+    struct vault_status vault = node_vault_status(&loop->daemon->node);
     if (holdings_are_empty(node_count_holdings(&loop->daemon->node)))
         log_info("stopping, since nothing is held any more");
+    else if (vault_holds_all(&vault))
+        log_info("stopping, since the vault now holds all that is left");
     else if (monotonic_ns() >= loop->drain_deadline)
         log_info("stopping, since the time to drain is up");
     else
@@ -31,10 +38,27 @@ static void stop_if_drained(struct main_loop *loop)
     uv_stop(&loop->uv);
 }
 
+/* A package's upgrade goes by the status that systemd has. */
+static void report_vault(struct main_loop *loop, bool is_first)
+{
+    struct vault_status status = node_vault_status(&loop->daemon->node);
+    if (!status.is_configured || (!is_first && strcmp(status.shortfall, loop->shortfall) == 0))
+        return;
+    text_copy(loop->shortfall, sizeof loop->shortfall, status.shortfall);
+    if (vault_holds_all(&status)) {
+        log_event("vault_holds_all", NULL, 0);
+        sd_notify(0, "STATUS=All state is in the vault");
+    } else {
+        log_event("vault_shortfall", &(struct log_field){"message", status.shortfall, 0}, 1);
+        sd_notifyf(0, "STATUS=A restart would lose state: %s", text_escaped(status.shortfall).text);
+    }
+}
+
 static void on_tick(uv_timer_t *timer)
 {
     struct main_loop *loop = timer->data;
     node_tick(&loop->daemon->node);
+    report_vault(loop, false);
     loop->tick_count++;
     if (loop->tick_count % TICKS_PER_SECOND == 0) {
         daemon_share_out_room(loop->daemon);
@@ -68,7 +92,8 @@ static void on_signal(uv_signal_t *watcher, int number)
     }
     sd_notify(0, "STOPPING=1");
     uint64_t drain_timeout = loop->daemon->reloader.drain_timeout;
-    if (number == SIGTERM && drain_timeout && !loop->drain_deadline) {
+    struct vault_status vault = node_vault_status(&loop->daemon->node);
+    if (number == SIGTERM && drain_timeout && !loop->drain_deadline && !vault_holds_all(&vault)) {
         begin_drain(loop, drain_timeout);
         return;
     }
@@ -112,6 +137,7 @@ gpupool_error *main_loop_run(struct daemon *daemon)
         uv_signal_start(&watchers[i], on_signal, handled_signals[i]);
     }
 
+    report_vault(&loop, true);
     log_info("gpupoold " PROJECT_VERSION " is ready");
     sd_notify(0, "READY=1");
     mask_signals(SIG_UNBLOCK);

@@ -1,26 +1,14 @@
 #include "server/daemon/process.h"
 
-#include <fcntl.h>
 #include <malloc.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/limits.h"
+#include "server/base/standard_descriptors.h"
 #include "server/daemon/ulimits.h"
 
 enum { MALLOC_FROM_HEAP_BYTES = 2 * PIECE_BYTES, MALLOC_KEPT_BYTES = 16 * MIB };
-
-/* Or a client's socket could become stderr, and get the log. */
-static void fill_standard_descriptors(void)
-{
-    int fd;
-    do
-        fd = open("/dev/null", O_RDWR);
-    while (fd >= 0 && fd <= STDERR_FILENO);
-    if (fd >= 0)
-        close(fd);
-}
 
 void process_prepare(void)
 {
@@ -28,7 +16,7 @@ void process_prepare(void)
     (void)signal(SIGPIPE, SIG_IGN);
     (void)signal(SIGXFSZ, SIG_IGN);
     (void)signal(SIGTTOU, SIG_IGN);
-    fill_standard_descriptors();
+    standard_descriptors_fill();
     ulimits_raise();
     /* The daemon runs no kernels, so the driver need not load its compilers. */
     setenv("CUDA_FORCE_PRELOAD_LIBRARIES", "0", 0);

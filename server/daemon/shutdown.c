@@ -2,10 +2,12 @@
 
 #include <errno.h>
 #include <semaphore.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "server/base/log.h"
 #include "server/node/lifecycle.h"
+#include "server/node/vault_status.h"
 
 /* How long the calls in progress have to finish. */
 #define STOP_GRACE SECOND
@@ -36,8 +38,31 @@ static _Noreturn void exit_at_once(struct daemon *daemon, int exit_status)
     _exit(exit_status);
 }
 
+/* One that could not start has not changed the vault, or has restored all that was there. */
+static bool leaves_state(const struct daemon *daemon, int exit_status)
+{
+    if (!daemon->node.deposits || daemon->node.is_drained)
+        return false;
+    return exit_status != EXIT_SUCCESS || node_vault_status(&daemon->node).holds_any;
+}
+
+/* It ends as a crash would, since the next daemon must cope with that anyway. */
+static _Noreturn void leave_state(struct daemon *daemon, int exit_status)
+{
+    if (exit_status == EXIT_SUCCESS)
+        log_info("leaving the state in the vault, for the next daemon");
+    file_watcher_stop(&daemon->file_watcher);
+    if (daemon->server)
+        rpc_server_stop_accepting(daemon->server);
+    exit_at_once(daemon, exit_status);
+}
+
 static void stop_parts(struct daemon *daemon, int exit_status)
 {
+    if (leaves_state(daemon, exit_status))
+        leave_state(daemon, exit_status);
+    if (daemon->node.deposits)
+        deposits_discard(daemon->node.deposits);
     node_begin_stop(&daemon->node);
     file_watcher_stop(&daemon->file_watcher);
     if (daemon->server)
@@ -53,6 +78,7 @@ static void stop_parts(struct daemon *daemon, int exit_status)
     listeners_close(&daemon->http_listeners);
     map_sockets_close(daemon->map_sockets);
     node_destroy(&daemon->node);
+    deposits_close(daemon->node.deposits);
     direct_free(daemon->direct);
     rpc_server_free(daemon->server);
     listeners_close(&daemon->listeners);

@@ -8,6 +8,7 @@
 #include "server/daemon/devices.h"
 #include "server/daemon/ulimits.h"
 #include "server/node/lifecycle.h"
+#include "server/node/vault_status.h"
 
 /* For the threads that have yet to start, and the files that a reload or a repair opens. */
 enum { LATER_DESCRIPTORS = 16 };
@@ -70,8 +71,8 @@ static gpupool_error *start_http(struct daemon *daemon)
 static gpupool_error *serve_on(struct daemon *daemon, const struct listener *listener)
 {
     rpc_server_listen(daemon->server, listener->fd);
-    if (listener->map_fd >= 0)
-        return map_sockets_listen(&daemon->map_sockets, &daemon->node, listener->map_fd,
+    if (address_is_unix(&listener->address) && listener->map_file.fd >= 0)
+        return map_sockets_listen(&daemon->map_sockets, &daemon->node, listener->map_file.fd,
                                   listener->map_file.name.sun_path);
     if (address_is_unix(&listener->address))
         log_warning("%s has no map socket: its path leaves no room for \".map\"",
@@ -104,9 +105,13 @@ gpupool_error *daemon_start(struct daemon *daemon)
     TRY(daemon_open_devices(daemon));
     for (size_t i = 0; i < listeners->count; i++)
         TRY(serve_on(daemon, &listeners->items[i]));
+    TRY(map_sockets_resume(&daemon->map_sockets, &daemon->node));
     if (daemon->options.metrics.text[0])
         TRY(start_http(daemon));
-    daemon->own_descriptors = ulimits_descriptors_in_use() + LATER_DESCRIPTORS;
+    /* Those of clients' memory have shares of their own. */
+    daemon->own_descriptors = subtract_floor(ulimits_descriptors_in_use(daemon->found_descriptors),
+                                             node_vault_status(&daemon->node).descriptor_count) +
+                              LATER_DESCRIPTORS;
     daemon_share_out_room(daemon);
     TRY(rpc_server_start(daemon->server));
     for (size_t i = 0; i < listeners->count; i++)

@@ -112,11 +112,11 @@ size_t ulimits_descriptors(void)
     return min_u64(limit_of(RLIMIT_NOFILE), INT32_MAX);
 }
 
-size_t ulimits_descriptors_in_use(void)
+size_t ulimits_descriptors_in_use(size_t closed_count)
 {
-    int lowest_free = fcntl(STDERR_FILENO, F_DUPFD_CLOEXEC, 0);
-    if (lowest_free < 0)
-        return ulimits_descriptors();
-    close(lowest_free);
-    return (size_t)lowest_free;
+    size_t open_count = 0, limit = ulimits_descriptors();
+    for (size_t number = 0; number < limit && number - open_count <= closed_count; number++)
+        if (fcntl((int)number, F_GETFD) >= 0)
+            open_count++;
+    return open_count;
 }

@@ -13,5 +13,5 @@ gpupool_error *ulimits_check(void);
 gpupool_error *ulimits_try_threads(void);
 
 size_t ulimits_descriptors(void);
-/* It takes for granted that no low number has been closed. */
-size_t ulimits_descriptors_in_use(void);
+/* It takes for granted that at most so many low numbers have been closed. */
+size_t ulimits_descriptors_in_use(size_t closed_count);

@@ -1,9 +1,11 @@
 #include "server/device/allocate.h"
 
+#include "server/device/dedicated.h"
 #include "server/device/evict.h"
-#include "server/device/execute.h"
 #include "server/device/lock.h"
+#include "server/device/plans.h"
 #include "server/device/reclaim.h"
+#include "server/device/sample.h"
 #include "server/device/thread.h"
 
 static bool is_placed(const struct alloc_batch *batch)

@@ -11,13 +11,19 @@ enum { HELD_FOR_EACH_FREE_IF_ALONE = 7 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static uint64_t taken_count;
+static _Atomic uint64_t set_aside_count;
 
 /* Read each time, since prlimit can change it. */
 static uint64_t process_limit(void)
 {
     struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
     (void)getrlimit(RLIMIT_NOFILE, &files);
-    return min_u64(files.rlim_cur, INT32_MAX);
+    return subtract_floor(min_u64(files.rlim_cur, INT32_MAX), set_aside_count);
+}
+
+void descriptors_set_aside(uint64_t count)
+{
+    set_aside_count = count;
 }
 
 uint64_t descriptors_max_unticketed(void)
@@ -27,6 +33,8 @@ uint64_t descriptors_max_unticketed(void)
 
 gpupool_error *descriptors_take(struct tenant *tenant, uint64_t count)
 {
+    if (count == 0)
+        return NULL;
     uint64_t limit = process_limit();
     uint64_t total = subtract_floor(limit / 2, descriptors_max_unticketed() + IN_PASSING);
     uint64_t held_for_each_free = tenant->is_alone ? HELD_FOR_EACH_FREE_IF_ALONE : 1;
@@ -46,6 +54,14 @@ gpupool_error *descriptors_take(struct tenant *tenant, uint64_t count)
                      " descriptors, and its share has no descriptors left; map fewer and larger "
                      "blocks, or raise the daemon's ulimit -n",
                      tenant->name, held, limit);
+}
+
+void descriptors_take_anyway(struct tenant *tenant, uint64_t count)
+{
+    pthread_mutex_lock(&lock);
+    tenant->descriptors += count;
+    taken_count += count;
+    pthread_mutex_unlock(&lock);
 }
 
 void descriptors_give_back(struct tenant *tenant, uint64_t count)

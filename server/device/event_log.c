@@ -59,3 +59,15 @@ void log_name_evicted(const struct ledger_config *config, const struct name *nam
     };
     log_event("name_evicted", fields, COUNT_OF(fields));
 }
+
+void log_name_lost(const struct ledger_config *config, const struct tenant *tenant,
+                   const char *text, const gpupool_error *why)
+{
+    const struct log_field fields[] = {
+        {"tenant", tenant->name, 0},
+        {"device", NULL, config->device_index},
+        {"name", text, 0},
+        {"message", why->message, 0},
+    };
+    log_event("name_lost", fields, COUNT_OF(fields));
+}

@@ -10,3 +10,5 @@ void log_lease_overrun(const struct ledger_config *config, const struct lease *l
                        const gpupool_error *why);
 void log_name_evicted(const struct ledger_config *config, const struct name *name,
                       const gpupool_error *why);
+void log_name_lost(const struct ledger_config *config, const struct tenant *tenant,
+                   const char *text, const gpupool_error *why);

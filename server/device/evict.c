@@ -1,6 +1,7 @@
 #include "server/device/evict.h"
 
 #include "server/core/dry_run.h"
+#include "server/device/dedicated.h"
 #include "server/device/descriptors.h"
 #include "server/device/lock.h"
 #include "server/device/reclaim.h"
@@ -83,13 +84,11 @@ static gpupool_error *check_descriptors(const struct device *device,
     uint64_t count = 0;
     for (size_t i = 0; i < batch->count; i++) {
         const struct allocation_spec *spec = &batch->items[i]->spec;
-        if (spec->is_mappable && backend_uses_memfd(device->backend, spec->heap))
-            count++;
+        if (spec->is_mappable)
+            count += dedicated_descriptor_count(device, spec->heap, false);
     }
-    if (count) {
-        TRY(descriptors_take(tenant, count));
-        descriptors_give_back(tenant, count);
-    }
+    TRY(descriptors_take(tenant, count));
+    descriptors_give_back(tenant, count);
     return NULL;
 }
 

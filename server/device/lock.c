@@ -73,6 +73,7 @@ void device_reenter(struct device *device)
 void device_leave(struct device *device)
 {
     INVARIANT(device_is_locked(device));
+    ledger_commit_records(&device->ledger);
     bool thread_has_work = device_has_backlog(device) || device->job_count;
     if (device->fairness.arrivals > device->fairness.admissions)
         device->contentions++;

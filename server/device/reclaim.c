@@ -1,9 +1,11 @@
 #include "server/device/reclaim.h"
 
 #include "server/base/log.h"
-#include "server/device/execute.h"
+#include "server/device/addresses.h"
+#include "server/device/dedicated.h"
 #include "server/device/health.h"
 #include "server/device/lock.h"
+#include "server/device/plans.h"
 
 /* The most that one step does. */
 enum { RECLAIMED_AT_ONCE = 512, CLEARED_AT_ONCE = 64, TRIMMED_AT_ONCE = 256 };
@@ -55,9 +57,12 @@ static void close_reservation(struct device *device)
     }
     error_free(error);
     if (reservation_close(ended)) {
-        uint64_t base = ended->pool.base, size_bytes = ended->size_bytes;
+        struct lease_terms terms = {.tenant = ended->account->tenant,
+                                    .reserve_bytes = ended->size_bytes,
+                                    .pool_base = ended->pool.base,
+                                    .pool_key = ended->pool.key};
         reservation_free(&device->ledger, ended);
-        device_free_addresses(device, base, size_bytes);
+        device_free_addresses(device, &terms);
     }
 }
 

@@ -1,8 +1,10 @@
 #include "server/device/reserve.h"
 
+#include "server/device/addresses.h"
 #include "server/device/evict.h"
-#include "server/device/execute.h"
+#include "server/device/plans.h"
 #include "server/device/reclaim.h"
+#include "server/device/sample.h"
 
 /* Whether it takes more than the driver and the cache have now. */
 static bool needs_reclaiming(struct device *device, uint64_t reserve_bytes)
@@ -50,11 +52,11 @@ gpupool_error *device_reserve(struct device *device, struct lease_terms terms, s
                   terms.reserve_bytes > device->ledger.config.heap_bytes[HEAP_DEVICE]))
         return reservation_refuse(&device->ledger, &terms, lacks);
 
-    TRY(device_reserve_addresses(device, terms.reserve_bytes, &terms.pool_base));
+    TRY(device_reserve_addresses(device, &terms));
     gpupool_error *error = make_room(device, &terms);
     if (!error)
         error = lease_acquire(&device->ledger, &terms, out);
     if (error)
-        device_free_addresses(device, terms.pool_base, terms.reserve_bytes);
+        device_free_addresses(device, &terms);
     return error;
 }

@@ -6,13 +6,18 @@
 
 #include "server/core/ledger.h"
 #include "server/device/workers.h"
+#include "server/vault/deposits.h"
 
 struct device_config {
-    uint32_t index, count;
+    uint32_t index, id_slot;
     /* The budgets of the heaps that the backend has. For the device heap, 0 means all. */
     uint64_t heap_bytes[HEAP_COUNT];
     uint64_t headroom_bytes;
     uint64_t idle_trim; /* How long cache may lie unused before it goes back to the driver. */
+
+    /* Where its memory and its journal are kept, once its backend is keepable. Or else NULL. */
+    struct deposits *deposits;
+    uint64_t instance_id;
 };
 
 /* Work for the device's own thread. Tenants take turns. */
@@ -45,18 +50,22 @@ struct device {
     /* These need no lock. */
     struct device_config config;
     struct backend *backend;
+    int journal_descriptor; /* Until the vault has it. Otherwise -1. */
+    uint64_t journal_key;
     struct workers workers;          /* For transfers. */
     struct workers slow_call_worker; /* For lists and large batches, which hold the lock long. */
     uv_thread_t thread;
     bool has_thread;
-    struct progress progress; /* That thread's. */
+    LIST_HEAD(, extent) extents; /* That thread's, and so is the next. */
+    struct progress progress;
     struct lock_fairness fairness;
     _Atomic uint64_t contentions; /* How often the lock was dropped while another waited for it. */
 
     uv_mutex_t lock; /* It guards all that follows. */
     uv_cond_t wake;  /* The device's own thread waits on it. */
     struct ledger ledger;
-    struct other_processes other_processes;                /* As of the last sample. */
+    struct record record;                   /* The journal's, of the device itself. */
+    struct other_processes other_processes; /* As of the last sample. */
     const struct tenant *staging_holders[STAGING_BUFFERS]; /* NULL for a buffer that is free. */
     struct fair_queue jobs;
     TAILQ_HEAD(, job) waiting_jobs; /* They wait for freed memory to come back. */

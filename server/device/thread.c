@@ -3,9 +3,10 @@
 #include <stdlib.h>
 
 #include "server/base/log.h"
-#include "server/device/execute.h"
 #include "server/device/lock.h"
+#include "server/device/plans.h"
 #include "server/device/reclaim.h"
+#include "server/device/sample.h"
 
 #define UPKEEP_INTERVAL (250 * MILLISECOND)
 
@@ -85,9 +86,19 @@ static gpupool_error *trim_cache(struct device *device)
     return device_trim(device, ledger->now - device->config.idle_trim);
 }
 
+static void trim_journal(struct ledger *ledger)
+{
+    if (!ledger->journal)
+        return;
+    receipts_expire(ledger);
+    ledger_commit_records(ledger);
+    journal_trim(ledger->journal);
+}
+
 static void do_upkeep(struct device *device)
 {
     check_ledger(device);
+    trim_journal(&device->ledger);
     device_sample_free(device);
     if (!device_has_failed(device) && device->ledger.now >= device->ledger.clears_again_at)
         allocation_retry_clears(&device->ledger);

@@ -7,6 +7,7 @@
 #include "server/node/drain.h"
 #include "server/node/events.h"
 #include "server/node/layout.h"
+#include "server/node/vault_status.h"
 
 static PbDeviceProperties encode_properties(const struct properties_info *properties)
 {
@@ -83,7 +84,10 @@ void handle_list_devices(const struct caller *caller, const void *message)
     struct reply reply = {0};
     gpupool_error *error = node_list_devices(caller, request->holder_count, add_device, &reply);
 
+    struct vault_status vault = node_vault_status(caller->node);
     PbListDevicesResponse response = pb_list_devices_response();
+    response.has_vault = vault.is_configured;
+    response.vault_shortfall = vault.shortfall;
     response.node_name = caller->node->name;
     response.server_version = PROJECT_VERSION;
     response.instance_id = caller->node->instance_id;

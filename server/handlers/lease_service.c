@@ -5,12 +5,14 @@
 #include "server/node/acquire.h"
 #include "server/node/leases.h"
 
-static void add_acquired(struct reply *reply, const struct lease_info *lease, uint64_t instance_id)
+static void add_acquired(struct reply *reply, const struct lease_info *lease,
+                         const struct node *node)
 {
     struct lease_view view;
     PbAcquireLeaseResponse response = pb_acquire_lease_response();
     response.lease = view_lease(&view, lease);
-    response.instance_id = instance_id;
+    response.instance_id = node->instance_id;
+    response.has_vault = node->deposits != NULL;
     reply_add(reply, &response);
 }
 
@@ -45,6 +47,7 @@ void handle_renew_leases(const struct caller *caller, const void *message)
     PbRenewLeasesResponse response = pb_renew_leases_response();
     response.lost_lease_ids = lost_ids;
     response.instance_id = caller->node->instance_id;
+    response.has_vault = caller->node->deposits != NULL;
     gpupool_error *error = node_renew_leases(caller, request->lease_ids, request->n_lease_ids,
                                              lost_ids, &response.n_lost_lease_ids);
     caller_reply(caller, error, &response);
@@ -74,21 +77,21 @@ static void add_mapping(struct reply *reply, const struct mapping_info *mapping)
     reply_add(reply, &response);
 }
 
+static void add_revocation(struct reply *reply, const struct revocation *revocation)
+{
+    PbRevokeLeaseResponse response = pb_revoke_lease_response();
+    response.held_bytes = revocation->held_bytes;
+    response.mapping_count = revocation->mapping_count;
+    response.mapped_bytes = revocation->mapped_bytes;
+    reply_add(reply, &response);
+}
+
 void handle_revoke_lease(const struct caller *caller, const void *message)
 {
     const PbRevokeLeaseRequest *request = message;
     struct reply reply = {0};
-    struct revocation revocation = {0};
-    gpupool_error *error =
-        node_revoke_lease(caller, request->lease_id, add_mapping, &reply, &revocation);
-    if (!error) {
-        PbRevokeLeaseResponse response = pb_revoke_lease_response();
-        response.held_bytes = revocation.held_bytes;
-        response.mapping_count = revocation.mapping_count;
-        response.mapped_bytes = revocation.mapped_bytes;
-        reply_add(&reply, &response);
-    }
-    caller_finish(caller, error, &reply);
+    struct revoke_visitors visitors = {add_mapping, add_revocation};
+    caller_finish(caller, node_revoke_lease(caller, request->lease_id, visitors, &reply), &reply);
 }
 
 static void add_listed(struct reply *reply, const struct lease_info *lease)

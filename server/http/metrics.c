@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "server/node/stats.h"
+#include "server/node/vault_status.h"
 
 static void write_heading(FILE *stream, const char *name, const char *type, const char *help)
 {
@@ -270,6 +271,44 @@ static void write_connections(const struct rpc_connections *grpc,
                 "Direct connections closed for breaking the protocol", grpc->bad_frames);
 }
 
+/* ---- The vault ---- */
+
+static void write_journals(const struct node *node, FILE *stream)
+{
+    static const struct metric metrics[] = {
+        {"journal_bytes", "The memory that the device's journal takes",
+         offsetof(struct journal_stats, bytes), COUNTER_BYTES, false},
+        {"journal_live_bytes", "What the journal's records say",
+         offsetof(struct journal_stats, live_bytes), COUNTER_BYTES, false},
+        {"restores_total", "Restarts of the daemon that the device's state has outlasted",
+         offsetof(struct journal_stats, restore_count), COUNTER_TOTAL, false},
+    };
+    struct journal_stats all[MAX_DEVICES];
+    for (size_t i = 0; i < node->device_count; i++)
+        all[i] = node_journal_stats(node, i);
+    for (const struct metric *metric = metrics; metric < metrics + COUNT_OF(metrics); metric++) {
+        write_heading(stream, metric->name, only_grows(metric) ? "counter" : "gauge", metric->help);
+        for (size_t i = 0; i < node->device_count; i++) {
+            begin_sample(stream, metric->name, node, i);
+            end_sample(stream, metric, &all[i]);
+        }
+    }
+}
+
+static void write_vault(const struct node *node, FILE *stream)
+{
+    struct vault_status status = node_vault_status(node);
+    write_value(stream, "vault_configured", "gauge", "1 if the daemon was started with a vault",
+                status.is_configured);
+    write_value(stream, "vault_holds_all", "gauge", "1 while a restart would lose nothing",
+                vault_holds_all(&status));
+    write_value(stream, "vault_descriptors", "gauge", "Descriptors that the vault is to keep",
+                status.descriptor_count);
+    write_value(stream, "vault_fills_total", "counter",
+                "Vaults that the daemon has filled since it began to serve", status.fill_count);
+    write_journals(node, stream);
+}
+
 void metrics_write(struct node *node, const struct rpc_connections *grpc,
                    const struct rpc_connections *http, FILE *stream)
 {
@@ -279,5 +318,6 @@ void metrics_write(struct node *node, const struct rpc_connections *grpc,
     write_tenants(node, stream);
     write_rpcs(node, stream);
     write_sessions(node, stream);
+    write_vault(node, stream);
     write_connections(grpc, http, stream);
 }

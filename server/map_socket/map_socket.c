@@ -134,7 +134,9 @@ static void begin_mapping(struct map_sockets *sockets, struct connection *connec
     TAILQ_INSERT_TAIL(&sockets->mapped, connection, in_list);
     bool is_told = map_answer_send(&connection->redemption, connection->socket.fd, NULL);
     redemption_keep_charged(&connection->redemption, 1);
-    if (!is_told)
+    if (is_told)
+        redemption_note_answer(&connection->redemption);
+    else
         end_mapping(sockets, connection);
 }
 
@@ -289,10 +291,11 @@ static void accept_one(struct map_sockets *sockets, int listener)
     }
     struct connection *connection = malloc(sizeof *connection);
     if (connection)
-        *connection = (struct connection){.socket = {IS_CONNECTION, fd},
-                                          .sockets = sockets,
-                                          .accepted_at = lease_clock_now(),
-                                          .redemption = {.descriptor = -1, .done = on_redeemed}};
+        *connection = (struct connection){
+            .socket = {IS_CONNECTION, fd},
+            .sockets = sockets,
+            .accepted_at = lease_clock_now(),
+            .redemption = {.connection = fd, .descriptor = -1, .done = on_redeemed}};
     if (!connection || !watch(sockets->events, &connection->socket, EPOLLIN)) {
         close(fd);
         free(connection);
@@ -394,6 +397,46 @@ gpupool_error *map_sockets_listen(struct map_sockets **sockets, struct node *nod
         return error_no_memory();
     (*sockets)->listener_count++;
     return NULL;
+}
+
+static gpupool_error *resume_mapping(struct map_sockets *sockets,
+                                     const struct restored_mapping *restored)
+{
+    INVARIANT(holds_mutex(&sockets->lock));
+    struct connection *connection = malloc(sizeof *connection);
+    if (connection)
+        *connection = (struct connection){.socket = {IS_CONNECTION, restored->connection},
+                                          .sockets = sockets};
+    if (!connection || !watch(sockets->hangups.fd, &connection->socket, 0)) {
+        free(connection);
+        return error_no_memory();
+    }
+    redemption_resume(&connection->redemption, restored);
+    sockets->mapped_count++;
+    TAILQ_INSERT_TAIL(&sockets->mapped, connection, in_list);
+    /* A client that still waits hangs up on this. One that has its answer never reads it. */
+    if (!restored->is_answered) {
+        map_answer_send(
+            &connection->redemption, restored->connection,
+            error_new(STATUS_UNAVAILABLE, "the server has restarted; ask for a new ticket"));
+        redemption_note_answer(&connection->redemption);
+    }
+    return NULL;
+}
+
+gpupool_error *map_sockets_resume(struct map_sockets **sockets, struct node *node)
+{
+    struct restored_mapping *list = NULL;
+    size_t count = 0;
+    TRY(node_list_restored_mappings(node, &list, &count));
+    gpupool_error *error = count && !*sockets ? start(node, NULL, sockets) : NULL;
+    for (size_t i = 0; i < count && !error; i++) {
+        uv_mutex_lock(&(*sockets)->lock);
+        error = resume_mapping(*sockets, &list[i]);
+        uv_mutex_unlock(&(*sockets)->lock);
+    }
+    free(list);
+    return error;
 }
 
 /* epoll forgets a socket that has been replaced, and refuses one that it has already. */

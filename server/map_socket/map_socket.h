@@ -13,6 +13,9 @@ struct map_sockets;
 gpupool_error *map_sockets_listen(struct map_sockets **sockets, struct node *node, int fd,
                                   const char *path);
 
+/* After those: watches the mappings from before a restart, even if nothing listens. */
+gpupool_error *map_sockets_resume(struct map_sockets **sockets, struct node *node);
+
 /* The rest take NULL. */
 
 /* dup3 may put another socket in a listener's place at any time. It is served after this call. */

@@ -12,9 +12,8 @@
 struct acquire_call {
     struct dedup_call dedup;
     struct job job;
-    struct device *device;
     struct lease_terms terms;
-    void (*add_lease)(struct reply *reply, const struct lease_info *lease, uint64_t instance_id);
+    void (*add_lease)(struct reply *reply, const struct lease_info *lease, const struct node *node);
     struct reply reply;
 };
 
@@ -51,16 +50,16 @@ static gpupool_error *find_device_and_parent(struct acquire_call *call,
     const struct node *node = call->dedup.caller.node;
     uint64_t parent_id = request->parent_id;
     if (parent_id && !*request->device)
-        call->device = node_device_of(node, parent_id);
+        call->dedup.device = node_device_of(node, parent_id);
     else
-        TRY(node_find_device(node, request->device, &call->device));
-    if (parent_id && node_device_of(node, parent_id) != call->device)
+        TRY(node_find_device(node, request->device, &call->dedup.device));
+    if (parent_id && node_device_of(node, parent_id) != call->dedup.device)
         return error_new(STATUS_INVALID_ARGUMENT, "the parent is not a lease on device %u",
-                         call->device->config.index);
+                         call->dedup.device->config.index);
 
     TRY(check_count("possible parents", request->possible_parent_count, MAX_POSSIBLE_PARENTS));
     for (size_t i = 0; i < request->possible_parent_count && !parent_id; i++)
-        if (node_device_of(node, request->possible_parent_ids[i]) == call->device)
+        if (node_device_of(node, request->possible_parent_ids[i]) == call->dedup.device)
             parent_id = request->possible_parent_ids[i];
     call->terms.parent_id = parent_id;
     return NULL;
@@ -87,7 +86,8 @@ static gpupool_error *make_terms(struct acquire_call *call, const struct acquire
     if (terms->tenant && !terms->tenant->is_configured)
         return error_new(STATUS_NOT_FOUND, "tenant \"%s\" has been removed", terms->tenant->name);
     terms->scope = caller_scope(caller);
-    terms->reserve_bytes = round_up(request->reserve_bytes, call->device->backend->granule_bytes);
+    terms->reserve_bytes =
+        round_up(request->reserve_bytes, call->dedup.device->backend->granule_bytes);
     terms->is_external = request->is_external;
     terms->limit_bytes = request->limit_bytes;
     return copy_labels(request, &terms->labels);
@@ -100,7 +100,7 @@ static void digest_arguments(struct dedup_call *dedup, SHA256_CTX *digest)
 {
     const struct acquire_call *call = CONTAINER_OF(dedup, struct acquire_call, dedup);
     const struct lease_terms *terms = &call->terms;
-    digest_number(digest, call->device->config.index);
+    digest_number(digest, call->dedup.device->config.index);
     digest_text(digest, terms->tenant ? terms->tenant->name : "");
     digest_number(digest, terms->ttl);
     digest_number(digest, terms->reserve_bytes);
@@ -129,23 +129,17 @@ static void answer_without_running(struct dedup_call *dedup, gpupool_error *erro
 
 /* ---- Granting ---- */
 
-/* While the node drains it grants leases, so that names can be opened, but reserves nothing. */
-static gpupool_error *grant(struct job *job)
+static gpupool_error *acquire(struct acquire_call *call)
 {
-    struct acquire_call *call = CONTAINER_OF(job, struct acquire_call, job);
-    const struct node *node = call->dedup.caller.node;
-    struct ledger *ledger = &call->device->ledger;
+    struct ledger *ledger = &call->dedup.device->ledger;
     struct lease *lease = NULL;
-    INVARIANT(holds_mutex(&call->device->lock));
-    if (call->terms.reserve_bytes || node->is_stopping)
-        TRY(node_require_running(node));
     if (call->terms.reserve_bytes)
-        TRY(device_reserve(call->device, call->terms, &lease));
+        TRY(device_reserve(call->dedup.device, call->terms, &lease));
     else
         TRY(lease_acquire(ledger, &call->terms, &lease));
 
-    struct lease_info info = describe_lease(call->device, lease);
-    call->add_lease(&call->reply, &info, node->instance_id);
+    struct lease_info info = describe_lease(call->dedup.device, lease);
+    call->add_lease(&call->reply, &info, call->dedup.caller.node);
     gpupool_error *error =
         dedup_commit(&call->dedup, &call->reply, call->reply.bytes, call->reply.size);
     if (error)
@@ -155,13 +149,34 @@ static gpupool_error *grant(struct job *job)
     return error;
 }
 
+/* While the node drains it grants leases, so that names can be opened, but reserves nothing. */
+static gpupool_error *grant(struct job *job)
+{
+    struct acquire_call *call = CONTAINER_OF(job, struct acquire_call, job);
+    const struct node *node = call->dedup.caller.node;
+    struct ledger *ledger = &call->dedup.device->ledger;
+    INVARIANT(holds_mutex(&call->dedup.device->lock));
+    if (call->terms.reserve_bytes || node->is_stopping)
+        TRY(node_require_running(node));
+    struct call_key key = dedup_call_key(&call->dedup);
+    struct receipt *receipt = NULL;
+    key.origin = call->dedup.caller.origin;
+    TRY(receipt_prepare(ledger, &key, &receipt));
+    gpupool_error *error = acquire(call);
+    if (error)
+        receipt_discard(receipt);
+    else
+        receipt_issue(ledger, receipt, (struct iovec){call->reply.bytes, call->reply.size});
+    return error;
+}
+
 static void on_granted(struct job *job, gpupool_error *error)
 {
     struct acquire_call *call = CONTAINER_OF(job, struct acquire_call, job);
     /* The ledger may share the labels by now. */
-    device_enter(call->device);
+    device_enter(call->dedup.device);
     labels_drop(call->terms.labels);
-    device_leave(call->device);
+    device_leave(call->dedup.device);
     dedup_finish(&call->dedup, error, &call->reply);
     free(call);
 }
@@ -191,11 +206,11 @@ void node_acquire_lease(const struct caller *caller, const struct acquire_reques
     /* A reservation may need plans, which only the device's thread makes. */
     if (call->terms.reserve_bytes) {
         node_end_closed_mappings(caller->node);
-        device_submit(call->device, &call->job);
+        device_submit(call->dedup.device, &call->job);
         return;
     }
-    device_enter(call->device);
+    device_enter(call->dedup.device);
     error = grant(&call->job);
-    device_leave(call->device);
+    device_leave(call->dedup.device);
     on_granted(&call->job, error);
 }

@@ -19,7 +19,7 @@ struct acquire_request {
     const struct label *labels;
     size_t label_count;
 
-    void (*add_lease)(struct reply *reply, const struct lease_info *lease, uint64_t instance_id);
+    void (*add_lease)(struct reply *reply, const struct lease_info *lease, const struct node *node);
 };
 
 /* A repeat is given the very bytes of the original's reply. */

@@ -131,6 +131,7 @@ static gpupool_error *allocate_call_new(const struct caller *caller,
     call->request = *request;
     call->job.job = (struct job){.in_queue.tenant = caller->tenant, .done = on_allocated};
     call->job.device = node_device_of(caller->node, request->lease_id);
+    call->dedup.device = call->job.device;
     call->job.ids = (uint64_t *)&call->specs[count];
     for (size_t i = 0; i < count; i++) {
         struct spec_request spec = request->read_spec(request->specs, i);
@@ -146,6 +147,7 @@ static gpupool_error *prepare_batch(struct allocate_call *call)
     TRY(alloc_batch_init(&call->job.batch, caller_scope(caller), call->request.lease_id,
                          call->specs, call->request.spec_count));
     call->job.batch.origin = caller->origin;
+    call->job.batch.call = dedup_call_key(&call->dedup);
     return NULL;
 }
 
@@ -198,7 +200,7 @@ static gpupool_error *hold(const struct caller *caller, struct device *device,
     for (size_t i = 0; i < batch->count; i++)
         TRY(allocation_require_holdable(lease->account, batch->ids[i], &allocations[i]));
     TRY(lease_hold(&device->ledger, lease, allocations, batch->count));
-    allocation_note_origin(lease, allocations, batch->count, caller->origin);
+    allocation_note_origin(&device->ledger, lease, allocations, batch->count, caller->origin);
 
     for (size_t i = 0; i < batch->count; i++) {
         struct allocation_info info = describe_allocation(device, allocations[i], &lease->id);

@@ -9,6 +9,7 @@
 #include "common/address.h"
 #include "server/core/ledger.h"
 #include "server/core/origin.h"
+#include "server/core/receipts.h"
 #include "server/node/operations.h"
 #include "server/node/reply.h"
 #include "server/trust/access.h"
@@ -57,6 +58,12 @@ static inline const struct tenant *caller_scope(const struct caller *caller)
     /* A caller without a tenant would otherwise be taken for one that may see them all. */
     INVARIANT(caller->tenant);
     return caller->role == ROLE_ADMIN ? ALL_TENANTS : caller->tenant;
+}
+
+/* For the receipt of a call that a client could neither repeat nor find by its origin. */
+static inline struct call_key caller_key(const struct caller *caller)
+{
+    return (struct call_key){.tenant = caller->tenant, .origin = caller->origin};
 }
 
 static inline struct evidence caller_evidence(const struct caller *caller)

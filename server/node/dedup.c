@@ -1,5 +1,6 @@
 #include "server/node/dedup.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -123,13 +124,110 @@ static void remember(struct dedup_call *call, gpupool_error *error)
     uv_mutex_unlock(&node->dedup_lock);
 }
 
+struct call_key dedup_call_key(const struct dedup_call *call)
+{
+    struct call_key key = {.tenant = call->caller.tenant};
+    if (call->entry) {
+        key.request_id = call->entry->id;
+        key.fingerprint = call->entry->fingerprint;
+    }
+    return key;
+}
+
+/* A refusal changed nothing, so without memory for its receipt a retry may just as well run. */
+static void keep_refusal(const struct dedup_call *call, const gpupool_error *error)
+{
+    if (!call->device->config.deposits)
+        return;
+    struct call_key key = dedup_call_key(call);
+    struct iovec message = {(char *)error->message, strlen(error->message)};
+    error_free(
+        receipt_add(device_enter(call->device), &key, error->status, message, REQUEST_MEMORY));
+    device_leave(call->device);
+}
+
 void dedup_finish(struct dedup_call *call, gpupool_error *error, struct reply *reply)
 {
+    if (call->entry && error)
+        keep_refusal(call, error);
     if (call->entry && error)
         remember(call, error_copy(error));
     else if (call->entry)
         remember(call, NULL);
     caller_finish(&call->caller, error, reply);
+}
+
+/* ---- After a restart ---- */
+
+struct session_call_id {
+    char text[MAX_REQUEST_ID_BYTES + 1];
+};
+
+/* It is not UTF-8, so it is no client's request id. */
+static struct session_call_id id_of(struct origin origin)
+{
+    struct session_call_id id;
+    (void)snprintf(id.text, sizeof id.text, "\xFF %" PRIu64 ".%" PRIu64, origin.session_id,
+                   origin.epoch);
+    return id;
+}
+
+static gpupool_error *restore_entry(const struct call_key *key, const char *id, enum status status,
+                                    struct iovec answer)
+{
+    struct dedup_table *table = &key->tenant->dedup_table;
+    if (dedup_table_find(table, id))
+        return NULL;
+    void *memo = status == STATUS_OK ? malloc(answer.iov_len + 1) : NULL;
+    if (status == STATUS_OK && !memo)
+        return error_no_memory();
+    struct dedup_entry *entry = NULL;
+    uint64_t now = lease_clock_now();
+    gpupool_error *error =
+        dedup_table_claim(table, id, key->fingerprint, now, &entry, &(bool){false});
+    if (error)
+        free(memo);
+    else if (memo)
+        dedup_table_finish(table, entry, NULL, memcpy(memo, answer.iov_base, answer.iov_len),
+                           answer.iov_len, now);
+    else
+        dedup_table_finish(
+            table, entry,
+            error_new(status, "%.*s", (int)answer.iov_len, (const char *)answer.iov_base), NULL, 0,
+            now);
+    return error;
+}
+
+/* They come newest first, and a table that is full would drop those for older ones. */
+static bool is_full(const struct dedup_table *table)
+{
+    return table->count + 2 >= MAX_REQUESTS || table->answer_bytes >= MAX_REQUEST_ANSWER_BYTES;
+}
+
+gpupool_error *dedup_restore(struct node *node, const struct call_key *key, enum status status,
+                             struct iovec answer)
+{
+    gpupool_error *error = NULL;
+    uv_mutex_lock(&node->dedup_lock);
+    bool has_room = !is_full(&key->tenant->dedup_table);
+    if (has_room && key->request_id)
+        error = restore_entry(key, key->request_id, status, answer);
+    if (has_room && !error && key->origin.session_id)
+        error = restore_entry(key, id_of(key->origin).text, status, answer);
+    uv_mutex_unlock(&node->dedup_lock);
+    return error;
+}
+
+bool dedup_recall(struct node *node, struct tenant *tenant, struct origin origin, struct reply *out)
+{
+    uv_mutex_lock(&node->dedup_lock);
+    const struct dedup_entry *entry = dedup_table_find(&tenant->dedup_table, id_of(origin).text);
+    bool has_succeeded = entry && !entry->error;
+    uint8_t *copy = has_succeeded ? reply_extend(out, entry->reply_bytes) : NULL;
+    if (copy)
+        memcpy(copy, entry->reply, entry->reply_bytes);
+    uv_mutex_unlock(&node->dedup_lock);
+    return has_succeeded;
 }
 
 void dedup_expire(struct node *node, uint64_t now)

@@ -6,10 +6,11 @@
 
 #include "server/node/caller.h"
 
-/* A member of the state of a call that may have a request_id. The operation sets the first three
+/* A member of the state of a call that may have a request_id. The operation sets the first four
  * fields, and the rest start as zero. */
 struct dedup_call {
     struct caller caller;
+    struct device *device; /* Whose journal gets the receipt. */
     /* Adds all the arguments to the digest, which tells a repeat from a reuse of the id. */
     void (*digest_arguments)(struct dedup_call *call, SHA256_CTX *digest);
     /* For a call that is not to run: ends it with the error, which it takes, or else from the
@@ -39,6 +40,17 @@ gpupool_error *dedup_commit(struct dedup_call *call, const struct reply *reply, 
 
 /* Ends the call and its repeats. It takes the error and the reply. */
 void dedup_finish(struct dedup_call *call, gpupool_error *error, struct reply *reply);
+
+/* For the receipt that the operation issues with its work. It has no session. */
+struct call_key dedup_call_key(const struct dedup_call *call);
+
+/* Takes over a receipt from before a restart, unless a newer one has its id. */
+gpupool_error *dedup_restore(struct node *node, const struct call_key *key, enum status status,
+                             struct iovec answer);
+/* Whether a receipt tells that a call of the tenant's in that session and epoch succeeded. If so,
+ * it adds the call's reply to `out`. */
+bool dedup_recall(struct node *node, struct tenant *tenant, struct origin origin,
+                  struct reply *out);
 
 /* Forgets the ids that are too old. */
 void dedup_expire(struct node *node, uint64_t now);

@@ -85,22 +85,31 @@ static void count_mappings(const struct ledger *ledger, uint64_t lease_id,
     }
 }
 
+static gpupool_error *revoke_lease(const struct caller *caller, struct ledger *ledger,
+                                   uint64_t lease_id, struct revoke_visitors visitors,
+                                   struct reply *reply)
+{
+    struct call_key key = caller_key(caller);
+    struct receipt *receipt = NULL;
+    struct lease *lease = NULL;
+    TRY(lease_require(ledger, caller_scope(caller), lease_id, &lease));
+    TRY(receipt_prepare(ledger, &key, &receipt));
+    struct revocation revocation = {.held_bytes = lease->held_bytes};
+    lease_lose(ledger, lease, LEASE_REVOKED,
+               error_new(STATUS_LEASE_LOST, "it was revoked by an admin"));
+    count_mappings(ledger, lease_id, visitors.add_mapping, reply, &revocation);
+    visitors.add_revocation(reply, &revocation);
+    receipt_issue(ledger, receipt, (struct iovec){reply->bytes, reply->size});
+    return NULL;
+}
+
 gpupool_error *node_revoke_lease(const struct caller *caller, uint64_t lease_id,
-                                 void (*add_mapping)(struct reply *, const struct mapping_info *),
-                                 struct reply *reply, struct revocation *out)
+                                 struct revoke_visitors visitors, struct reply *reply)
 {
     struct device *device = node_device_of(caller->node, lease_id);
-    struct lease *lease = NULL;
     INVARIANT(caller->role == ROLE_ADMIN);
     node_end_closed_mappings(caller->node);
-    struct ledger *ledger = device_enter(device);
-    gpupool_error *error = lease_require(ledger, caller_scope(caller), lease_id, &lease);
-    if (!error) {
-        *out = (struct revocation){.held_bytes = lease->held_bytes};
-        lease_lose(ledger, lease, LEASE_REVOKED,
-                   error_new(STATUS_LEASE_LOST, "it was revoked by an admin"));
-        count_mappings(ledger, lease_id, add_mapping, reply, out);
-    }
+    gpupool_error *error = revoke_lease(caller, device_enter(device), lease_id, visitors, reply);
     device_leave(device);
     return error;
 }

@@ -20,10 +20,14 @@ struct revocation {
     uint64_t held_bytes, mapping_count, mapped_bytes;
 };
 
-/* It shows the visitor those mappings, for as long as the reply is small. */
+struct revoke_visitors {
+    /* It is shown those mappings, for as long as the reply is small. */
+    void (*add_mapping)(struct reply *reply, const struct mapping_info *mapping);
+    void (*add_revocation)(struct reply *reply, const struct revocation *revocation);
+};
+
 gpupool_error *node_revoke_lease(const struct caller *caller, uint64_t lease_id,
-                                 void (*add_mapping)(struct reply *, const struct mapping_info *),
-                                 struct reply *reply, struct revocation *out);
+                                 struct revoke_visitors visitors, struct reply *reply);
 
 typedef void lease_visitor(struct reply *reply, const struct lease_info *lease);
 

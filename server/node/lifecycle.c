@@ -18,6 +18,32 @@ void node_init(struct node *node, struct access *access, const char *name)
     uv_mutex_init(&node->watchers_lock);
 }
 
+void node_add_device(struct node *node, struct device *device)
+{
+    for (size_t slot = 0; slot < ID_SLOTS; slot++)
+        if (node->device_count == 0 || slot == device->config.id_slot)
+            node->by_id_slot[slot] = device;
+    node->devices[node->device_count++] = device;
+}
+
+static gpupool_error *find_tenant(void *state, const char *name, bool is_needed,
+                                  struct tenant **out)
+{
+    const struct node *node = state;
+    return access_restore_tenant(node->access, name, is_needed, out);
+}
+
+static gpupool_error *remember(void *state, const struct call_key *key, enum status status,
+                               struct iovec answer)
+{
+    return dedup_restore(state, key, status, answer);
+}
+
+struct tenant_hooks node_tenant_hooks(struct node *node)
+{
+    return (struct tenant_hooks){node, find_tenant, remember};
+}
+
 void node_tick(struct node *node)
 {
     uint64_t now = lease_clock_now();

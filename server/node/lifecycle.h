@@ -3,8 +3,12 @@
 
 #include "server/node/node.h"
 
-/* Whoever calls it then adds the devices. */
 void node_init(struct node *node, struct access *access, const char *name);
+/* In the order of their indexes. */
+void node_add_device(struct node *node, struct device *device);
+
+/* For a device's restore: how it finds its tenants, and hands over the answers to remember. */
+struct tenant_hooks node_tenant_hooks(struct node *node);
 
 /* To be called several times a second. It keeps the lease clock going, and ends what is overdue. */
 void node_tick(struct node *node);

@@ -1,5 +1,6 @@
 #include "server/node/mappings.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "common/units.h"
@@ -62,7 +63,8 @@ gpupool_error *node_create_map_ticket(const struct caller *caller,
                                       uint8_t out_secret[TICKET_BYTES], const char **out_path)
 {
     struct node *node = caller->node;
-    struct ticket wanted = {.range.scope = caller_scope(caller), .tenant = caller->tenant};
+    struct ticket wanted = {
+        .range.scope = caller_scope(caller), .tenant = caller->tenant, .origin = caller->origin};
     INVARIANT(caller->role >= ROLE_USER);
     TRY(fill_in_ticket(node, request, &wanted));
     TRY(check_ticket(node_device_of(node, request->lease_id), request, &wanted));
@@ -97,14 +99,28 @@ gpupool_error *redemption_claim(struct redemption *redemption, struct node *node
     return NULL;
 }
 
+/* The vault gets it before the journal tells of the mapping. */
+static gpupool_error *keep_connection(struct redemption *redemption)
+{
+    struct device *device = redemption->job.device;
+    if (!device->config.deposits)
+        return NULL;
+    device_leave(device);
+    gpupool_error *error = deposits_put(device->config.deposits, DEPOSIT_PLAIN,
+                                        redemption->connection, &redemption->connection_key);
+    device_reenter(device);
+    return error;
+}
+
 static gpupool_error *run_export(struct job *job)
 {
     struct redemption *redemption = CONTAINER_OF(job, struct redemption, job.job);
     struct device *device = redemption->job.device;
     const struct properties *properties = &device->backend->properties;
     INVARIANT(holds_mutex(&device->lock) && redemption->descriptor < 0);
+    TRY(keep_connection(redemption));
     TRY(mapping_open(&device->ledger, &redemption->ticket->range, redemption->ticket->job_lease_id,
-                     &redemption->mapping));
+                     redemption->connection_key, &redemption->mapping));
     const struct allocation *allocation = redemption->mapping->allocation;
     TRY(device_export(device, allocation->dedicated, &redemption->descriptor));
 
@@ -155,6 +171,7 @@ void redemption_start(struct redemption *redemption, struct node *node)
     }
     gpupool_error *error = alloc_batch_init(&job->batch, ticket->range.scope,
                                             ticket->range.lease_id, &ticket->spec, 1);
+    job->batch.origin = ticket->origin;
     if (error)
         on_done(&job->job, error);
     else
@@ -180,6 +197,16 @@ void redemption_end(struct redemption *redemption)
         device_leave(redemption->job.device);
         redemption->mapping = NULL;
     }
+    if (redemption->connection_key)
+        deposits_take_back_later(redemption->job.device->config.deposits,
+                                 redemption->connection_key);
+    redemption->connection_key = 0;
+}
+
+void redemption_note_answer(struct redemption *redemption)
+{
+    mapping_note_answer(device_enter(redemption->job.device), redemption->mapping);
+    device_leave(redemption->job.device);
 }
 
 void redemption_keep_charged(struct redemption *redemption, uint64_t descriptor_count)
@@ -194,4 +221,49 @@ void redemption_keep_charged(struct redemption *redemption, uint64_t descriptor_
 uint64_t redemption_max_unticketed(void)
 {
     return descriptors_max_unticketed();
+}
+
+/* ---- After a restart ---- */
+
+/* Only counts them if the list is NULL. */
+static size_t list_mappings(struct node *node, struct restored_mapping *list)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < node->device_count; i++) {
+        struct device *device = node->devices[i];
+        struct mapping *mapping = LIST_FIRST(&device_enter(device)->mappings);
+        for (; mapping; mapping = LIST_NEXT(mapping, in_ledger), count++)
+            if (list)
+                list[count] = (struct restored_mapping){
+                    device, mapping, deposits_find(node->deposits, mapping->connection_key),
+                    mapping->is_answered};
+        device_leave(device);
+    }
+    return count;
+}
+
+gpupool_error *node_list_restored_mappings(struct node *node, struct restored_mapping **out,
+                                           size_t *out_count)
+{
+    *out = calloc(list_mappings(node, NULL) + 1, sizeof **out);
+    if (!*out)
+        return error_no_memory();
+    *out_count = list_mappings(node, *out);
+    return NULL;
+}
+
+void redemption_resume(struct redemption *redemption, const struct restored_mapping *restored)
+{
+    device_enter(restored->device);
+    *redemption = (struct redemption){
+        .connection = restored->connection,
+        .descriptor = -1,
+        .mapping = restored->mapping,
+        .job.device = restored->device,
+        .connection_key = restored->mapping->connection_key,
+        .charged_tenant = allocation_account(restored->mapping->allocation)->tenant,
+        .charged_descriptors = 1,
+    };
+    device_leave(restored->device);
+    descriptors_take_anyway(redemption->charged_tenant, redemption->charged_descriptors);
 }

@@ -20,8 +20,9 @@ gpupool_error *node_create_map_ticket(const struct caller *caller,
                                       uint8_t out_secret[TICKET_BYTES], const char **out_path);
 
 /* One use of a ticket, and the mapping that may come of it. It starts as zero, but for the first
- * two fields. */
+ * three fields. */
 struct redemption {
+    int connection; /* A mapping lasts as long as that does, so a vault keeps it too. */
     int descriptor; /* The client's or -1, and afterwards the one for the client or -1. */
     /* Called on any thread, with no lock held. It takes the error. */
     void (*done)(struct redemption *redemption, gpupool_error *error);
@@ -35,6 +36,7 @@ struct redemption {
 
     struct ticket *ticket;
     struct allocate_job job;
+    uint64_t connection_key;
     struct tenant *charged_tenant;
     uint64_t charged_descriptors;
 };
@@ -50,10 +52,26 @@ void redemption_start(struct redemption *redemption, struct node *node);
 void redemption_undo(struct redemption *redemption);
 /* Once the client has been answered: closes the descriptor and frees the ticket. */
 void redemption_drop_request(struct redemption *redemption);
-/* Does that too, and ends the mapping. */
+/* Once the client of a mapping has been sent its descriptor. */
+void redemption_note_answer(struct redemption *redemption);
+/* Drops the request, and ends the mapping. */
 void redemption_end(struct redemption *redemption);
 /* Lowers the charge to the descriptors that are still open, and in the end to 0. */
 void redemption_keep_charged(struct redemption *redemption, uint64_t descriptor_count);
+
+/* A mapping from before a restart. */
+struct restored_mapping {
+    struct device *device;
+    struct mapping *mapping;
+    int connection;
+    bool is_answered; /* Otherwise its client may still be waiting. */
+};
+
+/* Gives them all, in a list from malloc. It comes before any ticket is issued. */
+gpupool_error *node_list_restored_mappings(struct node *node, struct restored_mapping **out,
+                                           size_t *out_count);
+/* Makes a redemption that is all zero the one that has that mapping. */
+void redemption_resume(struct redemption *redemption, const struct restored_mapping *restored);
 
 /* How many connections may be open before they have shown a ticket. */
 uint64_t redemption_max_unticketed(void);

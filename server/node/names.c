@@ -48,7 +48,7 @@ static gpupool_error *open_name(struct open_call *call, struct device *device, s
     if (may_wait(call->mode) && !name_find(lease->account, call->name))
         TRY(node_require_running(caller->node));
     TRY(name_open(&device->ledger, lease, call->name, call->mode == OPEN_OR_CREATE, &name));
-    allocation_note_origin(lease, name->allocations, name->count, caller->origin);
+    allocation_note_origin(&device->ledger, lease, name->allocations, name->count, caller->origin);
 
     for (size_t i = 0; i < name->count; i++) {
         struct allocation_info info = describe_allocation(device, name->allocations[i], &lease->id);
@@ -156,6 +156,21 @@ static gpupool_error *check_contents(const char *name, const struct name_content
     return NULL;
 }
 
+static gpupool_error *seal_in_ledger(const struct caller *caller, struct ledger *ledger,
+                                     struct lease *lease, const char *text,
+                                     const struct name_contents *contents)
+{
+    struct call_key key = caller_key(caller);
+    struct receipt *receipt = NULL;
+    TRY(receipt_prepare(ledger, &key, &receipt));
+    gpupool_error *error = name_seal(ledger, lease, text, contents);
+    if (error)
+        receipt_discard(receipt);
+    else
+        receipt_issue(ledger, receipt, (struct iovec){0});
+    return error;
+}
+
 static gpupool_error *seal(const struct caller *caller, const struct seal_request *request,
                            const struct tenant **out_owner)
 {
@@ -170,7 +185,7 @@ static gpupool_error *seal(const struct caller *caller, const struct seal_reques
     gpupool_error *error = lease_require(ledger, caller_scope(caller), request->lease_id, &lease);
     if (!error) {
         *out_owner = lease->account->tenant;
-        error = name_seal(ledger, lease, request->name, &contents);
+        error = seal_in_ledger(caller, ledger, lease, request->name, &contents);
     }
     device_leave(device);
     return error;
@@ -202,7 +217,8 @@ static void delete_if_writer(const struct caller *caller, uint64_t lease_id, con
     device_leave(device);
 }
 
-static gpupool_error *delete_from_ledger(struct ledger *ledger, const struct tenant *tenant,
+static gpupool_error *delete_from_ledger(const struct caller *caller, struct ledger *ledger,
+                                         const struct tenant *tenant,
                                          const struct delete_request *request)
 {
     struct name *name = name_find(account_find(ledger, tenant), request->name);
@@ -212,7 +228,11 @@ static gpupool_error *delete_from_ledger(struct ledger *ledger, const struct ten
     if (request->only_if_unused && !name_is_unused(name))
         return error_new(STATUS_WRONG_STATE, "the name \"%s\" is in use on device %u",
                          text_escaped(request->name).text, ledger->config.device_index);
+    struct call_key key = caller_key(caller);
+    struct receipt *receipt = NULL;
+    TRY(receipt_prepare(ledger, &key, &receipt));
     name_delete(ledger, name);
+    receipt_issue(ledger, receipt, (struct iovec){0});
     return NULL;
 }
 
@@ -228,7 +248,7 @@ static gpupool_error *delete_name(const struct caller *caller, const struct dele
     TRY(node_find_device(caller->node, request->device, &device));
     TRY(node_find_tenant(caller, request->tenant, &tenant));
 
-    gpupool_error *error = delete_from_ledger(device_enter(device), tenant, request);
+    gpupool_error *error = delete_from_ledger(caller, device_enter(device), tenant, request);
     device_leave(device);
     return error;
 }

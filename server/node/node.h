@@ -24,6 +24,10 @@ struct node {
     /* These are set before any call arrives. */
     struct device *devices[MAX_DEVICES];
     size_t device_count;
+    struct device
+        *by_id_slot[ID_SLOTS]; /* The first device stands in for those that are missing. */
+    struct deposits *deposits; /* NULL without --vault. */
+    char unkept_reason[SHORTFALL_BYTES]; /* Why the vault cannot keep some device, or empty. */
     struct access *access;
     uint64_t instance_id;
     char name[256];
@@ -54,7 +58,7 @@ gpupool_error *node_require_running(const struct node *node);
 /* The device that a lease's or an allocation's id belongs to, if it is anyone's. */
 static inline struct device *node_device_of(const struct node *node, uint64_t id)
 {
-    return node->devices[id % node->device_count];
+    return node->by_id_slot[id % ID_SLOTS];
 }
 
 /* Devices by index, from `first` up to but not including `end`. */

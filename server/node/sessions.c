@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "server/node/dedup.h"
 #include "server/node/node.h"
 
 /* A fence that waits for its session's call to end. */
@@ -48,6 +49,20 @@ static void answer_ended(const struct caller *caller, const struct fence_request
     else
         answer_fence(caller, request, OUTCOME_SUCCEEDED, bytes);
     free(bytes.iov_base);
+}
+
+/* A restart forgets every session, but a receipt may still tell of the call. */
+static void answer_unknown(const struct caller *caller, const struct fence_request *request)
+{
+    struct reply recalled = {0};
+    if (!dedup_recall(caller->node, caller->tenant, request->target, &recalled))
+        answer_fence(caller, request, OUTCOME_FORGOTTEN, (struct iovec){0});
+    else if (recalled.lacks_memory)
+        caller_finish(caller, error_no_memory(), NULL);
+    else
+        answer_fence(caller, request, OUTCOME_SUCCEEDED,
+                     (struct iovec){recalled.bytes, recalled.size});
+    free(recalled.bytes);
 }
 
 /* The session keeps it. */
@@ -121,7 +136,7 @@ void node_fence(const struct caller *caller, const struct fence_request *request
         session_find(&node->sessions, caller_scope(caller), request->target.session_id);
     if (!session) {
         uv_mutex_unlock(&node->sessions.lock);
-        answer_fence(caller, request, OUTCOME_FORGOTTEN, (struct iovec){0});
+        answer_unknown(caller, request);
     } else if (session->is_running && session->caller.origin.epoch <= epoch) {
         bool may_wait_for_name = session->caller.operation == OPERATION_open_name;
         fence_running(session, caller, request);

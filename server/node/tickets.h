@@ -13,6 +13,7 @@ struct ticket {
     struct alloc_range range;
     uint64_t job_lease_id; /* Or 0. */
     struct tenant *tenant; /* Who asked for it. */
+    struct origin origin;  /* Of that call. */
     struct grant *grant;
     struct allocation_spec spec;
     char label[MAX_LABEL_BYTES + 1], element_type[MAX_LABEL_BYTES + 1];

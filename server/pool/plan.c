@@ -280,6 +280,21 @@ gpupool_error *plan_release(struct pool *pool, uint64_t bytes, struct plan *out)
     return plan_releases(pool, UINT64_MAX, SIZE_MAX, bytes, out);
 }
 
+gpupool_error *plan_extent_at(struct pool *pool, struct interval where, struct plan *out)
+{
+    uint64_t size = where.end - where.start;
+    *out = (struct plan){.pool = pool};
+    const struct span *gap =
+        span_set_find(&pool_arena_at(pool, where.start)->unbacked, where.start);
+    if (!gap || where.start % pool->granule_bytes != 0 || size > span_end(gap) - where.start ||
+        (size != pool->granule_bytes && size != large_extent_bytes(pool)))
+        return NULL;
+    gpupool_error *error = add_step(pool, out, NULL, &where.start, size);
+    if (error)
+        plan_commit(out, 0);
+    return error;
+}
+
 static void set_extent(struct pool *pool, const struct span *span, uint64_t handle, uint64_t now)
 {
     INVARIANT(pool_granule_at(pool, span->start)->count == 0);

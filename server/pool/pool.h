@@ -27,9 +27,10 @@ struct granule {
 };
 
 struct pool {
-    /* For whoever carries out its plans: its heap, and the backend's address for its address 0. */
+    /* For whoever carries out its plans: its heap, the backend's address for its address 0, and
+     * the vault's key if one descriptor has all of its memory. */
     enum heap_kind heap;
-    uint64_t base;
+    uint64_t base, key;
 
     uint64_t granule_bytes;
     uint64_t arena_bytes;

@@ -238,7 +238,43 @@ gpupool_error *access_check(const struct access *access, const struct tenant_con
     return NULL;
 }
 
-/* Returns the record's index. A new tenant joins the list only once it is whole. */
+/* For the first unused record, once the rest of it is whole. */
+static void add_to_list(struct access *access, const char *name)
+{
+    size_t index = access->record_count++;
+    struct tenant *tenant = &access->records[index].tenant;
+    text_copy(tenant->name, sizeof tenant->name, name);
+    if (index > 0)
+        access->records[index - 1].tenant.next = tenant;
+}
+
+static void log_removal(const struct tenant *tenant)
+{
+    log_event("tenant_removed", &(struct log_field){"tenant", tenant->name, 0}, 1);
+}
+
+gpupool_error *access_restore_tenant(struct access *access, const char *name, bool is_needed,
+                                     struct tenant **out)
+{
+    size_t index = find_record(access, name);
+    *out = NULL;
+    if (index == access->record_count) {
+        if (!is_needed)
+            return NULL;
+        if (index == MAX_TENANTS)
+            return error_new(STATUS_INVALID_ARGUMENT,
+                             "with those that were removed but still have something, there would "
+                             "be more than %d tenants",
+                             MAX_TENANTS);
+        access->records[index].tenant.quota_bytes = NO_QUOTA;
+        add_to_list(access, name);
+        log_removal(&access->records[index].tenant);
+    }
+    *out = &access->records[index].tenant;
+    return NULL;
+}
+
+/* Returns the record's index. */
 static size_t configure(struct access *access, const struct tenant_settings *settings)
 {
     size_t index = find_record(access, settings->name);
@@ -248,12 +284,8 @@ static size_t configure(struct access *access, const struct tenant_settings *set
     tenant->is_alone = access->config->tenant_count <= 1;
     tenant->may_map = settings->may_map && settings->role >= ROLE_USER;
     tenant->is_configured = true;
-    if (index == access->record_count) {
-        text_copy(tenant->name, sizeof tenant->name, settings->name);
-        access->record_count++;
-        if (index > 0)
-            access->records[index - 1].tenant.next = tenant;
-    }
+    if (index == access->record_count)
+        add_to_list(access, settings->name);
     return index;
 }
 
@@ -282,6 +314,6 @@ void access_set_tenant_config(struct access *access, const struct tenant_config 
             continue;
         tenant->may_map = false;
         tenant->is_configured = false;
-        log_event("tenant_removed", &(struct log_field){"tenant", tenant->name, 0}, 1);
+        log_removal(tenant);
     }
 }

@@ -26,6 +26,11 @@ void access_set_tenant_config(struct access *access, const struct tenant_config 
 /* The first of all tenants that the daemon has ever had. They last until access_free. */
 struct tenant *access_tenants(struct access *access);
 
+/* For a restore, before any call. A tenant that the config does not have is added as one that was
+ * removed from it if it `is_needed`, and otherwise *out is NULL. */
+gpupool_error *access_restore_tenant(struct access *access, const char *name, bool is_needed,
+                                     struct tenant **out);
+
 /* The error is UNAUTHENTICATED. */
 gpupool_error *access_identify(struct access *access, struct evidence evidence,
                                struct principal *out);

@@ -7,6 +7,8 @@
 
 #include "tests/fuzz/requests.h"
 
+#include "server/node/drain.h"
+
 enum { MAX_STEPS = 64, MAX_CHOICES = 64, PROBE_BYTES = 4096 };
 
 struct memory memory;

@@ -98,10 +98,12 @@ void rig_open(void)
 
     for (uint32_t i = 0; i < RIG_DEVICES; i++) {
         struct backend *backend = NULL;
-        struct device_config config = {.index = i, .count = RIG_DEVICES, .idle_trim = MINUTE};
+        struct device_config config = {.index = i, .id_slot = i, .idle_trim = MINUTE};
         REQUIRE_OK(host_backend_open(RIG_DEVICE_BYTES, name_of((enum who)i), &backend));
-        REQUIRE_OK(device_open(backend, &config, &rig.node.devices[i]));
-        rig.node.device_count++;
+        struct device *device = NULL;
+        REQUIRE_OK(device_open(backend, &config, NULL, &device));
+        REQUIRE_OK(device_start(device));
+        node_add_device(&rig.node, device);
     }
 }
 

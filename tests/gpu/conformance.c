@@ -148,7 +148,7 @@ static void free_memory_follows_the_extents(void)
 static void a_dedicated_is_zero_and_the_same_memory_once_imported(void)
 {
     for (int round = 0; round < 3 && backend->can_map[heap]; round++) {
-        struct backend_dedicated own = {{0, 2 * granule, heap, true}, 0}, imported = own;
+        struct backend_dedicated own = {{0, 2 * granule, heap, true}, 0, false}, imported = own;
         int descriptor = -1;
         DO(create_dedicated, &own);
         CHECK(holds_only(own.where, 0));

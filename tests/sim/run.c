@@ -97,12 +97,14 @@ static void begin(uint64_t seed, bool is_scripted)
 static bool open_device(uint64_t loss_odds)
 {
     struct device_config config = {.index = 1,
-                                   .count = 3,
+                                   .id_slot = 1,
                                    .headroom_bytes = world.headroom_bytes,
                                    .idle_trim = world.idle_trim};
     memcpy(config.heap_bytes, world.heap_bytes, sizeof config.heap_bytes);
     gpupool_error *error =
-        device_open(driver_open(below(4 * MIB), loss_odds), &config, &world.device);
+        device_open(driver_open(below(4 * MIB), loss_odds), &config, NULL, &world.device);
+    if (!error)
+        error = device_start(world.device);
     EXPECT(!error || (error->status == STATUS_OUT_OF_HOST_MEMORY && faults[FAULT_MALLOC].count));
     error_free(error);
     if (world.device)

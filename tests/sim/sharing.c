@@ -102,7 +102,7 @@ static gpupool_error *run_map(struct job *job)
     call->passing_refusals = refusal ? refusal : IS(OK);
     struct alloc_range range = {caller.lease_id, call->order.allocation_id,
                                 .scope = scope_of(caller)};
-    TRY(mapping_open(&world.device->ledger, &range, 0, &mapping->real));
+    TRY(mapping_open(&world.device->ledger, &range, 0, 0, &mapping->real));
     EXPECT(!refusal);
     *mapping = (struct model_mapping){mapping->real, block, caller.lease_id, false};
     block->mappings++;

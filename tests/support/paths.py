@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("GPUPOOL_BUILD", ROOT / "build"))
 DAEMON = BUILD / "bin/gpupoold"
+VAULT = BUILD / "bin/gpupool-vault"
 CLI = BUILD / "bin/gpupool"
 FAKE_CUDA = BUILD / "fake_cuda"
 DEMO_TRACE = ROOT / "examples/train-step.trace"

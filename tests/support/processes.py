@@ -153,6 +153,13 @@ class Daemon:
         self.process.kill()
         self.process.wait()
 
+    def restart(self, signal_number=signal.SIGKILL):
+        self.process.send_signal(signal_number)
+        assert self.process.wait(timeout=60) == (-9 if signal_number == signal.SIGKILL else 0)
+        assert "fake_cuda: violation" not in self.log, self.log
+        self.kill()
+        return self.start()
+
     def stop(self, allow_leaks=False):
         """A clean end: status 0, so no sanitizer report, and no complaint from the fake."""
         if self.process is None or self.process.returncode is not None:

@@ -16,7 +16,7 @@ static void open_ledger(uint64_t total_bytes, uint64_t headroom_bytes)
                                    .headroom_bytes = headroom_bytes,
                                    .granule_bytes = 2 * MIB,
                                    .device_index = 1,
-                                   .device_count = 3,
+                                   .id_slot = 3,
                                    .random = next_random};
     assert_ok(ledger_init(&ledger, &config));
     driver_free_bytes = total_bytes;
@@ -77,7 +77,7 @@ static struct lease *acquire(uint64_t ttl)
     assert_ok(lease_acquire(
         &ledger, &(struct lease_terms){.tenant = &tenant, .ttl = ttl, .labels = &no_labels},
         &lease));
-    assert_int_equal(lease->id % 3, 1);
+    assert_int_equal(lease->id % ID_SLOTS, 3);
     return lease;
 }
 

@@ -18,7 +18,6 @@ static int open_ledger(__attribute__((unused)) void **state)
     struct ledger_config config = {.device_bytes = TOTAL_BYTES,
                                    .heap_bytes = {TOTAL_BYTES},
                                    .granule_bytes = 2 * MIB,
-                                   .device_count = 1,
                                    .random = next_random};
     assert_ok(ledger_init(&ledger, &config));
     let_processes_use(0);

@@ -7,6 +7,7 @@
 #include "server/backend/cuda/dedicated.h"
 #include "server/backend/cuda/extents.h"
 #include "server/backend/cuda/gpu.h"
+#include "server/backend/cuda/keepable.h"
 #include "server/backend/cuda/other_processes.h"
 #include "server/backend/cuda/properties.h"
 #include "server/backend/cuda/transfers.h"
@@ -69,6 +70,9 @@ static const struct backend_ops gpu_ops = {
     .import_dedicated = gpu_import_dedicated,
     .export_dedicated = gpu_export_dedicated,
     .release_dedicated = gpu_release_dedicated,
+    .make_keepable = gpu_make_keepable,
+    .create_keepable = gpu_create_keepable,
+    .import_extent = gpu_import_extent,
     .write = gpu_write,
     .read = gpu_read,
     .fill = gpu_fill,

@@ -1,8 +1,12 @@
 #include "server/backend/cuda/extents.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include "common/cuda/mapping.h"
 #include "common/limits.h"
+#include "server/backend/memfd.h"
 
 gpupool_error *gpu_reserve_addresses(struct backend *self, enum heap_kind heap, uint64_t size,
                                      uint64_t *out_base)
@@ -51,15 +55,65 @@ gpupool_error *gpu_create(struct backend *self, enum heap_kind heap, uint64_t si
     return NULL;
 }
 
+/* A pinned extent that can be kept is a memfd, registered with the driver. */
+static gpupool_error *pin_memfd(int descriptor, uint64_t size, uint64_t *out_address)
+{
+    TRY(memfd_map(descriptor, size, out_address));
+    void *pointer = (void *)(uintptr_t)*out_address;
+    gpupool_error *error = CUDA(cuMemHostRegister_v2, pointer, size,
+                                CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
+    if (error)
+        munmap(pointer, size);
+    return error;
+}
+
+gpupool_error *gpu_import_extent(struct backend *self, enum heap_kind heap, uint64_t size,
+                                 int descriptor, uint64_t *out_handle)
+{
+    INVARIANT(self->can_keep[heap]);
+    CUmemGenericAllocationHandle handle = 0;
+    TRY(gpu_enter(self));
+    if (heap == HEAP_PINNED)
+        return pin_memfd(descriptor, size, out_handle);
+    TRY(cuda_import(descriptor, &handle));
+    *out_handle = handle;
+    return NULL;
+}
+
+/* An imported handle may not be exported again, so this is the only time to get its descriptor. */
+gpupool_error *gpu_create_keepable(struct backend *self, enum heap_kind heap, uint64_t size,
+                                   uint64_t *out_handle, int *out_descriptor)
+{
+    INVARIANT(self->can_keep[heap]);
+    gpupool_error *error;
+    if (heap == HEAP_PINNED) {
+        TRY(memfd_create_sealed(size, out_descriptor));
+        error = gpu_import_extent(self, heap, size, *out_descriptor, out_handle);
+        if (error)
+            close(*out_descriptor);
+        return error;
+    }
+    TRY(gpu_create(self, heap, size, out_handle));
+    error = CUDA(cuMemExportToShareableHandle, out_descriptor, *out_handle,
+                 CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+    if (error)
+        return after_cleanup(error, gpu_release(self, heap, size, *out_handle));
+    return NULL;
+}
+
 gpupool_error *gpu_release(struct backend *self, enum heap_kind heap, uint64_t size,
                            uint64_t handle)
 {
-    (void)size;
     TRY(gpu_enter(self));
     if (heap == HEAP_DEVICE)
         return CUDA(cuMemRelease, handle);
     if (heap == HEAP_MANAGED)
         return CUDA(cuMemFree_v2, handle);
+    if (self->can_keep[heap]) {
+        TRY(CUDA(cuMemHostUnregister, (void *)(uintptr_t)handle));
+        munmap((void *)(uintptr_t)handle, size);
+        return NULL;
+    }
     return CUDA(cuMemFreeHost, (void *)(uintptr_t)handle);
 }
 

@@ -13,3 +13,7 @@ gpupool_error *gpu_release(struct backend *self, enum heap_kind heap, uint64_t s
                            uint64_t handle);
 gpupool_error *gpu_unmap(struct backend *self, struct backend_interval where);
 gpupool_error *gpu_map(struct backend *self, struct backend_interval where, uint64_t handle);
+gpupool_error *gpu_create_keepable(struct backend *self, enum heap_kind heap, uint64_t size,
+                                   uint64_t *out_handle, int *out_descriptor);
+gpupool_error *gpu_import_extent(struct backend *self, enum heap_kind heap, uint64_t size,
+                                 int descriptor, uint64_t *out_handle);

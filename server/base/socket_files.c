@@ -1,4 +1,4 @@
-#include "server/daemon/unix_listener.h"
+#include "server/base/socket_files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -6,23 +6,20 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "common/interrupter.h"
-#include "common/packet.h"
 #include "common/text.h"
-#include "server/config/options.h"
 
 static gpupool_error *system_error(const char *action, const char *subject)
 {
     return error_new(STATUS_UNAVAILABLE, "cannot %s %s: %s", action, subject, strerror(errno));
 }
 
-gpupool_error *listener_in_use(const char *address)
+gpupool_error *address_in_use(const char *address)
 {
-    return error_new(STATUS_UNAVAILABLE, "%s is already in use; is another gpupoold running there?",
-                     address);
+    return error_new(STATUS_UNAVAILABLE, "%s is already in use; is another %s running there?",
+                     address, program_invocation_short_name);
 }
 
 struct lock_path {
@@ -52,9 +49,9 @@ static gpupool_error *make_folder(const struct address *address, gid_t group)
 }
 
 /* A lock file decides who has the path, since two daemons could both find a socket stale. */
-static gpupool_error *take_lock(struct listener *listener)
+static gpupool_error *take_lock(struct socket_place *place)
 {
-    struct lock_path path = lock_path_of(&listener->address);
+    struct lock_path path = lock_path_of(&place->address);
     for (;;) {
         int fd = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
         if (fd < 0)
@@ -62,7 +59,7 @@ static gpupool_error *take_lock(struct listener *listener)
         if (flock(fd, LOCK_EX | LOCK_NB) != 0) {
             gpupool_error *error;
             if (errno == EWOULDBLOCK)
-                error = listener_in_use(listener->address.text);
+                error = address_in_use(place->address.text);
             else
                 error = system_error("lock", path.text);
             close(fd);
@@ -71,9 +68,9 @@ static gpupool_error *take_lock(struct listener *listener)
         /* A daemon that was just stopping may have removed the file that is now locked. */
         struct stat held;
         if (fstat(fd, &held) != 0 || held.st_nlink > 0) {
-            if (listener->lock_fd >= 0)
-                close(listener->lock_fd);
-            listener->lock_fd = fd;
+            if (place->lock_fd >= 0)
+                close(place->lock_fd);
+            place->lock_fd = fd;
             return NULL;
         }
         close(fd);
@@ -95,7 +92,7 @@ static gpupool_error *require_vacant(const struct sockaddr_un *name, int type)
         connect(fd, (const struct sockaddr *)name, sizeof *name) != 0 && errno == ECONNREFUSED;
     close(fd);
     if (!is_stale)
-        return listener_in_use(name->sun_path);
+        return address_in_use(name->sun_path);
     return NULL;
 }
 
@@ -106,21 +103,21 @@ static bool leads_to(const char *path, const struct stat *known)
            found.st_ino == known->st_ino;
 }
 
-static bool has_lock(const struct listener *listener)
+bool socket_place_is_held(const struct socket_place *place)
 {
     struct stat held;
-    return listener->lock_fd >= 0 && fstat(listener->lock_fd, &held) == 0 &&
-           leads_to(lock_path_of(&listener->address).text, &held);
+    return place->lock_fd >= 0 && fstat(place->lock_fd, &held) == 0 &&
+           leads_to(lock_path_of(&place->address).text, &held);
 }
 
-static bool is_there(const struct socket_file *file)
+bool socket_file_is_there(const struct socket_file *file)
 {
     return leads_to(file->name.sun_path, &file->made);
 }
 
 static void remove_file(const struct socket_file *file)
 {
-    if (is_there(file))
+    if (socket_file_is_there(file))
         unlink(file->name.sun_path);
 }
 
@@ -132,7 +129,7 @@ static gpupool_error *bind_and_listen(int fd, struct socket_file *file, gid_t gr
     if (bind(fd, (const struct sockaddr *)&file->name, sizeof file->name) != 0)
         return system_error("listen on", path);
     gpupool_error *error = NULL;
-    if (lchown(path, (uid_t)-1, group) != 0 || chmod(path, 0660) != 0)
+    if (lchown(path, (uid_t)-1, group) != 0 || chmod(path, file->mode) != 0)
         error = system_error("give --socket-group the socket", path);
     else if (listen(fd, SOMAXCONN) != 0 || lstat(path, &file->made) != 0)
         error = system_error("listen on", path);
@@ -152,76 +149,77 @@ static bool take_place_of(int old, int fresh)
     return has_place;
 }
 
-static gpupool_error *make_socket(int *fd, int type, struct socket_file *file, gid_t group)
+gpupool_error *socket_file_make(struct socket_file *file, const struct socket_place *place)
 {
-    if (is_there(file))
+    if (socket_file_is_there(file))
         return NULL;
-    TRY(require_vacant(&file->name, type));
-    int fresh = socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    TRY(require_vacant(&file->name, file->type));
+    int fresh = socket(AF_UNIX, file->type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fresh < 0)
         return system_error("listen on", file->name.sun_path);
-    gpupool_error *error = bind_and_listen(fresh, file, group);
-    if (!error && *fd >= 0 && !take_place_of(*fd, fresh)) {
+    gpupool_error *error = bind_and_listen(fresh, file, place->group);
+    if (!error && file->fd >= 0 && !take_place_of(file->fd, fresh)) {
         error = system_error("listen on", file->name.sun_path);
         remove_file(file);
     }
-    if (error || *fd >= 0)
+    if (error || file->fd >= 0)
         close(fresh);
     else
-        *fd = fresh;
+        file->fd = fresh;
     return error;
 }
 
 /* Once a folder in /tmp is gone anyone can make it, and could then swap the socket. */
-static gpupool_error *require_same_owner(struct listener *listener)
+static gpupool_error *require_same_owner(struct socket_place *place)
 {
-    char copy[sizeof listener->address.path];
-    text_copy(copy, sizeof copy, listener->address.path);
+    char copy[sizeof place->address.path];
+    text_copy(copy, sizeof copy, place->address.path);
     const char *path = dirname(copy);
     struct stat folder;
     if (lstat(path, &folder) != 0)
         return system_error("examine", path);
-    if (listener->fd < 0)
-        listener->folder_owner = folder.st_uid;
-    if (folder.st_uid == listener->folder_owner || folder.st_uid == geteuid() || folder.st_uid == 0)
+    if (place->lock_fd < 0)
+        place->folder_owner = folder.st_uid;
+    if (folder.st_uid == place->folder_owner || folder.st_uid == geteuid() || folder.st_uid == 0)
         return NULL;
     return error_new(STATUS_UNAVAILABLE, "the folder %s has become another user's", path);
 }
 
-gpupool_error *unix_listener_open(struct listener *listener)
+gpupool_error *socket_place_take(struct socket_place *place)
 {
-    const char *path = listener->address.path;
-    TRY(make_folder(&listener->address, listener->group));
-    TRY(require_same_owner(listener));
-    if (!has_lock(listener))
-        TRY(take_lock(listener));
-    listener->file.name.sun_family = AF_UNIX;
-    text_copy(listener->file.name.sun_path, sizeof listener->file.name.sun_path, path);
-    TRY(make_socket(&listener->fd, SOCK_STREAM, &listener->file, listener->group));
-    if (listener->map_fd < 0 && !packet_address(path, &listener->map_file.name))
+    TRY(make_folder(&place->address, place->group));
+    TRY(require_same_owner(place));
+    if (socket_place_is_held(place))
         return NULL;
-    return make_socket(&listener->map_fd, SOCK_SEQPACKET, &listener->map_file, listener->group);
+    return take_lock(place);
 }
 
-bool unix_listener_is_whole(const struct listener *listener)
+struct socket_place socket_place_of(const struct address *address, gid_t group)
 {
-    return is_there(&listener->file) && has_lock(listener) &&
-           (listener->map_fd < 0 || is_there(&listener->map_file));
+    return (struct socket_place){.address = *address, .group = group, .lock_fd = -1};
 }
 
-void unix_listener_remove(const struct listener *listener)
+struct socket_file socket_file_of(const char *path, int type, mode_t mode)
 {
-    remove_file(&listener->file);
+    struct socket_file file = {.name.sun_family = AF_UNIX, .type = type, .mode = mode, .fd = -1};
+    text_copy(file.name.sun_path, sizeof file.name.sun_path, path);
+    return file;
 }
 
-void unix_listener_close(struct listener *listener)
+void socket_file_close(struct socket_file *file)
 {
-    if (listener->map_fd >= 0) {
-        remove_file(&listener->map_file);
-        close(listener->map_fd);
-    }
-    if (has_lock(listener))
-        unlink(lock_path_of(&listener->address).text);
-    if (listener->lock_fd >= 0)
-        close(listener->lock_fd);
+    if (file->fd < 0)
+        return;
+    remove_file(file);
+    close(file->fd);
+    file->fd = -1;
+}
+
+void socket_place_leave(struct socket_place *place)
+{
+    if (socket_place_is_held(place))
+        unlink(lock_path_of(&place->address).text);
+    if (place->lock_fd >= 0)
+        close(place->lock_fd);
+    place->lock_fd = -1;
 }

@@ -1,0 +1,118 @@
+#include "server/core/restore/pools.h"
+
+#include "common/units.h"
+
+gpupool_error *restore_find_place(const struct restore *restore, uint64_t heap,
+                                  uint64_t reservation_serial, uint64_t start,
+                                  struct pool_place *out)
+{
+    const struct reference *own = restore_find(restore, RECORD_RESERVATION, reservation_serial);
+    if (heap >= HEAP_COUNT || (reservation_serial && (!own || heap != HEAP_DEVICE)))
+        return saved_damage("some memory is in no pool");
+    if (own) {
+        struct reservation *reservation = own->thing;
+        *out = (struct pool_place){&reservation->pool, reservation, start};
+        return NULL;
+    }
+    /* A larger budget adds addresses at both ends, so that each block stays in its arena. */
+    struct pool *pool = &restore->ledger->heaps[heap].pool;
+    uint64_t former_bytes =
+        pool_address_bytes(restore->saved->device->layout_bytes[heap], pool->granule_bytes);
+    *out = (struct pool_place){pool, NULL, start + pool->arena_bytes - former_bytes / ARENA_COUNT};
+    return NULL;
+}
+
+static gpupool_error *restore_extent(struct restore *restore, const struct stored_extent *stored)
+{
+    struct pool_place place = {0};
+    struct plan plan;
+    TRY(restore_find_place(restore, stored->heap, stored->reservation, stored->start, &place));
+    TRY(plan_extent_at(place.pool, (struct interval){place.start, place.start + stored->size},
+                       &plan));
+    if (plan.count == 0)
+        return saved_damage("an extent lies where none can");
+    gpupool_error *error = restore->memory.adopt_extent(restore->memory.state, &plan, stored->key);
+    if (!error_is(error, STATUS_NOT_FOUND))
+        return error;
+    error_free(error);
+    return NULL;
+}
+
+gpupool_error *restore_extents(struct restore *restore)
+{
+    const struct saved_list *list = &restore->saved->lists[RECORD_EXTENT];
+    for (size_t i = 0; i < list->count; i++)
+        TRY(restore_extent(restore, list->items[i].bytes));
+    return NULL;
+}
+
+/* ---- Budgets ---- */
+
+static uint64_t taken_bytes(const struct ledger *ledger, enum heap_kind heap)
+{
+    return heap_reserved_bytes(&ledger->heaps[heap]) +
+           (heap == HEAP_DEVICE ? ledger->unbacked_bytes : 0);
+}
+
+static gpupool_error *release_excess(struct restore *restore, struct pool *pool)
+{
+    const struct ledger *ledger = restore->ledger;
+    struct plan plan;
+    TRY(plan_release(
+        pool,
+        subtract_floor(taken_bytes(ledger, pool->heap), ledger->config.heap_bytes[pool->heap]),
+        &plan));
+    if (plan.count == 0)
+        return NULL;
+    return restore->memory.release_extents(restore->memory.state, &plan);
+}
+
+gpupool_error *restore_fit_budgets(struct restore *restore)
+{
+    struct ledger *ledger = restore->ledger;
+    for (struct reservation *own = reservation_from(ledger, 0); own;
+         own = reservation_from(ledger, span_end(own->offsets))) {
+        if (reservation_drawn_bytes(own) > own->size_bytes)
+            return saved_damage("a reservation is overdrawn");
+        if (!own->lease)
+            TRY(release_excess(restore, &own->pool));
+    }
+    for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
+        TRY(release_excess(restore, &ledger->heaps[heap].pool));
+        if (taken_bytes(ledger, heap) > ledger->config.heap_bytes[heap])
+            return error_new(
+                STATUS_INVALID_ARGUMENT,
+                "its allocations and reservations take %s of the %s heap, whose budget "
+                "is now only %s",
+                format_size(taken_bytes(ledger, heap)).text, heap_name(heap),
+                format_size(ledger->config.heap_bytes[heap]).text);
+    }
+    return NULL;
+}
+
+/* ---- Holes ---- */
+
+static gpupool_error *retire_holes_of(struct ledger *ledger, struct pool *pool,
+                                      struct reservation *reservation)
+{
+    for (size_t i = 0; i < ARENA_COUNT; i++) {
+        struct span_set *ready = &pool->arenas[i].ready;
+        /* The largest first, since those are the most use to the first calls. */
+        for (const struct span *hole = span_set_largest(ready); hole;
+             hole = span_set_largest(ready))
+            TRY(allocation_retire_hole(ledger, pool, reservation,
+                                       (struct interval){hole->start, span_end(hole)}));
+    }
+    return NULL;
+}
+
+gpupool_error *restore_retire_holes(struct restore *restore)
+{
+    struct ledger *ledger = restore->ledger;
+    for (size_t heap = 0; heap < HEAP_COUNT; heap++)
+        TRY(retire_holes_of(ledger, &ledger->heaps[heap].pool, NULL));
+    for (struct reservation *own = reservation_from(ledger, 0); own;
+         own = reservation_from(ledger, span_end(own->offsets)))
+        TRY(retire_holes_of(ledger, &own->pool, own));
+    return NULL;
+}
