@@ -14,6 +14,8 @@ soak_sweeps() { soak_script sweeps; }
 soak_bounds() { soak_script bounds; }
 soak_leases() { soak_script leases --seconds 300; }
 
+soak_restarts() { soak_script restarts --kills 1000; }
+
 soak_processes() {
     build asan
     GPUPOOL_BUILD=$PWD/build/asan soak_script processes --seconds 1200
@@ -36,6 +38,7 @@ soak_tsan() {
         pytest -n 2 \
         tests/integration/test_{async,transfers,library,map_socket,names,accounting}.py \
         tests/integration/test_{reservations,tenants,access,connections,surroundings,tls}.py \
+        tests/integration/test_{restarts,restart_faults}.py \
         tests/integration/test_direct_*.py tests/gpu/test_staging.py \
         -m 'not large' -k 'not (replaced_device or 4_gib or stalled_transfer)'
 }
@@ -46,7 +49,7 @@ soak_planted() { "$VENV/bin/python" tools/plant_faults.py; }
 
 soak() {
     local part
-    [ $# != 0 ] || set -- sim sweeps bounds leases processes fuzz tsan architectures planted
+    [ $# != 0 ] || set -- sim sweeps bounds leases restarts processes fuzz tsan architectures planted
     for part in "$@"; do
         [ "$part" != script ] && declare -F "soak_$part" >/dev/null || die "soak has no part $part"
     done

@@ -25,6 +25,11 @@ def test_clients_survive_kills_pauses_restarts_and_partitions():
     assert "long partitions" in report
 
 
+def test_clients_never_notice_that_daemons_and_vaults_are_killed():
+    report = soak("restarts", "--kills=8", "--clients=6")
+    assert "vault kills" in report and "no error" in report
+
+
 def test_leases_last_beside_copies_and_end_with_their_clients():
     assert "none expired" in soak("leases", "--seconds=2", "--leases=200", "--ttl=2", "--untimed")
 

@@ -21,7 +21,6 @@ from support import soak
 from support.paths import MIB
 from support.processes import Daemon, check, fake_driver, pause, wait_until
 from support.proxy import REPLIES, REQUESTS, Proxy
-from support.wire import span
 
 STEPS_PER_SECOND = 300
 LINKS = 2
@@ -357,29 +356,7 @@ class Run:
         for number, client in enumerate(self.clients.copy()):
             self.end_client(client, kills=number % 4 < 2)
         for server, descriptors in zip(self.servers, idle, strict=True):
-            audit(server.daemon, descriptors)
-
-
-def audit(daemon: Daemon, idle_descriptors: int) -> None:
-    """With every client gone, the daemon holds nothing, and all that it has cached is zero."""
-    api = daemon.api
-    soak.check_empty(api)
-    assert not api.ListNames().names
-    lease = api.lease()
-    for heap in api.stats().heaps:
-        size = next(h.largest_block_bytes for h in api.stats().heaps if h.heap == heap.heap)
-        block = api.allocate(lease, size, heap=heap.heap)
-        assert all(piece.data == bytes(len(piece.data)) for piece in api.Read(ranges=[span(block)]))
-        api.free(block)
-        api.TrimPool()
-    api.ReleaseLease(lease_id=lease)
-    assert not any(heap.reserved_bytes for heap in api.stats().heaps), api.stats()
-    # This script's connection has up to three. Keepalives end those that a partition has left.
-    wait_until(
-        lambda: soak.descriptor_count(daemon.process.pid) <= idle_descriptors + 3,
-        f"the daemon to be down to {idle_descriptors + 3} descriptors",
-        timeout=120,
-    )
+            soak.audit(server.daemon, descriptors)
 
 
 def why_no_namespaces() -> str:

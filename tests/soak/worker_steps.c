@@ -34,6 +34,12 @@ static bool may_map(void)
     return !getenv("SOAK_REMOTE");
 }
 
+/* The daemons have vaults, so no restart is an excuse, and only heaps that they keep are used. */
+static bool is_kept(void)
+{
+    return getenv("SOAK_KEPT");
+}
+
 void forget_block(struct block *block)
 {
     free(block->bytes);
@@ -101,9 +107,10 @@ static bool allocate_zeroed(struct site *site, struct block *block,
 
 static bool step_allocate(struct site *site, struct block *block)
 {
+    uint64_t heap_count = is_kept() ? GPUPOOL_HEAP_PINNED : GPUPOOL_HEAP_MANAGED;
     gpupool_alloc_options options = {
         sizeof options, random_below(4) ? 0 : UINT64_C(256) << random_below(14),
-        .heap = site->device == GPU_DEVICE ? 1 + random_below(GPUPOOL_HEAP_MANAGED) : 0};
+        .heap = site->device == GPU_DEVICE ? 1 + random_below(heap_count) : 0};
     return allocate_zeroed(site, block, &options);
 }
 
@@ -263,7 +270,7 @@ static bool step_copy(struct site *site, struct block *block)
     bool is_of_a_site = status == GPUPOOL_LEASE_LOST || status == GPUPOOL_UNAVAILABLE ||
                         status == GPUPOOL_DEADLINE_EXCEEDED || status == GPUPOOL_SHUTTING_DOWN ||
                         status == GPUPOOL_CANCELLED;
-    succeeded_unless(site, other != site && is_of_a_site ? status : GPUPOOL_OK, error);
+    succeeded_unless(site, other != site && is_of_a_site && !is_kept() ? status : GPUPOOL_OK, error);
     compare(other, source->pointer, source->bytes, source->size);
     restore(site, block);
     return false;
@@ -346,7 +353,7 @@ static bool step_recount(struct site *site, struct block *unused)
             return false;
         if (listed == known)
             return true;
-        CHECK(site->is_doubtful && listed > known && monotonic_ns() < deadline);
+        CHECK((site->is_doubtful || is_kept()) && listed > known && monotonic_ns() < deadline);
         usleep(50000);
     }
 }

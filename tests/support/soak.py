@@ -13,6 +13,7 @@ from typing import Any
 
 from support.paths import BUILD, DAEMON
 from support.processes import Daemon, environment, wait_until
+from support.wire import span
 
 # Or grpcio prints a line whenever a daemon stops.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -91,6 +92,28 @@ def check_empty(api: Any, device: str = "0", timeout: float = 60) -> None:
 def is_empty(stats: Any) -> bool:
     return not any(getattr(stats, name) for name in LIVE) and not any(
         heap.active_bytes for heap in stats.heaps
+    )
+
+
+def audit(daemon: Daemon, idle_descriptors: int) -> None:
+    """With every client gone, the daemon holds nothing, and all that it has cached is zero."""
+    api = daemon.api
+    check_empty(api)
+    assert not api.ListNames().names
+    lease = api.lease()
+    for heap in api.stats().heaps:
+        size = next(h.largest_block_bytes for h in api.stats().heaps if h.heap == heap.heap)
+        block = api.allocate(lease, size, heap=heap.heap)
+        assert all(piece.data == bytes(len(piece.data)) for piece in api.Read(ranges=[span(block)]))
+        api.free(block)
+        api.TrimPool()
+    api.ReleaseLease(lease_id=lease)
+    assert not any(heap.reserved_bytes for heap in api.stats().heaps), api.stats()
+    # This script's connection has up to three. Keepalives end those that a partition has left.
+    wait_until(
+        lambda: descriptor_count(daemon.process.pid) <= idle_descriptors + 3,
+        f"the daemon to be down to {idle_descriptors + 3} descriptors",
+        timeout=120,
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from support.paths import BUILD, DAEMON
 from support.processes import Daemon, check, environment, pause
 from support.trust import Authority, tls_flags
+from support.vault import Vault
 
 
 class Skipped(Exception):
@@ -129,8 +130,14 @@ class Stage(contextlib.ExitStack):
         self.callback(daemon.start().api.channel.close)
         return daemon
 
-    def host_daemon(self, size, tls=False, **settings):
-        return self.daemon("--backend", "host", "--host-memory", size, tls=tls, **settings)
+    def host_daemon(self, size, *flags, tls=False, **settings):
+        return self.daemon("--backend", "host", "--host-memory", size, *flags, tls=tls, **settings)
+
+    def vault(self):
+        self.build("gpupool-vault")
+        vault = Vault(Path(tempfile.mkdtemp(dir=self.folder))).start()
+        self.callback(vault.stop)
+        return vault
 
     def library(self, daemon, tls=False, **settings):
         """It reaches the daemon over TCP, unless the settings have GPUPOOL_SERVERS."""
