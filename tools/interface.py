@@ -131,7 +131,12 @@ def proto_facts(descriptor_set: Path) -> Iterator[str]:
 
 def command_facts(programs: Path) -> Iterator[str]:
     commands = re.findall(r"^  ([a-z]+) ", output(programs / "gpupool", "--help"), re.M)
-    for program, *words in [["gpupoold"], ["gpupool"], *(["gpupool", name] for name in commands)]:
+    for program, *words in [
+        ["gpupoold"],
+        ["gpupool-vault"],
+        ["gpupool"],
+        *(["gpupool", name] for name in commands),
+    ]:
         text = output(programs / program, *words, "--help")
         for flag in re.findall(r"^  (--[a-z0-9-]+)", text, re.M):
             yield " ".join(["flag", program, *words, flag])

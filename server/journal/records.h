@@ -105,9 +105,9 @@ struct stored_receipt {
     X(peak_reserved_bytes) X(pool_hits) X(pool_misses) X(num_oom) X(extents_created)
 #define STORED_ACTIVITY_COUNTERS(X) \
     X(host_to_device_transfers) \
-    X(device_to_host_transfers) X(total_transferred_bytes) X(transfer_nanoseconds) \
-        X(leases_granted) X(leases_expired) X(num_quota_refusals) X(num_evictions) \
-            X(evicted_bytes) X(num_overruns)
+    X(device_to_host_transfers) \
+    X(total_transferred_bytes) X(transfer_nanoseconds) X(leases_granted) X(leases_expired) \
+        X(num_quota_refusals) X(num_evictions) X(evicted_bytes) X(num_overruns)
 
 #define STORED_COUNTER(name) uint64_t name;
 

@@ -61,9 +61,13 @@ def measure_overhead(results, place):
         }
 
         def compare(title, target, *arguments, **options):
-            measures = {name: latency(each, *arguments, **options) for name, each in workers.items()}
+            measures = {
+                name: latency(each, *arguments, **options) for name, each in workers.items()
+            }
             got = interleave(measures, rounds=21)
-            results.compare(f"{title}, {place}", "µs", got["kept"], "no vault", got["plain"], target)
+            results.compare(
+                f"{title}, {place}", "µs", got["kept"], "no vault", got["plain"], target
+            )
 
         compare("Allocate and free", OVERHEAD, "allocate_and_free", average=statistics.mean)
         for worker in workers.values():

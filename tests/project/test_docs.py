@@ -158,6 +158,7 @@ def test_guide(page, shell, tmp_path):
         (r"rpc \S+\.(\w+):", "wire.md"),
         (r"field gpupool.v1.MemoryStats.(\w+)", "counters.md"),
         (r"flag gpupoold (\S+)", "daemon.md"),
+        (r"flag gpupool-vault (\S+)", "restarts.md"),
         (r"flag gpupool (?:\w+ )?(--\S+)", "cli.md"),
     ],
 )

@@ -270,7 +270,8 @@ static bool step_copy(struct site *site, struct block *block)
     bool is_of_a_site = status == GPUPOOL_LEASE_LOST || status == GPUPOOL_UNAVAILABLE ||
                         status == GPUPOOL_DEADLINE_EXCEEDED || status == GPUPOOL_SHUTTING_DOWN ||
                         status == GPUPOOL_CANCELLED;
-    succeeded_unless(site, other != site && is_of_a_site && !is_kept() ? status : GPUPOOL_OK, error);
+    succeeded_unless(site, other != site && is_of_a_site && !is_kept() ? status : GPUPOOL_OK,
+                     error);
     compare(other, source->pointer, source->bytes, source->size);
     restore(site, block);
     return false;
