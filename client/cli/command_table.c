@@ -23,6 +23,7 @@
     X(bench) \
     X(revoke) \
     X(trim) \
+    X(drain) \
     X(init) \
     X(token)
 

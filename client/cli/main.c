@@ -58,6 +58,7 @@ static int run_command_line(struct cli *cli, int argc, char **argv)
         help_print_program(stderr);
         return EXIT_USAGE;
     }
+    cli->given_flags = invocation.given_flags;
     return connect_and_run(cli, command);
 }
 

@@ -37,7 +37,7 @@ LEAST_ROLE = {
         "user": """GetPoolLayout ListEvents AcquireLease RenewLeases ReleaseLease ListLeases
             Allocate Hold Free Write Read Fill Copy ListAllocations OpenName SealName ListNames
             DeleteName CreateMapTicket ReportUsage""",
-        "admin": "TrimPool ResetPeakStats RevokeLease",
+        "admin": "TrimPool ResetPeakStats RevokeLease Drain",
     }.items()
     for name in names.split()
 }
@@ -82,6 +82,8 @@ def answer(api, path):
 def test_every_listed_rpc_answers_each_role_as_it_should(shared, role):
     paths = list(listed_paths(as_tenant(shared, "observer")))
     assert {path.split("/")[2] for path in paths} == set(LEAST_ROLE)
+    # Without a lease, the admin's Drain would stop the daemon.
+    as_tenant(shared, "user").lease()
     api = shared.api if role == "nobody" else as_tenant(shared, role)
     refusal = "UNAUTHENTICATED" if role == "nobody" else "PERMISSION_DENIED"
     allowed = ROLES[: ROLES.index(role) + 1]

@@ -12,6 +12,7 @@ from support.paths import CLI, GIB, MIB, ROOT
 from support.processes import environment, fake_driver, pause, run, wait_until
 from support.proxy import shut, spawn
 from support.trust import DAY, Authority, tls_flags, token_of, write_config
+from support.vault import await_shortfall
 
 HOST = ("--backend", "host", "--host-memory", GIB)
 STEPS = ("allocation", "copy", "mapping", "seal")
@@ -25,7 +26,7 @@ class Report:
         self.status, self.text = result.returncode, result.stdout
         self.findings = json.loads(result.stdout)["findings"]
         for finding in self.findings:
-            if finding["check"] != "transport":
+            if finding["check"] not in ("transport", "vault"):
                 is_fault = finding["result"] in ("warning", "failed")
                 assert bool(finding["remedy"]) == is_fault, finding
 
@@ -75,6 +76,23 @@ def test_a_healthy_server_passes_and_is_left_as_it_was(host):
     assert result.stdout.endswith("0 warnings, 0 failed\n")
     assert max(map(len, result.stdout.splitlines())) <= 80
     assert_untouched(host)
+
+
+def test_it_says_whether_a_restart_would_lose_state(launch, host, vault):
+    def finding(daemon):
+        report = Report(daemon.address, CUDA_VISIBLE_DEVICES="")
+        (found,) = [each for each in report.findings if each["check"] == "vault"]
+        assert report.status == 0
+        return "{result} / {message} / {remedy}".format(**found)
+
+    assert re.match("ok / none, .* / .*--vault", finding(host))
+    daemon = launch(*HOST, *vault.flags)
+    assert finding(daemon) == "ok / it holds all the state, so a restart loses nothing / "
+    vault.stop()
+    await_shortfall(daemon, str(vault.path))
+    assert re.match(
+        f"warning / .*would lose state: .*{vault.path}.* / .*gpupool-vault", finding(daemon)
+    )
 
 
 def transport_finding(report):

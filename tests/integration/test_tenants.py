@@ -118,6 +118,7 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
         "ListDevices": {"OK": [{"holder_count": 5}]},
         "OpenSession": {"OK": [{}]},
         "Fence": {"OK": [fence]},
+        "Drain": {"PERMISSION_DENIED": [{}, {"force": True}]},
         "TrimPool": {"PERMISSION_DENIED": [{}]},
         "ResetPeakStats": {"PERMISSION_DENIED": [{}]},
     }

@@ -47,6 +47,13 @@ def command_facts(daemon, folder):
     yield from keys_of("json rm ", json.loads(daemon.cli("rm", "missing", "--json").stdout))
 
 
+def drain_facts(daemon):
+    daemon.api.lease()
+    daemon.cli("put", "-", "--name", "n", stdin_text="bytes")
+    yield from keys_of("json drain ", daemon.json("drain", "--force"))
+    daemon.process.wait(timeout=60)
+
+
 def daemon_facts(daemon):
     for name, labels in re.findall(r"^(\w+)(?:{(.*)})? ", daemon.http("/metrics"), re.M):
         yield f"metric {name}"
@@ -58,7 +65,7 @@ def daemon_facts(daemon):
 
 def test_no_json_key_or_metric_has_gone(fake, folder):
     daemon = fake("h100", "--metrics=127.0.0.1:0", "--log-format=json")
-    found = {*command_facts(daemon, folder), *daemon_facts(daemon)}
+    found = {*command_facts(daemon, folder), *daemon_facts(daemon), *drain_facts(daemon)}
     recorded = set(RECORD.read_text().splitlines())
     assert sorted(recorded - found) == []
     if os.environ.get("RECORD_INTERFACE"):

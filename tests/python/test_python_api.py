@@ -240,3 +240,26 @@ def test_tokens_certificates_tenants_and_revoking(launch, folder):
     assert boss.revoke(lease.id).held_bytes == MIB
     with pytest.raises(gpupool.LeaseLostError):
         buffer.read()
+
+
+def test_a_drain_lasts_until_it_is_ended_or_forced(host):
+    with gpupool.connect(host.address) as client:
+        device = client.device()
+        host.api.lease()
+        assert device.drain(600) == gpupool.DrainInfo(stopping=False, lease_count=1, name_count=0)
+        assert not client.health()[0].ready
+        assert not device.drain().stopping and client.health()[0].ready
+        with pytest.raises(gpupool.InvalidArgumentError, match="duration"):
+            device.drain(1e9, force=True)
+        assert device.drain(force=True) == gpupool.DrainInfo(True, 1, 0)
+    assert host.process.wait(timeout=60) == 0
+
+
+def test_a_server_says_whether_its_vault_holds_all(launch, host, vault, folder):
+    whole = launch("--backend=host", *vault.flags)
+    short = launch("--backend=host", f"--vault=unix:{folder}/absent")
+    with gpupool.connect(
+        [host.address, whole.address, short.address, f"unix:{folder}/none"]
+    ) as client:
+        found = [(each.has_vault, bool(each.vault_shortfall)) for each in client.servers()]
+    assert found == [(False, False), (True, False), (True, True), (False, False)]

@@ -239,6 +239,14 @@ def reset_peaks(scene):
     assert scene.api.stats().peak_active_bytes == MIB
 
 
+@story("Drain")
+def drain_and_serve_again(scene):
+    yield lambda: scene.device.drain(600)
+    assert not again(scene.device.drain).stopping
+    yield
+    others_block(scene)
+
+
 def test_every_rpc_that_changes_something_has_a_story():
     without_order = {
         "RenewLeases": "a late one finds its lease ended, or renews a live one",

@@ -6,6 +6,7 @@
 
 struct cli {
     struct options options;
+    uint64_t given_flags;
     gpupool_client *client; /* NULL until connect_to_servers has made it. */
     struct output output;
 };

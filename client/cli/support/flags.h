@@ -21,6 +21,7 @@ enum flag {
     FLAG_FP8,
     FLAG_TENANT,
     FLAG_WAIT,
+    FLAG_FORCE,
     FLAG_REMOTE,
     FLAG_ON_LOST,
     FLAG_ON_OVERRUN,

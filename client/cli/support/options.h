@@ -30,9 +30,9 @@ struct options {
     struct capability capability;
     bool same_host, needs_bf16, needs_fp8;
 
-    /* run */
+    /* run and drain */
     uint64_t wait, grace;
-    bool remote, stops_on_loss, stops_on_overrun;
+    bool force, remote, stops_on_loss, stops_on_overrun;
 
     /* put and rm */
     bool mappable, evictable, unused;

@@ -205,6 +205,21 @@ GPUPOOL_FALLIBLE gpupool_trim(gpupool_client *client, size_t device, uint64_t *o
 /* Sets the peaks to the present figures, for all clients. */
 GPUPOOL_FALLIBLE gpupool_reset_peak_stats(gpupool_client *client, size_t device);
 
+typedef struct gpupool_drain_info {
+    size_t struct_size;
+    uint64_t stopping; /* Not 0: the daemon empties its vault and exits. */
+    /* What holds the drain up, or what a forced one discards. Evictable names do not count. */
+    uint64_t lease_count;
+    uint64_t name_count;
+} gpupool_drain_info;
+
+/* For an admin: has the device's whole server take no new memory for `duration_ms`, which is at
+ * most a day. The daemon stops if this call finds it with nothing but evictable names, or if
+ * `force` is not 0. To wait for that, call again before the time is up. A duration of 0 looks once
+ * more, and ends the drain. */
+GPUPOOL_FALLIBLE gpupool_drain(gpupool_client *client, size_t device, uint64_t duration_ms,
+                               uint32_t force, gpupool_drain_info *out);
+
 /* Follows a device's counters. One thread at a time may use a watch. */
 typedef struct gpupool_watch gpupool_watch;
 GPUPOOL_FALLIBLE gpupool_watch_open(gpupool_client *client, size_t device, uint64_t min_interval_ms,

@@ -102,12 +102,14 @@ typedef struct gpupool_server_info {
     const gpupool_error *error; /* Why it gave no list; the rest is then empty. */
     const char *node_name;
     const char *server_version;
-    uint64_t instance_id; /* Changes with every start of the daemon. */
+    uint64_t instance_id; /* Changes with each start that restores nothing from a vault. */
     const gpupool_device_info *const *devices;
     size_t device_count;
     uint64_t local; /* Not 0: it is reached by a unix socket or loopback, so it is on this host. */
     const char *tenant; /* Whom it takes this client for. */
     uint64_t role;
+    uint64_t has_vault; /* Not 0: it was started with a vault, to keep its state over restarts. */
+    const char *vault_shortfall; /* Why a restart would lose something all the same, or "". */
 } gpupool_server_info;
 
 /* Asks all servers at once for their devices, and visits each server, reached or not. */

@@ -27,6 +27,7 @@ RECORDS = {
     "gpupool_heap_stats": "The same figures for one heap. One that the device lacks has all zero.",
     "gpupool_extended_stats": "A snapshot as DotCompute's CudaMemoryStatisticsExtended.",
     "gpupool_cal_status": "A snapshot as AMD CAL's CALdevicestatus, in whole MiB.",
+    "gpupool_drain_info": "Whether a daemon stops, and what holds that up or is discarded.",
     "gpupool_holder_info": "A lease, and what it holds of one heap.",
     "gpupool_unheld_name_info": "A sealed name that no lease holds, and what it takes of one heap.",
     "gpupool_tenant_info": "One tenant on one device. Without a quota, `quota_bytes` is None.",
@@ -54,9 +55,9 @@ RECORDS = {
 
 # The members that are True or False.
 FLAGS = {
-    "evictable", "external", "has_tensor_cores", "keep", "live", "local", "mappable", "measured",
-    "orphaned", "prefix_continuation_bit_exact", "ready", "sealed", "supports_bf16",
-    "supports_fp16", "supports_fp8_e4m3", "wrapped",
+    "evictable", "external", "has_tensor_cores", "has_vault", "keep", "live", "local", "mappable",
+    "measured", "orphaned", "prefix_continuation_bit_exact", "ready", "sealed", "stopping",
+    "supports_bf16", "supports_fp16", "supports_fp8_e4m3", "wrapped",
 }  # fmt: skip
 # The members that are None for GPUPOOL_UNLIMITED.
 LIMITS = {"gpupool_name_info.expires_in_ms", "gpupool_tenant_info.quota_bytes"}

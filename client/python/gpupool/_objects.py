@@ -27,6 +27,7 @@ from gpupool._records import (
     AllocationInfo,
     CalStatus,
     DeviceProperties,
+    DrainInfo,
     EventInfo,
     ExtendedStats,
     FitInfo,
@@ -303,6 +304,16 @@ class Device:
 
     def reset_peak_stats(self) -> None:
         call(_abi.gpupool_reset_peak_stats, self.client, self.ordinal)
+
+    def drain(self, duration: float | None = None, *, force: bool = False) -> DrainInfo:
+        """For an admin: has this device's whole server take no new memory for `duration` seconds.
+
+        The daemon empties its vault and stops if this call finds it with nothing but evictable
+        names, or with `force`. To wait for that, call again before the time is up. Without a
+        duration it looks once more, and ends the drain.
+        """
+        duration_ms = milliseconds("duration", duration)
+        return self._get(DrainInfo, _abi.gpupool_drain, duration_ms, bool(force))
 
     def _get(self, record: type[R], function: Function, *arguments: object) -> R:
         return get_record(record, function, self.client, self.ordinal, *arguments)

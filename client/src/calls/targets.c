@@ -90,7 +90,8 @@ static struct targets targets_of_other_call(const void *message)
         const PbRevokeLeaseRequest *request = message;
         return (struct targets){EFFECT_REVOKE, .leases = one(&request->lease_id)};
     }
-    if (type == PB_TYPE(trim_pool_request) || type == PB_TYPE(reset_peak_stats_request))
+    if (type == PB_TYPE(trim_pool_request) || type == PB_TYPE(reset_peak_stats_request) ||
+        type == PB_TYPE(drain_request))
         return (struct targets){.effect = EFFECT_POOL};
     return (struct targets){.effect = EFFECT_NONE};
 }

@@ -18,7 +18,7 @@ enum effect {
     EFFECT_ACQUIRE,
     EFFECT_RELEASE,
     EFFECT_REVOKE,
-    EFFECT_POOL, /* A trim, or a reset of the peaks. */
+    EFFECT_POOL, /* A trim, a reset of the peaks, or a drain. */
 };
 
 /* It owns none of what it points to. */

@@ -21,6 +21,7 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
                                   .node_name = "",
                                   .server_version = "",
                                   .tenant = "",
+                                  .vault_shortfall = "",
                                   .local =
                                       answer->server && address_is_local(&answer->server->address)};
     for (size_t i = 0; i < count; i++) {
@@ -34,6 +35,8 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
         info->instance_id = answer->reply->instance_id;
         info->tenant = answer->reply->tenant;
         info->role = answer->reply->role;
+        info->has_vault = answer->reply->has_vault != 0;
+        info->vault_shortfall = answer->reply->vault_shortfall;
         info->devices = list;
         info->device_count = count;
     }

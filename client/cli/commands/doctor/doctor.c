@@ -135,6 +135,24 @@ static void check_transport(struct doctor *doctor, const gpupool_server_info *se
         explain_grpc(findings);
 }
 
+/* A daemon without a vault may well be meant, so that is no fault. */
+static void check_vault(struct findings *findings, const gpupool_server_info *server)
+{
+    if (!server->has_vault)
+        add_finding(findings, "vault", RESULT_OK,
+                    "To keep them, run gpupool-vault and start gpupoold with --vault.",
+                    "none, so a restart of the daemon ends every lease and name");
+    else if (*server->vault_shortfall)
+        add_finding(findings, "vault", RESULT_WARNING,
+                    "Have the server's admin mend that: gpupool-vault must run, and both it and "
+                    "gpupoold need a high ulimit -n. Managed and write-combined memory is never "
+                    "kept. Until then, stop gpupoold only with gpupool drain.",
+                    "a restart of the daemon would lose state: %s", server->vault_shortfall);
+    else
+        add_finding(findings, "vault", RESULT_OK, NULL,
+                    "it holds all the state, so a restart loses nothing");
+}
+
 static void check_backend(struct doctor *doctor, const gpupool_server_info *server)
 {
     for (size_t i = 0; i < server->device_count; i++)
@@ -180,6 +198,7 @@ static int check_server(const gpupool_server_info *server, void *context)
                     gpupool_version());
     check_identity(doctor, server);
     check_transport(doctor, server);
+    check_vault(&doctor->findings, server);
     check_backend(doctor, server);
     for (size_t i = 0; i < server->device_count && !is_interrupted(); i++) {
         if (is_selected(&doctor->cli->options, server->devices[i]->properties)) {
