@@ -13,6 +13,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Device {{ $labels.device }} of {{ $labels.instance }} is unavailable. gpupool devices says why."
+      - alert: GpupoolStateNotInVault
+        expr: gpupool_vault_holds_all == 0 and gpupool_vault_configured == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A restart of gpupoold at {{ $labels.instance }} would lose state, although it has a vault. gpupool doctor says why."
       - alert: GpupoolOutOfMemory
         expr: increase(gpupool_num_oom_total[10m]) > 0
         labels: {severity: warning}

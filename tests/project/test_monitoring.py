@@ -22,8 +22,27 @@ def test_promtool_accepts_the_metrics_and_the_rules(fake):
         assert f"# TYPE {name} " in metrics
 
 
-def test_prometheus_answers_every_query_of_the_dashboard(fake, tmp_path):
-    daemon = fake("h100,t4", "--metrics=127.0.0.1:0")
+def test_only_a_configured_vault_that_falls_short_is_an_alert(tmp_path):
+    states = {"without": (0, 0), "whole": (1, 1), "short": (1, 0)}
+    series = [
+        {"series": f'gpupool_vault_{metric}{{instance="{instance}"}}', "values": f"{value}+0x5"}
+        for instance, values in states.items()
+        for metric, value in zip(("configured", "holds_all"), values, strict=True)
+    ]
+    query = 'count by (instance) (ALERTS{alertname="GpupoolStateNotInVault",alertstate="firing"})'
+    firing = [{"labels": '{instance="short"}', "value": 1}]
+    checks = [
+        {"expr": query, "eval_time": "1m", "exp_samples": []},
+        {"expr": query, "eval_time": "4m", "exp_samples": firing},
+    ]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    suite = {"rule_files": [str(GRAFANA / "alerts.yaml")], "tests": [case]}
+    (tmp_path / "suite").write_text(json.dumps(suite))
+    check(tool("promtool"), "test", "rules", tmp_path / "suite")
+
+
+def test_prometheus_answers_every_query_of_the_dashboard(fake, folder, tmp_path):
+    daemon = fake("h100,t4", "--metrics=127.0.0.1:0", f"--vault=unix:{folder}/absent")
     lease = daemon.api.lease(device="1")
     greedy = daemon.api.lease(device="0", reserve_bytes=GIB, external=True)
     job = {"job_name": "gpupool", "static_configs": [{"targets": [daemon.http_address]}]}
@@ -39,6 +58,7 @@ def test_prometheus_answers_every_query_of_the_dashboard(fake, tmp_path):
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
 
     queries.append('ALERTS{alertname="GpupoolJobOverrun",device="0"}')
+    queries.append('ALERTS{alertname="GpupoolStateNotInVault"}')
 
     def has_answer(query):
         daemon.api.ReportUsage(lease_id=greedy, measured_bytes=2 * GIB)
