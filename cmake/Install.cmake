@@ -5,7 +5,7 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/gpupool)
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
-install(TARGETS gpupoold cli)
+install(TARGETS gpupoold gpupool-vault cli)
 install(TARGETS gpupool EXPORT gpupool)
 install(DIRECTORY client/include/gpupool TYPE INCLUDE)
 install(DIRECTORY proto/gpupool DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool/proto)
@@ -13,7 +13,8 @@ install(FILES examples/train-step.trace DESTINATION ${CMAKE_INSTALL_DATADIR}/gpu
 install(DIRECTORY docker/grafana DESTINATION ${CMAKE_INSTALL_DATADIR}/gpupool)
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs TYPE DOC)
-install(FILES ${packaging}/gpupoold.service DESTINATION lib/systemd/system)
+install(FILES ${packaging}/gpupoold.service ${packaging}/gpupool-vault.service
+  DESTINATION lib/systemd/system)
 
 install(EXPORT gpupool NAMESPACE gpupool:: FILE gpupoolConfig.cmake DESTINATION ${package_dir})
 # Releases only add, so any later one will do.
@@ -28,10 +29,10 @@ install(FILES ${PROJECT_BINARY_DIR}/gpupool.pc DESTINATION ${CMAKE_INSTALL_LIBDI
 set(CPACK_GENERATOR DEB)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PACKAGE_CONTACT "The gpupool maintainers")
-set(CPACK_PACKAGE_DESCRIPTION "The daemon gpupoold, the gpupool command, and libgpupool with its headers.")
+set(CPACK_PACKAGE_DESCRIPTION "The daemon gpupoold with its vault, the gpupool command, and libgpupool with its headers.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS passwd)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "passwd, init-system-helpers")
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${packaging}/debian/postinst ${packaging}/debian/prerm)
 include(CPack)

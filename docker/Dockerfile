@@ -16,13 +16,14 @@ FROM $BASE AS installed
 # Not RUN --mount, whose contents podman's cache ignores: a rebuild would keep the old package.
 COPY --from=build /src/build/package/gpupool_*.deb /tmp/gpupool.deb
 # The ids are fixed because the manifests, and clients that want the socket, give them as numbers.
-# A new volume takes its owner and its files from the image, so the two folders are left empty.
+# A new volume takes its owner and its files from the image, so the folders are left empty.
 RUN groupadd --gid 7411 gpupool \
     && useradd --uid 7411 --gid 7411 --home-dir /nonexistent --shell /usr/sbin/nologin gpupool \
     && apt-get update -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends /tmp/gpupool.deb \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin /tmp/gpupool.deb /etc/gpupool \
-    && install -d -o gpupool -g gpupool /etc/gpupool /run/gpupool
+    && install -d -o gpupool -g gpupool /etc/gpupool /run/gpupool \
+    && install -d -o gpupool -g gpupool -m 0700 /run/gpupool-vault
 # XDG_RUNTIME_DIR makes /run/gpupool/gpupool.sock the default socket, whatever flags are given.
 # NVIDIA_VISIBLE_DEVICES is left unset: with it, every pod of this image would get every GPU.
 ENV XDG_RUNTIME_DIR=/run \

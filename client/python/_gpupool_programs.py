@@ -20,3 +20,7 @@ def gpupool() -> NoReturn:
 
 def gpupoold() -> NoReturn:
     _become("gpupoold")
+
+
+def gpupool_vault() -> NoReturn:
+    _become("gpupool-vault")

@@ -6,7 +6,8 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gpupool}
-  # A restart loses the node's leases, so you choose when each pod is replaced.
+  # A rolling update could not ask whether a node's state is all in its vault, so you choose when
+  # each pod is replaced.
   updateStrategy: {type: OnDelete}
   template:
     metadata:
@@ -50,6 +51,8 @@ spec:
             - --metrics=0.0.0.0:7412
             # With auto, a pod that got no driver would quietly serve host memory.
             - --backend=cuda
+            - --vault=unix:/run/gpupool-vault/vault.sock
+            # Only a daemon whose state is not all in the vault drains.
             - --drain-timeout=10m
             - --log-format=json
             - --node-name=$(NODE_NAME)
@@ -60,22 +63,23 @@ spec:
           ports:
             - {name: grpc, containerPort: 7411}
             - {name: metrics, containerPort: 7412}
-          # HTTP, since the kubelet's gRPC probe does not speak TLS.
+          # HTTP, since the kubelet's gRPC probe does not speak TLS. The first two run every second,
+          # because clients wait for a replaced pod, and the Service names it only once it is ready.
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 2
-            failureThreshold: 150
+            periodSeconds: 1
+            failureThreshold: 300
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
-            periodSeconds: 5
+            periodSeconds: 1
             timeoutSeconds: 3
-            failureThreshold: 2
+            failureThreshold: 5
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          # No limit: the right one depends on the number of GPUs, and a kill loses every lease.
+          # No limit: the right one depends on the number of GPUs.
           resources:
             requests: {cpu: 250m, memory: 1Gi}
           securityContext:
@@ -85,8 +89,11 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/gpupool, readOnly: true}
             - {name: socket, mountPath: /run/gpupool}
+            - {name: vault, mountPath: /run/gpupool-vault, readOnly: true}
       volumes:
         - name: config
           secret: {secretName: gpupool, defaultMode: 0440}
         - name: socket
           hostPath: {path: /run/gpupool, type: DirectoryOrCreate}
+        - name: vault
+          hostPath: {path: /run/gpupool-vault, type: DirectoryOrCreate}

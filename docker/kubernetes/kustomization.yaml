@@ -4,6 +4,7 @@ namespace: gpupool
 
 resources:
   - namespace.yaml
+  - vault.yaml
   - daemonset.yaml
   - service.yaml
   - networkpolicy.yaml

@@ -20,3 +20,14 @@ spec:
             matchLabels: {gpupool/scraper: "true"}
       ports:
         - port: metrics
+---
+# The vault uses no network.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: gpupool-vault
+  labels: {app.kubernetes.io/name: gpupool-vault}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: gpupool-vault}
+  policyTypes: [Ingress, Egress]

@@ -106,8 +106,9 @@ struct stored_receipt {
 #define STORED_ACTIVITY_COUNTERS(X) \
     X(host_to_device_transfers) \
     X(device_to_host_transfers) \
-    X(total_transferred_bytes) X(transfer_nanoseconds) X(leases_granted) X(leases_expired) \
-        X(num_quota_refusals) X(num_evictions) X(evicted_bytes) X(num_overruns)
+    X(total_transferred_bytes) \
+    X(transfer_nanoseconds) X(leases_granted) X(leases_expired) X(num_quota_refusals) \
+        X(num_evictions) X(evicted_bytes) X(num_overruns)
 
 #define STORED_COUNTER(name) uint64_t name;
 

@@ -23,8 +23,8 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def images(base):
-    """A podman that has the images gpupool and gpupool-example."""
+def store(base):
+    """A podman that has the image base."""
     # Podman refuses a folder with as long a path as pytest's.
     with tempfile.TemporaryDirectory(prefix="gp-", dir="/tmp") as folder:
         podman = Podman(folder)
@@ -32,9 +32,16 @@ def images(base):
         caches = ("--exclude=./var/cache/apt/*", "--exclude=./var/lib/apt/lists/*")
         check("tar", "-C", base, *caches, "-cf", archive, ".")
         podman("import", "--change=ENV PIP_CERT=/etc/outer-ca.crt", archive, "localhost/base")
-        podman.build("gpupool")
-        podman.build("gpupool-example", "--target=example")
         yield podman
+
+
+@pytest.fixture(scope="session")
+def images(store):
+    """The same, with the images gpupool, gpupool-vault and gpupool-example."""
+    store.build("gpupool")
+    store("tag", "gpupool", "gpupool-vault")
+    store.build("gpupool-example", "--target=example")
+    return store
 
 
 @pytest.fixture

@@ -108,6 +108,12 @@ class Container:
         )
         return int(status or 0), body
 
+    def charged(self):
+        """The private and the shared memory of its cgroup, in either version of cgroups."""
+        text = self.exec("sh", "-c", "cd /sys/fs/cgroup; cat memory.stat memory/memory.stat || :")
+        counters = {name: int(n) for name, n in (line.split() for line in text.splitlines())}
+        return counters.get("anon", counters.get("rss")), counters["shmem"]
+
     def privileges(self):
         """What the kernel says of its first process."""
         lines = self.exec("cat", "/proc/1/status").splitlines()

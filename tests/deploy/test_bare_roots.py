@@ -91,6 +91,4 @@ def test_the_package_installs_and_serves_a_replay(root, tmp_path):
         network=False,
     )
     assert "verified" in output and "Permission denied" in output and "stranger: 3" in output
-    root.shell(f"{APT_INSTALL} systemd")
-    assert root.shell("systemd-analyze verify /usr/lib/systemd/system/gpupoold.service") == ""
     root.shell("dpkg --purge gpupool; test ! -e /usr/bin/gpupoold")

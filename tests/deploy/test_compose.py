@@ -7,13 +7,13 @@ import installs
 import pytest
 from containers import resolving_to_loopback, seconds, unprivileged
 
-from support.paths import ROOT
+from support.paths import MIB, ROOT
 from support.processes import check, wait_until
 
 # Those that start_service carries out, and those that need an engine.
 KEYS = {"image", "entrypoint", "command", "volumes", "read_only", "cap_drop", "security_opt"}
 ENGINE_KEYS = {"build", "depends_on", "network_mode", "networks", "ports", "pull_policy"}
-ENGINE_KEYS |= {"restart", "stop_grace_period"}
+ENGINE_KEYS |= {"restart", "stop_grace_period", "healthcheck", "ulimits"}
 
 
 def read_services(*names):
@@ -42,11 +42,20 @@ def start_service(podman, service, *flags, **settings):
     return podman.start(*words, service["image"], *service["command"], **settings)
 
 
-@pytest.fixture
-def daemon(podman, services):
-    start_service(podman, services["init"]).output()
+def start_daemon(podman, services):
     service = start_service(podman, services["gpupool"], "--add-host=gpupool:127.0.0.1")
     return service.until_it_says("is ready")
+
+
+@pytest.fixture
+def vault(podman, services):
+    return start_service(podman, services["vault"]).until_it_says("is ready")
+
+
+@pytest.fixture
+def daemon(podman, services, vault):
+    start_service(podman, services["init"]).output()
+    return start_daemon(podman, services)
 
 
 def as_admin(daemon, server):
@@ -79,6 +88,31 @@ def test_the_daemon_serves_over_tls_and_keeps_its_keys(podman, services, daemon)
     token = daemon.exec("cat", "/etc/gpupool/admin.token")
     start_service(podman, services["init"]).output()
     assert daemon.exec("cat", "/etc/gpupool/admin.token") == token
+
+
+def test_a_new_image_of_the_daemon_does_not_replace_the_vault(services):
+    assert services["vault"]["image"] not in (
+        services[name]["image"] for name in ("init", "gpupool")
+    )
+    for name in ("gpupool", "vault"):
+        assert services[name]["ulimits"]["nofile"] >= 2**19
+
+
+@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+def test_a_new_container_has_the_old_ones_data(podman, services, vault, daemon, signal):
+    admin = "export GPUPOOL_TOKEN_FILE=/etc/gpupool/admin.token; seq 4000000"
+    assert vault.privileges() == unprivileged(7411)
+    daemon.exec("sh", "-ec", f"{admin} | gpupool put - --name data")
+    stored_bytes = int(daemon.exec("sh", "-ec", f"{admin} | wc -c"))
+    wait_until(lambda: daemon.charged()[1] >= stored_bytes - 4 * MIB, "the charge")
+    daemon.signal(signal)
+    daemon.wait()
+    podman("rm", daemon.name)
+
+    second = start_daemon(podman, services)
+    second.exec("bash", "-ec", f"{admin} | cmp - <(gpupool get data -)")
+    # The pages are still charged to the cgroup of the container that has gone.
+    assert max(vault.charged()[1], second.charged()[1]) < 8 * MIB
 
 
 def test_a_tenant_added_as_the_docs_say_can_map(podman, services, daemon):

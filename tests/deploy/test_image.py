@@ -27,13 +27,6 @@ def ask(daemon, command, key):
     return json.loads(daemon.exec("gpupool", command, "--json"))[key]
 
 
-def charged(container):
-    """The private and the shared memory of its cgroup, in either version of cgroups."""
-    text = container.exec("sh", "-c", "cd /sys/fs/cgroup; cat memory.stat memory/memory.stat || :")
-    counters = {name: int(n) for name, n in (line.split() for line in text.splitlines())}
-    return counters.get("anon", counters.get("rss")), counters["shmem"]
-
-
 def test_it_serves_with_no_flags_and_no_privileges(podman):
     daemon = podman.start(*LOCKED_DOWN, "gpupool").until_it_says("is ready")
     assert daemon.privileges() == unprivileged(7411)
@@ -105,12 +98,12 @@ def test_a_client_outside_the_group_is_told_why(podman):
 
 def test_a_page_is_charged_to_whoever_touches_it_first(podman):
     daemon = start_daemon(podman)
-    private_before, _ = charged(daemon)
+    private_before, _ = daemon.charged()
     client = start_client(podman, "--group-add=7411").until_it_says("verified")
     # The daemon wrote the pooled block and half of the mapped one, and the client the other half.
     about_a_block = pytest.approx(BLOCK, abs=4 * MIB)
-    wait_until(lambda: charged(daemon)[1] == about_a_block, "the daemon's half")
-    wait_until(lambda: charged(client)[1] == about_a_block, "the client's half")
-    assert charged(daemon)[0] - private_before >= BLOCK
+    wait_until(lambda: daemon.charged()[1] == about_a_block, "the daemon's half")
+    wait_until(lambda: client.charged()[1] == about_a_block, "the client's half")
+    assert daemon.charged()[0] - private_before >= BLOCK
     client.signal("KILL")
-    wait_until(lambda: charged(daemon)[1] < 4 * MIB, "the pages to be freed")
+    wait_until(lambda: daemon.charged()[1] < 4 * MIB, "the pages to be freed")

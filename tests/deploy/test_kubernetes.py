@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from cluster import Node, api_server
@@ -46,6 +47,11 @@ def kubectl(tmp_path_factory, manifests):
 @pytest.fixture
 def template(kubectl):
     return kubectl.get("daemonset", "gpupool")["spec"]["template"]
+
+
+@pytest.fixture
+def vault_template(kubectl):
+    return kubectl.get("daemonset", "gpupool-vault")["spec"]["template"]
 
 
 @pytest.fixture
@@ -101,6 +107,30 @@ def test_the_objects_agree(kubectl, template):
     assert seconds(drain) + 10 <= template["spec"]["terminationGracePeriodSeconds"]
 
 
+def test_the_vault_stands_apart_from_the_daemon_and_its_clients(kubectl, template, vault_template):
+    def host_paths(spec):
+        return {Path(each["hostPath"]["path"]) for each in spec["volumes"] if "hostPath" in each}
+
+    assert kubectl.get("daemonset", "gpupool-vault")["spec"]["updateStrategy"]["type"] == "OnDelete"
+    labels, spec = vault_template["metadata"]["labels"], vault_template["spec"]
+    assert not kubectl.get("service", "gpupool")["spec"]["selector"].items() <= labels.items()
+    policy = kubectl.get("networkpolicy", "gpupool-vault")["spec"]
+    assert policy["podSelector"]["matchLabels"] == labels and "ingress" not in policy
+    assert "runtimeClassName" not in spec
+    for key in ("nodeSelector", "tolerations"):
+        assert spec[key] == template["spec"][key]
+    (folder,) = host_paths(spec)
+    (clients_folder,) = host_paths(kubectl.get("pod", "gpupool-example")["spec"])
+    assert not folder.is_relative_to(clients_folder)
+
+
+def test_a_replaced_pod_is_probed_every_second_until_it_is_ready(template):
+    (container,) = template["spec"]["containers"]
+    for probe in (container["startupProbe"], container["readinessProbe"]):
+        assert (probe["periodSeconds"], probe["successThreshold"]) == (1, 1)
+        assert "initialDelaySeconds" not in probe
+
+
 def test_only_the_daemons_files_reach_the_cluster_and_none_reaches_git(kubectl):
     assert set(kubectl.get("secret", "gpupool")["data"]) == {"gpupoold.ini", "tls.crt", "tls.key"}
     assert (
@@ -108,7 +138,7 @@ def test_only_the_daemons_files_reach_the_cluster_and_none_reaches_git(kubectl):
     )
 
 
-def test_the_pods_run_and_the_daemon_drains(kubectl, node, template):
+def test_the_pods_run_and_a_daemon_whose_vault_is_missing_drains(kubectl, node, template):
     daemon = node.run_pod(template["spec"]).until_it_says("is ready")
     assert daemon.privileges() == unprivileged(7411)
 
@@ -143,12 +173,33 @@ def test_a_client_finds_the_daemon_by_the_services_name(podman, node, template, 
     assert "T4" in client.output()
 
 
-def test_a_pod_takes_over_from_one_that_was_killed(kubectl, node, template):
+@pytest.mark.parametrize("signal", ["TERM", "KILL"])
+def test_a_pod_takes_over_the_last_ones_leases_and_bytes(
+    kubectl, node, template, vault_template, manifests, signal
+):
+    token = (manifests / "secrets/example.token").read_text().strip()
+
+    def shell(daemon, script):
+        return daemon.exec("env", f"GPUPOOL_TOKEN={token}", "bash", "-ec", script)
+
+    def mapped(daemon):
+        blocks = json.loads(shell(daemon, "gpupool allocations --json"))["allocations"]
+        return {block["id"]: block["mapping_count"] for block in blocks}
+
+    vault = node.run_pod(vault_template["spec"]).until_it_says("is ready")
+    assert vault.privileges() == unprivileged(7411)
     first = node.run_pod(template["spec"]).until_it_says("is ready")
-    first.signal("KILL")
+    client = node.run_pod(kubectl.get("pod", "gpupool-example")["spec"]).until_it_says("verified")
+    shell(first, "seq 1000000 | gpupool put - --name data")
+    before = mapped(first)
+    first.signal(signal)
     first.wait()
-    node.run_pod(template["spec"]).until_it_says("is ready")
-    node.run_pod(kubectl.get("pod", "gpupool-example")["spec"]).until_it_says("verified")
+
+    second = node.run_pod(template["spec"]).until_it_says("is ready")
+    shell(second, "seq 1000000 | cmp - <(gpupool get data -)")
+    assert mapped(second) == before and 1 in before.values()
+    client.signal("TERM")
+    assert client.wait() == 0, client.log
 
 
 @pytest.mark.parametrize(

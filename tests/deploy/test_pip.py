@@ -38,6 +38,7 @@ def assert_it_works(venv, folder):
         finally:
             daemon.send_signal(signal.SIGTERM)
     assert daemon.returncode == 0
+    assert "--keep" in check("gpupool-vault", "--help", **settings)
 
     (folder / "typed.py").write_text(PROGRAM + "    reveal_type(lease.device.stats().num_oom)\n")
     mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", venv / "bin/python"]
@@ -50,7 +51,7 @@ def test_a_wheel_brings_its_programs_and_their_libraries(venv, folder):
     check(venv / "bin/python", "-m", "pip", "install", "--no-index", wheel)
     assert_it_works(venv, folder)
     (package,) = venv.glob("lib/*/site-packages/gpupool")
-    for program in [*package.glob("bin/*"), package / "_native.abi3.so"]:
+    for program in [package / "bin/gpupool", package / "bin/gpupoold", package / "_native.abi3.so"]:
         assert f"=> {venv}" in re.search("libgrpc.*", check("ldd", program))[0]
 
 
