@@ -21,9 +21,9 @@ while [ $# != 0 ]; do
 done
 
 folder=$(mktemp -d /tmp/gpupool-demo.XXXXXX)
-daemon= client=
+vault= daemon= client=
 clean_up() {
-    for pid in $client $daemon; do kill "$pid" 2>/dev/null && wait "$pid" || true; done
+    for pid in $client $daemon $vault; do kill "$pid" 2>/dev/null && wait "$pid" || true; done
     rm -rf "$folder"
 }
 trap clean_up EXIT
@@ -33,7 +33,9 @@ wait_for() {
     shift
     for _ in $(seq 600); do
         "$@" && return
-        kill -0 "$daemon" 2>/dev/null || fail "the daemon has stopped:"$'\n'"$(cat "$folder/log")"
+        kill -0 "$vault" 2>/dev/null || fail "the vault has stopped:"$'\n'"$(cat "$folder/vault.log")"
+        [ -z "$daemon" ] || kill -0 "$daemon" 2>/dev/null ||
+            fail "the daemon has stopped:"$'\n'"$(cat "$folder/log")"
         sleep 0.1
     done
     fail "gave up waiting for $what"
@@ -44,23 +46,48 @@ active_bytes() {
 }
 is_empty() { [ "$(active_bytes)" = 0 ]; }
 
+start_daemon() {
+    : >"$folder/log"
+    env "${settings[@]}" setsid gpupoold --listen "$GPUPOOL_SERVERS" --host-memory 8GiB \
+        --vault "unix:$folder/vault.sock" </dev/null >"$folder/log" 2>&1 &
+    daemon=$!
+    wait_for "the daemon" grep -qs "is ready" "$folder/log"
+    cut -d ' ' -f 2- "$folder/log"
+}
+
+survive_a_kill() {
+    step "Store 64 MiB under a name, and kill the daemon"
+    head -c 64M /dev/urandom >"$folder/weights"
+    show gpupool put "$folder/weights" --name weights --device 0
+    show kill -KILL "$daemon"
+    wait "$daemon" 2>/dev/null || true
+
+    step "A new daemon finds the memory in the vault"
+    start_daemon
+    show gpupool names
+    show gpupool get weights "$folder/copy"
+    show cmp "$folder/weights" "$folder/copy"
+    echo "Every byte has survived."
+    gpupool rm weights >/dev/null
+    rm "$folder/weights" "$folder/copy"
+}
+
 # Settings that the caller has for real servers must not reach this one.
 unset "${!GPUPOOL_@}"
 export GPUPOOL_SERVERS=unix:$folder/gpupool.sock
 settings=()
 if [ -n "$simulate" ]; then
-    step "Start a daemon on SIMULATED GPUs ($simulate): a fake driver, with the bytes in host RAM"
+    step "Start a vault and a daemon on SIMULATED GPUs ($simulate): a fake driver, with the bytes in host RAM"
     settings=(-u CUDA_VISIBLE_DEVICES "LD_LIBRARY_PATH=$build/fake_cuda" "FAKE_CUDA_DEVICES=$simulate" FAKE_CUDA_LABEL=simulated
         "FAKE_CUDA_STATE=$folder/gpus")
 else
-    step "Start a daemon"
+    step "Start a vault and a daemon"
 fi
-# In a session of its own, so that with --keep it outlives this terminal.
-env "${settings[@]}" setsid gpupoold --listen "$GPUPOOL_SERVERS" --host-memory 8GiB \
-    </dev/null >"$folder/log" 2>&1 &
-daemon=$!
-wait_for "the daemon" grep -qs "is ready" "$folder/log"
-cut -d ' ' -f 2- "$folder/log"
+# Each is in a session of its own, so that with --keep it outlives this terminal.
+setsid gpupool-vault --listen "unix:$folder/vault.sock" </dev/null >"$folder/vault.log" 2>&1 &
+vault=$!
+wait_for "the vault" grep -qs "is ready" "$folder/vault.log"
+start_daemon
 
 step "List its devices"
 show gpupool devices
@@ -82,9 +109,16 @@ step "Nobody renews its lease, so the memory comes back"
 wait_for "the memory" is_empty
 show gpupool stats
 
+shortfall=$(gpupool devices --device 0 --json | sed -n 's/.*"vault_shortfall": "\(.*\)".*/\1/p')
+if [ -z "$shortfall" ]; then
+    survive_a_kill
+else
+    step "This daemon would not survive a kill: $shortfall"
+fi
+
 if [ -n "$keep" ]; then
     trap - EXIT
     step "The daemon is still running${simulate:+, on SIMULATED GPUs}. To use it:"
     printf 'export GPUPOOL_SERVERS=%s PATH=%q:$PATH\n' "$GPUPOOL_SERVERS" "$build/bin"
-    printf '\nIts log is %s. To stop it:\nkill %s && rm -r %s\n' "$folder/log" "$daemon" "$folder"
+    printf '\nIts log is %s. To stop it:\nkill %s %s && rm -r %s\n' "$folder/log" "$daemon" "$vault" "$folder"
 fi

@@ -8,6 +8,8 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.paths import BUILD, CLI, ROOT
 from support.processes import check, run, wait_until
 
@@ -16,6 +18,7 @@ def test_the_installed_programs_run(prefix, host):
     trace = prefix / "share/gpupool/train-step.trace"
     assert "peak live" in check(prefix / "bin/gpupool", "replay", trace, "--server", host.address)
     assert check(prefix / "bin/gpupoold", "--version").startswith("gpupoold ")
+    assert "--keep" in check(prefix / "bin/gpupool-vault", "--help")
 
 
 def test_pkg_config_finds_the_protos(installed):
@@ -38,10 +41,11 @@ def test_a_cpp_program_builds_with_find_package(prefix, host, tmp_path):
     assert check(tmp_path / "outside", GPUPOOL_SERVERS=host.address) == "from C++\n"
 
 
-def test_the_package_has_a_unit_and_its_dependencies(tmp_path):
+def test_the_package_has_its_units_and_its_dependencies(tmp_path):
     check("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
     (package,) = tmp_path.glob("gpupool_*.deb")
-    assert "./usr/lib/systemd/system/gpupoold.service" in check("dpkg-deb", "-c", package)
+    for unit in ("gpupoold", "gpupool-vault"):
+        assert f"./usr/lib/systemd/system/{unit}.service" in check("dpkg-deb", "-c", package)
     depends = check("dpkg-deb", "-f", package, "Depends")
     assert "libgrpc" in depends and "cuda" not in depends
 
@@ -60,6 +64,7 @@ def test_the_bundle_runs_after_a_move(tmp_path):
     check(sys.executable, ROOT / "tools/gpu_bundle.py", "--output", tmp_path / "first")
     bundle = (tmp_path / "first").rename(tmp_path / "moved here")
     assert f"=> {bundle}" in re.search("libgrpc.*", check("ldd", bundle / "build/bin/gpupool"))[0]
+    assert "--keep" in check(bundle / "build/bin/gpupool-vault", "--help")
 
     def report(*flags):
         command = [bundle / "run", "--fake", "--report", tmp_path / "report", *flags]
@@ -85,9 +90,15 @@ def test_the_bundle_runs_after_a_move(tmp_path):
         assert words in text
 
 
+@pytest.mark.parametrize("flags", [(), ("--simulate", "t4")], ids=["plain", "simulated"])
+def test_the_demo_shows_a_killed_daemon_come_back(flags):
+    output = check(ROOT / "tools/demo.sh", *flags, CUDA_VISIBLE_DEVICES="")
+    assert re.search(r"kill the daemon.*is ready.*Every byte has survived", output, re.S), output
+
+
 def test_the_demo_can_leave_simulated_gpus_running():
     output = check(ROOT / "tools/demo.sh", "--simulate", "h100,h100,t4", "--keep")
-    pid, folder = re.search(r"kill (\d+) && rm -r (\S+)", output).groups()
+    *pids, folder = re.search(r"kill (\d+) (\d+) && rm -r (\S+)", output).groups()
     try:
         assert "verified" in output and "SIMULATED" in output
         before, after = re.findall(r"^0 +(?:\S+GiB +){3}(\S+)", output, re.M)
@@ -95,6 +106,7 @@ def test_the_demo_can_leave_simulated_gpus_running():
         rows = check(CLI, "devices", "--server", f"{folder}/gpupool.sock").splitlines()[1:]
         assert len(rows) == 3 and all(row.endswith("(simulated)") for row in rows)
     finally:
-        os.kill(int(pid), signal.SIGTERM)
-        wait_until(lambda: not Path(folder, "gpupool.sock.lock").exists())
+        for pid in pids:
+            os.kill(int(pid), signal.SIGTERM)
+        wait_until(lambda: not any(Path(folder).glob("*.sock*")))
         shutil.rmtree(folder)
