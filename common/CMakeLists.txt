@@ -1,6 +1,6 @@
 file(GLOB common_sources CONFIGURE_DEPENDS *.c)
 add_library(common STATIC ${common_sources})
-target_link_libraries(common PUBLIC settings)
+target_link_libraries(common PUBLIC settings PRIVATE xxhash_header m)
 
 sources_in(rpc_sources rpc)
 add_library(rpc STATIC ${rpc_sources})

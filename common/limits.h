@@ -29,6 +29,12 @@
 #define MAX_WRAPPED_BYTES TIB
 #define MAX_REPORTED_BYTES (64 * TIB)
 #define MAX_POSSIBLE_PARENTS 64
+#define MAX_NAMESPACE_BYTES 512
+#define MAX_NAMESPACES 4096 /* Of one tenant on one device. */
+#define MAX_CACHE_KEY_BYTES 512
+#define MAX_VALUE_BYTES GIB
+#define MAX_CACHE_KEYS 16384
+#define MAX_CACHE_REQUEST_BYTES MIB /* Packed, without any values. */
 #define MAX_TENANTS 256
 #define MAX_TENANT_NAME_BYTES 64
 /* How many of an allocation's leases and mappings a list gives. */

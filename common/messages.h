@@ -3,6 +3,7 @@
 
 #include "common/base.h"
 #include "common/rpc_list.h"
+#include "gpupool/v1/cache.pb-c.h"
 #include "gpupool/v1/device.pb-c.h"
 #include "gpupool/v1/lease.pb-c.h"
 #include "gpupool/v1/map.pb-c.h"
@@ -45,6 +46,7 @@ PB_MESSAGE(AllocationSpec, allocation_spec)
 PB_MESSAGE(Range, range)
 PB_MESSAGE(Mapping, mapping)
 PB_MESSAGE(Name, name)
+PB_MESSAGE(Namespace, namespace)
 PB_MESSAGE(MapRequest, map_request)
 PB_MESSAGE(MapResponse, map_response)
 PB_MESSAGE(TenantStats, tenant_stats)
@@ -67,7 +69,7 @@ typedef Grpc__Health__V1__HealthCheckResponse PbHealthResponse;
 #define LIVENESS_SERVICE "liveness"
 
 /* The numbers of the `data` fields, which travel without passing through protobuf-c. */
-enum { WRITE_DATA_FIELD = 2, READ_DATA_FIELD = 1 };
+enum { WRITE_DATA_FIELD = 2, READ_DATA_FIELD = 1, PUT_DATA_FIELD = 4, GET_DATA_FIELD = 2 };
 
 static inline PbDuration pb_duration(uint64_t ns)
 {

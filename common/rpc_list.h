@@ -13,6 +13,10 @@
     X(MemoryService, Read, read, USER, STREAM) \
     X(MemoryService, Fill, fill, USER, UNARY) \
     X(MemoryService, Copy, copy, USER, STREAM) /* It may hold a buffer. */ \
+    X(CacheService, FindKeys, find_keys, USER, UNARY) \
+    X(CacheService, GetValues, get_values, USER, STREAM) \
+    X(CacheService, PutValues, put_values, USER, UPLOAD) \
+    X(CacheService, DeleteKeys, delete_keys, USER, UNARY) \
     X(LeaseService, AcquireLease, acquire_lease, USER, UNARY) \
     X(LeaseService, ReleaseLease, release_lease, USER, UNARY) \
     X(LeaseService, RevokeLease, revoke_lease, ADMIN, UNARY) \
@@ -33,6 +37,8 @@
     /* A client whose role was lowered must still be able to end the calls that it had made. */ \
     X(SessionService, OpenSession, open_session, OBSERVER, UNARY) \
     X(SessionService, Fence, fence, OBSERVER, UNARY) \
+    X(CacheService, ListNamespaces, list_namespaces, USER, UNARY) \
+    X(CacheService, ClearNamespace, clear_namespace, USER, UNARY) \
     X(DeviceService, Drain, drain, ADMIN, UNARY) \
     X(LeaseService, ReportUsage, report_usage, USER, UNARY) \
     X(DeviceService, WatchMemoryStats, watch_memory_stats, OBSERVER, WATCH)

@@ -88,6 +88,11 @@ static gpupool_error *set_budget(uint64_t *budget, const char *value)
     return NULL;
 }
 
+static gpupool_error *set_cache(struct options *options, const char *value)
+{
+    return set_budget(&options->cache_bytes, value);
+}
+
 static gpupool_error *set_pinned(struct options *options, const char *value)
 {
     return set_budget(&options->heap_bytes[HEAP_PINNED], value);
@@ -189,6 +194,9 @@ static const struct setting {
      "each GPU's budget of write-combined host memory. Default: 1GiB"},
     {"managed-memory", "SIZE", set_managed, FIELD(heap_bytes[HEAP_MANAGED]), 0,
      "each GPU's budget of managed memory. Default: 1GiB"},
+    {"cache-memory", "SIZE", set_cache, FIELD(cache_bytes), 0,
+     "the most of each device's spare memory that the cache takes; 0 turns it off.\n"
+     "Default: all"},
     {"node-name", "NAME", set_node_name, FIELD(node_name), 0,
      "what clients are told that this machine is called. Default: its host name"},
     {"metrics", "HOST:PORT", set_metrics, FIELD(metrics), 0,
@@ -267,6 +275,7 @@ gpupool_error *options_parse(int argc, char **argv, struct options *out)
         .host_memory_bytes = host_backend_default_bytes(),
         .heap_bytes = {[HEAP_PINNED] = GIB, [HEAP_WRITE_COMBINED] = GIB, [HEAP_MANAGED] = GIB},
         .headroom_bytes = GIB,
+        .cache_bytes = UINT64_MAX,
         .idle_trim = MINUTE,
     };
     (void)gethostname(out->node_name, sizeof out->node_name - 1);

@@ -22,7 +22,7 @@ struct options {
     enum backend_choice backend;
     uint64_t host_memory_bytes;
     uint64_t heap_bytes[HEAP_COUNT];
-    uint64_t headroom_bytes;
+    uint64_t headroom_bytes, cache_bytes;
     struct address metrics; /* Its text is empty when there are none. */
     struct address vault;   /* Likewise. */
     uint64_t idle_trim, drain_timeout;

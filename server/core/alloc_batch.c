@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/units.h"
+#include "server/core/cache/yield.h"
 #include "server/core/internal.h"
 #include "server/core/records.h"
 
@@ -389,6 +390,7 @@ gpupool_error *alloc_batch_commit(struct ledger *ledger, struct alloc_batch *bat
         out_ids[i] = batch->items[i]->id;
     }
     receipt_issue(ledger, receipt, (struct iovec){out_ids, batch->count * sizeof *out_ids});
+    cache_yield_to_account(ledger, lease->account);
     batch->count = 0;
     batch->placed = 0;
     return NULL;

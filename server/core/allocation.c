@@ -139,7 +139,11 @@ void allocation_retire(struct ledger *ledger, struct tenant_account *account,
     free(allocation->shared_owners);
     allocation->shared_owners = NULL;
     allocation->lease = NULL;
+    allocation_send_back(ledger, allocation);
+}
 
+void allocation_send_back(struct ledger *ledger, struct allocation *allocation)
+{
     if (allocation->dirty.count || allocation->pins) {
         STAILQ_INSERT_TAIL(&ledger->retired, allocation, in_retired);
         ledger->retired_count++;
@@ -148,8 +152,7 @@ void allocation_retire(struct ledger *ledger, struct tenant_account *account,
     }
 }
 
-gpupool_error *allocation_retire_hole(struct ledger *ledger, struct pool *pool,
-                                      struct reservation *reservation, struct interval hole)
+gpupool_error *allocation_of_hole(struct pool *pool, struct interval hole, struct allocation **out)
 {
     uint64_t size = hole.end - hole.start, peak_out_bytes = pool->peak_out_bytes;
     struct allocation *allocation = allocation_new(&(struct allocation_spec){
@@ -166,10 +169,7 @@ gpupool_error *allocation_retire_hole(struct ledger *ledger, struct pool *pool,
     pool->peak_out_bytes = peak_out_bytes;
     allocation->block.start = hole.start;
     allocation->block.size = size;
-    allocation->reservation = reservation;
-    dirty_mark(&allocation->dirty, (struct interval){0, size});
-    STAILQ_INSERT_TAIL(&ledger->retired, allocation, in_retired);
-    ledger->retired_count++;
+    *out = allocation;
     return NULL;
 }
 

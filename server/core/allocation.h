@@ -21,9 +21,10 @@ void allocation_discharge(struct ledger *ledger, struct tenant_account *account,
 /* Takes it out of the trees and sends its memory on the way back. */
 void allocation_retire(struct ledger *ledger, struct tenant_account *account,
                        struct allocation *allocation);
-/* Takes a hole out of a pool, and sends it on the way back as if a dirty block had been there. */
-gpupool_error *allocation_retire_hole(struct ledger *ledger, struct pool *pool,
-                                      struct reservation *reservation, struct interval hole);
+/* Takes a hole out of a pool, as a block that nothing owns or counts. */
+gpupool_error *allocation_of_hole(struct pool *pool, struct interval hole, struct allocation **out);
+/* The last step of retiring, which is all that such a block needs. */
+void allocation_send_back(struct ledger *ledger, struct allocation *allocation);
 
 /* Gives back what a batch has placed for it, and leaves the struct. */
 void allocation_unplace(struct ledger *ledger, struct allocation *item);

@@ -156,7 +156,11 @@ static struct offer offer_of(struct ledger *ledger, enum heap_kind heap,
         if (retired->spec.heap == heap && !is_outer(retired))
             returning[count++] =
                 (struct interval){retired->block.start, retired->block.start + retired->block.size};
-    return eviction_gain_offer(gain, &ledger->heaps[heap].pool, returning, count);
+    struct offer offer = eviction_gain_offer(gain, &ledger->heaps[heap].pool, returning, count);
+    /* Each of the cache's pages is a whole extent, which could move or go. */
+    if (heap == HEAP_DEVICE)
+        offer.spare_bytes += ledger->activity.cache_reserved_bytes;
+    return offer;
 }
 
 /* Not for the managed heap, which has no use for it. */
@@ -176,13 +180,26 @@ uint64_t ledger_ready_whole_bytes(struct ledger *ledger, enum heap_kind heap)
     return whole_bytes(ledger, heap, pool_offer(&ledger->heaps[heap].pool, NULL, 0).spare_bytes);
 }
 
+uint64_t ledger_lacking_bytes(const struct ledger *ledger, enum heap_kind heap, uint64_t bytes)
+{
+    uint64_t lacking = subtract_floor(bytes, ledger_room(ledger, heap));
+    if (heap == HEAP_DEVICE && bytes + promised(ledger) + ledger->activity.cache_reserved_bytes > 0)
+        lacking = max_u64(lacking, subtract_floor(bytes + kept_free(ledger), driver_free(ledger)));
+    return lacking;
+}
+
+uint64_t ledger_cache_to_yield(struct ledger *ledger, uint64_t bytes)
+{
+    if (ledger->activity.cache_reserved_bytes == 0)
+        return 0;
+    return subtract_floor(ledger_lacking_bytes(ledger, HEAP_DEVICE, bytes),
+                          pool_offer(&ledger->heaps[HEAP_DEVICE].pool, NULL, 0).spare_bytes);
+}
+
 gpupool_error *ledger_plan_room(struct ledger *ledger, enum heap_kind heap, uint64_t bytes,
                                 struct plan *out)
 {
-    uint64_t lacking = subtract_floor(bytes, ledger_room(ledger, heap));
-    if (heap == HEAP_DEVICE && bytes + promised(ledger) > 0)
-        lacking = max_u64(lacking, subtract_floor(bytes + kept_free(ledger), driver_free(ledger)));
-    return plan_release(&ledger->heaps[heap].pool, lacking, out);
+    return plan_release(&ledger->heaps[heap].pool, ledger_lacking_bytes(ledger, heap, bytes), out);
 }
 
 static struct heap_counters read_heap(const struct heap *heap, uint64_t total_bytes)

@@ -16,7 +16,12 @@ uint64_t ledger_available(const struct ledger *ledger, enum heap_kind heap);
 uint64_t ledger_whole_bytes(struct ledger *ledger, enum heap_kind heap);
 /* The same without the memory that is on its way back. */
 uint64_t ledger_ready_whole_bytes(struct ledger *ledger, enum heap_kind heap);
-/* Plans to release cache until the room is `bytes` and every reservation can be kept. */
+/* What has to go back to the driver for the room to be `bytes`, and for every reservation to be
+ * kept. While the cache has entries, the headroom has to be kept as well. */
+uint64_t ledger_lacking_bytes(const struct ledger *ledger, enum heap_kind heap, uint64_t bytes);
+/* As much of that, on the device heap, as the pool's free extents cannot give. */
+uint64_t ledger_cache_to_yield(struct ledger *ledger, uint64_t bytes);
+/* Plans to release free extents for it. */
 gpupool_error *ledger_plan_room(struct ledger *ledger, enum heap_kind heap, uint64_t bytes,
                                 struct plan *out);
 void ledger_read_counters(struct ledger *ledger, struct counters *out);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/core/cache/check.h"
 #include "server/core/internal.h"
 
 /* What the allocations themselves say of one heap. */
@@ -345,8 +346,12 @@ static void check_heap(struct recount *recount, enum heap_kind kind)
     struct heap *heap = &recount->ledger->heaps[kind];
     struct heap_count *count = &recount->heaps[kind];
     uint64_t outer = count->dedicated_bytes;
-    if (kind == HEAP_DEVICE)
+    if (kind == HEAP_DEVICE) {
+        const char *fault = cache_check(recount->ledger);
+        expect(recount, !fault, fault);
+        count->pooled_bytes += recount->ledger->activity.cache_reserved_bytes;
         outer += check_reservations(recount);
+    }
     uint64_t reserved = check_pool(recount, &heap->pool) + outer;
     expect(recount,
            memcmp(&count->live, &heap->usage, sizeof heap->usage) == 0 &&

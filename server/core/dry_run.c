@@ -136,6 +136,16 @@ static gpupool_error *take_out(struct dry_run *dry_run, struct ledger *ledger,
     return free_block(&heap->pool, ledger, allocation);
 }
 
+/* They give way before any name does. */
+static gpupool_error *take_out_pages(struct dry_run *dry_run, struct ledger *ledger)
+{
+    struct tenant_cache *own;
+    LIST_FOREACH (own, &ledger->cache.tenants, in_cache)
+        for (struct cache_page *page = page_after(own, NULL); page; page = page_after(own, page))
+            TRY(free_block(&dry_run->ledger.heaps[HEAP_DEVICE].pool, ledger, page->block));
+    return NULL;
+}
+
 static gpupool_error *take_out_all(struct dry_run *dry_run, struct ledger *ledger,
                                    const struct choice *choice)
 {
@@ -205,6 +215,7 @@ static gpupool_error *prepare(struct dry_run *dry_run, struct ledger *ledger, st
                                               .reserve_bytes = demand.terms->reserve_bytes};
     }
     TRY(copy_totals(dry_run, ledger, choice->account));
+    TRY(take_out_pages(dry_run, ledger));
     TRY(take_out_all(dry_run, ledger, choice));
     if (lease)
         TRY(copy_candidates(dry_run, ledger, lease->reservation));

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "server/core/cache/yield.h"
 #include "server/core/internal.h"
 #include "server/core/records.h"
 
@@ -90,6 +91,7 @@ gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *te
         LIST_INSERT_HEAD(&lease->parent->children, lease, in_parent);
     lease->serial = ++ledger->serial_count;
     record_lease(ledger, lease);
+    cache_yield_to_account(ledger, lease->account);
     *out = lease;
     return NULL;
 }

@@ -25,7 +25,7 @@ static gpupool_error *heap_init(struct heap *heap, enum heap_kind kind,
 
 gpupool_error *ledger_init(struct ledger *ledger, const struct ledger_config *config)
 {
-    *ledger = (struct ledger){.config = *config};
+    *ledger = (struct ledger){.config = *config, .activity.cache_limit_bytes = config->cache_bytes};
     STAILQ_INIT(&ledger->ended);
     STAILQ_INIT(&ledger->retired);
     STAILQ_INIT(&ledger->uncleared);
@@ -42,12 +42,14 @@ void ledger_clear(struct ledger *ledger)
         lease_end(ledger, RB_ROOT(&ledger->leases));
     while (ledger->name_count)
         name_delete(ledger, name_after(ledger, ALL_TENANTS, 0));
+    cache_clear(ledger);
 }
 
 void ledger_destroy(struct ledger *ledger)
 {
     INVARIANT(LIST_EMPTY(&ledger->mappings));
     ledger_clear(ledger);
+    cache_destroy(ledger);
     eviction_gain_destroy(&ledger->gain);
     lease_reclaim(ledger, UINT64_MAX);
     allocation_retry_clears(ledger);
@@ -115,6 +117,7 @@ void ledger_fail(struct ledger *ledger, const char *reason)
 {
     if (!ledger->failure[0])
         text_copy(ledger->failure, sizeof ledger->failure, reason);
+    ledger->activity.cache_limit_bytes = 0;
     while (!RB_EMPTY(&ledger->leases))
         lease_lose(ledger, RB_ROOT(&ledger->leases), LEASE_LOST,
                    error_new(STATUS_DEVICE_FAILED, "its device failed: %s", reason));

@@ -7,6 +7,13 @@
 
 #include "server/core/alloc_batch.h"
 #include "server/core/allocation.h"
+#include "server/core/cache/entries.h"
+#include "server/core/cache/namespaces.h"
+#include "server/core/cache/pages.h"
+#include "server/core/cache/policy.h"
+#include "server/core/cache/room.h"
+#include "server/core/cache/table.h"
+#include "server/core/cache/yield.h"
 #include "server/core/capacity.h"
 #include "server/core/check.h"
 #include "server/core/dedicated.h"
@@ -22,7 +29,7 @@
 #include "server/core/usage_reports.h"
 
 gpupool_error *ledger_init(struct ledger *ledger, const struct ledger_config *config);
-/* Ends every lease and deletes every name. */
+/* Ends every lease, deletes every name and empties the cache. */
 void ledger_clear(struct ledger *ledger);
 /* No mapping may be open. */
 void ledger_destroy(struct ledger *ledger);

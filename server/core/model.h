@@ -17,6 +17,7 @@
  * outer memory    All of a heap but its shared pool: dedicated memory, and reservations' pools.
  * layout          One line of offsets for a whole heap, as `gpupool map` draws it: first the shared
  *                 pool, and then the outer memory.
+ * cache           Values under keys, on extents that nothing else needs (cache/model.h).
  * record          What the journal, if there is one, says of a live thing (records.h).
  * receipt         The answer to a call, recorded so that a retry after a restart gets it too.
  * scope           The tenant whose things alone a call may find, or ALL_TENANTS.
@@ -87,6 +88,7 @@
 #include <sys/queue.h>
 
 #include "common/counters.h"
+#include "server/core/cache/model.h"
 #include "server/core/dirty.h"
 #include "server/core/labels.h"
 #include "server/core/origin.h"
@@ -182,6 +184,7 @@ struct tenant_account {
     struct name_heap_usages unheld[HEAP_COUNT];
     uint64_t unheld_bytes[HEAP_COUNT];
     uint64_t wrapped_bytes, live_leases, num_quota_refusals;
+    struct tenant_cache *cache; /* NULL until it first uses that. */
     SLIST_ENTRY(tenant_account) in_ledger;
     STAILQ_HEAD(, receipt) receipts; /* The oldest first. */
     uint64_t receipt_count, receipt_bytes;
@@ -420,6 +423,9 @@ struct ledger_config {
     /* A larger budget that a heap has had. Its blocks cannot move, so it keeps those addresses. */
     uint64_t former_heap_bytes[HEAP_COUNT];
     bool can_map[HEAP_COUNT];
+    uint64_t cache_bytes; /* The most that the cache's pages may have. */
+    uint64_t
+        cache_index_bytes; /* And its entries of the host's memory, which tenants share equally. */
     uint64_t headroom_bytes, granule_bytes;
     uint64_t slack_bytes; /* The last of what the driver calls free, which no plan counts on. */
     uint32_t device_index;
@@ -458,6 +464,8 @@ struct ledger {
     uint64_t use_count;           /* Ever. */
     struct eviction_gain gain;    /* Read it through ledger_eviction_gain. */
     bool is_gain_stale;
+
+    struct cache cache;
 
     struct reservations reservations;
     uint64_t undrawn_bytes, guessable_bytes; /* The first includes the second. */

@@ -1,5 +1,6 @@
 #include "server/core/records.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "server/core/allocation.h"
@@ -190,6 +191,41 @@ void record_name_use(struct ledger *ledger, struct name *name)
     struct stored_name_use stored = {name->serial, name->deadline, name->evictable.last_use};
     journal_write(ledger->journal, &name->use_record, RECORD_NAME_USE,
                   &(struct iovec){&stored, sizeof stored}, 1);
+}
+
+void record_namespace(struct ledger *ledger, struct cache_namespace *name_space)
+{
+    if (!ledger->journal)
+        return;
+    struct stored_namespace stored = {name_space->serial, name_space->owner->account->serial};
+    const struct iovec parts[] = {{&stored, sizeof stored}, text_part(name_space->name)};
+    journal_write(ledger->journal, &name_space->record, RECORD_NAMESPACE, parts, COUNT_OF(parts));
+}
+
+bool record_entry(struct ledger *ledger, struct cache_entry *entry)
+{
+    if (!ledger->journal)
+        return true;
+    struct stored_entry stored = {.serial = ++ledger->serial_count,
+                                  .name_space = entry->name_space->serial,
+                                  .size_bytes = entry->size_bytes};
+    const struct fragment *fragment = &entry->first;
+    for (; fragment; fragment = fragment->next)
+        stored.fragment_count++;
+    struct stored_fragment *fragments =
+        reallocarray(NULL, stored.fragment_count, sizeof *fragments);
+    if (!fragments)
+        return false;
+    size_t count = 0;
+    for (fragment = &entry->first; fragment; fragment = fragment->next)
+        fragments[count++] =
+            (struct stored_fragment){fragment->page->start + fragment->offset, fragment->size};
+    const struct iovec parts[] = {{&stored, sizeof stored},
+                                  {fragments, count * sizeof *fragments},
+                                  {entry->key, entry->key_bytes}};
+    journal_write(ledger->journal, &entry->record, RECORD_ENTRY, parts, COUNT_OF(parts));
+    free(fragments);
+    return true;
 }
 
 void ledger_commit_records(struct ledger *ledger)

@@ -15,6 +15,9 @@ void record_hold(struct ledger *ledger, struct hold *hold);
 void record_mapping(struct ledger *ledger, struct mapping *mapping);
 void record_name(struct ledger *ledger, struct name *name);
 void record_name_use(struct ledger *ledger, struct name *name);
+void record_namespace(struct ledger *ledger, struct cache_namespace *name_space);
+/* The exception: it is false without host memory, and then the entry cannot be stored. */
+bool record_entry(struct ledger *ledger, struct cache_entry *entry);
 
 /* Makes all changes since the last call count, with the counters, in one step. It comes before the
  * device's lock is dropped, so nobody can have seen what a restart would not bring back. */

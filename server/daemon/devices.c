@@ -7,6 +7,9 @@
 #include "server/daemon/inheritance.h"
 #include "server/node/lifecycle.h"
 
+/* Tiny entries would otherwise take more of the host's memory than of the device's. */
+enum { INDEX_PART_OF_MEMORY = 8 };
+
 static gpupool_error *open_host_backend(const struct daemon *daemon, struct backend **out)
 {
     const struct options *options = &daemon->options;
@@ -63,10 +66,13 @@ static gpupool_error *report_device(struct device *device)
 }
 
 static struct device_config config_of(const struct daemon *daemon, const struct backend *backend,
-                                      size_t index)
+                                      size_t index, size_t count)
 {
     struct device_config config = {.index = (uint32_t)index,
                                    .id_slot = (uint32_t)index,
+                                   .cache_bytes = daemon->options.cache_bytes,
+                                   .cache_index_bytes =
+                                       daemon->memory_bytes / INDEX_PART_OF_MEMORY / count,
                                    .idle_trim = daemon->options.idle_trim};
     memcpy(config.heap_bytes, daemon->options.heap_bytes, sizeof config.heap_bytes);
     if (backend->properties.kind == DEVICE_KIND_CUDA)
@@ -82,7 +88,7 @@ static gpupool_error *add_devices(struct daemon *daemon, struct inheritance *inh
 {
     struct device_config configs[MAX_DEVICES];
     for (size_t i = 0; i < count; i++)
-        configs[i] = config_of(daemon, backends[i], i);
+        configs[i] = config_of(daemon, backends[i], i, count);
     gpupool_error *error = inheritance_share_out(inheritance, daemon, backends, configs, count);
     for (size_t i = 0; i < count; i++) {
         struct device *device = NULL;

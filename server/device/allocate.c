@@ -1,5 +1,6 @@
 #include "server/device/allocate.h"
 
+#include "server/device/cache_pages.h"
 #include "server/device/dedicated.h"
 #include "server/device/evict.h"
 #include "server/device/lock.h"
@@ -89,6 +90,33 @@ static gpupool_error *place_with_all_memory(struct allocate_job *job)
     }
 }
 
+/* One that cannot fit even with all of the cache's memory has failed before its precheck. */
+static bool could_use_cache(const struct ledger *ledger, const struct alloc_batch *batch)
+{
+    return ledger->activity.cache_reserved_bytes && batch->is_prechecked && !batch->lacks_quota &&
+           (batch->short_heap == HEAP_DEVICE || batch->short_heap == HEAP_MANAGED);
+}
+
+/* The cache gives what seems to be lacking, and then twice as much each time. */
+static gpupool_error *place_beside_cache(struct allocate_job *job)
+{
+    struct ledger *ledger = &job->device->ledger;
+    struct alloc_batch *batch = &job->batch;
+    for (uint64_t given_bytes = 0;;) {
+        gpupool_error *error = place_with_all_memory(job);
+        if (!error_is(error, STATUS_OUT_OF_MEMORY) || !could_use_cache(ledger, batch))
+            return error;
+        error_free(error);
+        uint64_t needed_bytes = alloc_batch_bytes(ledger, batch, HEAP_DEVICE) +
+                                alloc_batch_bytes(ledger, batch, HEAP_MANAGED) -
+                                batch->drawing_bytes;
+        alloc_batch_abort(ledger, batch);
+        batch->keeps_to_cache = false;
+        given_bytes += device_shrink_cache(
+            job->device, max_u64(ledger_cache_to_yield(ledger, needed_bytes), given_bytes + 1));
+    }
+}
+
 static gpupool_error *commit_or_abort(struct allocate_job *job, gpupool_error *error)
 {
     if (!error)
@@ -111,7 +139,7 @@ static gpupool_error *evict_or_refuse(struct allocate_job *job)
         if (!attempt.should_retry)
             return alloc_batch_refuse(&job->device->ledger, batch, attempt.lacks);
         batch->keeps_to_cache = false;
-        gpupool_error *error = commit_or_abort(job, place_with_all_memory(job));
+        gpupool_error *error = commit_or_abort(job, place_beside_cache(job));
         if (!error_is(error, STATUS_OUT_OF_MEMORY))
             return error;
         error_free(error);
@@ -133,7 +161,7 @@ static gpupool_error *run_miss(struct job *job)
         error = place_without_waiting(allocate);
     if (!error && !is_placed(batch)) {
         TRY(device_await_all_reclaiming(device));
-        error = place_with_all_memory(allocate);
+        error = place_beside_cache(allocate);
     }
     error = commit_or_abort(allocate, error);
     if (!error_is(error, STATUS_OUT_OF_MEMORY))

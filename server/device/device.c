@@ -25,6 +25,10 @@ static struct ledger_config ledger_config_of(const struct device *device,
     struct ledger_config result = {
         .device_bytes = backend->properties.total_memory_bytes,
         .headroom_bytes = config->headroom_bytes,
+        .cache_bytes = round_down(
+            min_u64(config->cache_bytes, device_heap_bytes(backend, config, HEAP_DEVICE)),
+            backend->granule_bytes),
+        .cache_index_bytes = config->cache_index_bytes,
         .granule_bytes = backend->granule_bytes,
         .slack_bytes = backend->slack_bytes,
         .device_index = config->index,
@@ -132,6 +136,7 @@ static void take_first_sample(struct device *device)
 gpupool_error *device_start(struct device *device)
 {
     take_first_sample(device);
+    device->cache_weight = device->ledger.activity.cache_limit_bytes;
     TRY(device_deposit_journal(device));
     /* A long restore is not to count against a short TTL. */
     ledger_renew_all(&device->ledger, lease_clock_now());

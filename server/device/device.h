@@ -13,15 +13,18 @@
  *   dedicated.h the same for dedicated memory
  *   keeping.h   the journal, and the restore from an earlier one
  *   reclaim.h   bringing freed memory back, and trimming the cache
+ *   cache_pages.h  the cache's pages, as they come and give way
  *   evict.h     making room for a request
  *   thread.h    the device's own thread, and its queue of jobs
  *   reserve.h   granting a reservation
- *   allocate.h  allocating and freeing */
+ *   allocate.h  allocating and freeing
+ *   cache_batch.h  finding, putting and getting values */
 #pragma once
 
 #include "server/core/eviction_gain.h"
 #include "server/device/addresses.h"
 #include "server/device/allocate.h"
+#include "server/device/cache_batch.h"
 #include "server/device/dedicated.h"
 #include "server/device/evict.h"
 #include "server/device/health.h"

@@ -1,6 +1,7 @@
 #include "server/device/evict.h"
 
 #include "server/core/dry_run.h"
+#include "server/device/cache_pages.h"
 #include "server/device/dedicated.h"
 #include "server/device/descriptors.h"
 #include "server/device/lock.h"
@@ -121,6 +122,9 @@ gpupool_error *device_evict_for(struct device *device, struct demand demand,
             TRY(check_descriptors(device, demand.batch, trial.choice.account->tenant));
         }
         choice_evict(ledger, &trial.choice, demand);
+        /* No entry is to stay where a name had to go for memory. */
+        if (trial.choice.last_uses[HEAP_DEVICE])
+            device_shrink_cache(device, UINT64_MAX);
         device_finish_reclaiming(device);
         attempt->should_retry = true;
     }

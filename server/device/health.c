@@ -70,6 +70,7 @@ gpupool_error *device_note_error(struct device *device, gpupool_error *error)
                   device->config.index, error->message);
         ledger_fail(&device->ledger, error->message);
         device->has_failed_in_service = true;
+        device->cache_weight = 0;
     }
     return error;
 }

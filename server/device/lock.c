@@ -74,7 +74,8 @@ void device_leave(struct device *device)
 {
     INVARIANT(device_is_locked(device));
     ledger_commit_records(&device->ledger);
-    bool thread_has_work = device_has_backlog(device) || device->job_count;
+    bool thread_has_work =
+        device_has_backlog(device) || device->job_count || device->ledger.cache.has_chores;
     if (device->fairness.arrivals > device->fairness.admissions)
         device->contentions++;
     uv_mutex_unlock(&device->lock);

@@ -1,6 +1,7 @@
 #include "server/device/reserve.h"
 
 #include "server/device/addresses.h"
+#include "server/device/cache_pages.h"
 #include "server/device/evict.h"
 #include "server/device/plans.h"
 #include "server/device/reclaim.h"
@@ -28,6 +29,9 @@ static gpupool_error *make_room(struct device *device, const struct lease_terms 
         }
         if (terms->reserve_bytes <= ledger_room(&device->ledger, HEAP_DEVICE))
             return NULL;
+        if (device_shrink_cache(device,
+                                ledger_cache_to_yield(&device->ledger, terms->reserve_bytes)))
+            continue;
         TRY(ledger_plan_room(&device->ledger, HEAP_DEVICE, terms->reserve_bytes, &plan));
         if (plan.count)
             TRY(device_run_plan(device, &plan));

@@ -13,6 +13,7 @@ struct device_config {
     /* The budgets of the heaps that the backend has. For the device heap, 0 means all. */
     uint64_t heap_bytes[HEAP_COUNT];
     uint64_t headroom_bytes;
+    uint64_t cache_bytes, cache_index_bytes; /* As the ledger's, but the first may be any size. */
     uint64_t idle_trim; /* How long cache may lie unused before it goes back to the driver. */
 
     /* Where its memory and its journal are kept, once its backend is keepable. Or else NULL. */
@@ -50,7 +51,8 @@ struct device {
     /* These need no lock. */
     struct device_config config;
     struct backend *backend;
-    int journal_descriptor; /* Until the vault has it. Otherwise -1. */
+    _Atomic uint64_t cache_weight; /* Its cache_limit_bytes. */
+    int journal_descriptor;        /* Until the vault has it. Otherwise -1. */
     uint64_t journal_key;
     struct workers workers;          /* For transfers. */
     struct workers slow_call_worker; /* For lists and large batches, which hold the lock long. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "server/base/log.h"
+#include "server/device/cache_pages.h"
 #include "server/device/lock.h"
 #include "server/device/plans.h"
 #include "server/device/reclaim.h"
@@ -71,13 +72,26 @@ static bool run_next_job(struct device *device)
     return true;
 }
 
+/* False if there are none, and then it has kept the lock. */
+static bool do_chores(struct device *device)
+{
+    if (!device->ledger.cache.has_chores)
+        return false;
+    cache_do_chores(&device->ledger);
+    device_leave(device);
+    device_reenter(device);
+    return true;
+}
+
 static gpupool_error *trim_cache(struct device *device)
 {
     struct ledger *ledger = &device->ledger;
     if (!device_has_failed(device)) {
-        /* Another process may have taken memory that was promised. */
+        /* Another process may have taken memory that was promised, or the headroom. */
         struct plan plan;
-        TRY(ledger_plan_room(ledger, HEAP_DEVICE, 0, &plan));
+        uint64_t lacking_bytes = ledger_lacking_bytes(ledger, HEAP_DEVICE, 0);
+        device_shrink_cache(device, ledger_cache_to_yield(ledger, 0));
+        TRY(plan_release(&ledger->heaps[HEAP_DEVICE].pool, lacking_bytes, &plan));
         if (plan.count)
             TRY(device_run_plan(device, &plan));
     }
@@ -98,6 +112,7 @@ static void trim_journal(struct ledger *ledger)
 static void do_upkeep(struct device *device)
 {
     check_ledger(device);
+    cache_tidy(&device->ledger);
     trim_journal(&device->ledger);
     device_sample_free(device);
     if (!device_has_failed(device) && device->ledger.now >= device->ledger.clears_again_at)
@@ -132,7 +147,8 @@ static void run_thread(void *argument)
         }
         bool has_run_job = run_next_job(device);
         bool has_reclaimed = device_reclaim_step(device);
-        if (!has_run_job && !has_reclaimed)
+        bool has_done_chores = do_chores(device);
+        if (!has_run_job && !has_reclaimed && !has_done_chores)
             device_wait_for_work(device, subtract_floor(upkeep_at, monotonic_ns()));
     }
     give_everything_back(device);

@@ -142,12 +142,14 @@ static const struct entry {
     enum operation operation;
     const ProtobufCMessageDescriptor *request_type;
     handler *handle;
-} entries[DIRECT_CALL_COUNT] = {[DIRECT_write] = {true, OPERATION_write, NULL, NULL},
-                                [DIRECT_read] = {true, OPERATION_read, NULL, NULL},
-                                [DIRECT_flat_stats] = {true, OPERATION_get_memory_stats,
-                                                       PB_TYPE(get_memory_stats_request),
-                                                       handle_flat_stats},
-                                DIRECT_RPCS(ENTRY)};
+} entries[DIRECT_CALL_COUNT] = {
+    [DIRECT_write] = {true, OPERATION_write, NULL, NULL},
+    [DIRECT_read] = {true, OPERATION_read, NULL, NULL},
+    [DIRECT_put_values] = {true, OPERATION_put_values, PB_TYPE(put_values_request), NULL},
+    [DIRECT_get_values] = {true, OPERATION_get_values, PB_TYPE(get_values_request), NULL},
+    [DIRECT_flat_stats] = {true, OPERATION_get_memory_stats, PB_TYPE(get_memory_stats_request),
+                           handle_flat_stats},
+    DIRECT_RPCS(ENTRY)};
 
 uint64_t calls_served(void)
 {
@@ -190,18 +192,23 @@ gpupool_error *peer_begin_call(struct peer *peer)
     return session_begin_call(caller, &call->session);
 }
 
+gpupool_error *peer_unpack_request(struct peer *peer)
+{
+    struct call *call = &peer->call;
+    TRY(wire_unpack_flat(peer->request_bytes, peer->frame.size,
+                         entries[peer->frame.code].request_type, &call->request));
+    call->caller.request_bytes = wire_footprint(call->request);
+    return NULL;
+}
+
 void peer_run_call(struct peer *peer)
 {
-    const struct entry *entry = &entries[peer->frame.code];
     struct call *call = &peer->call;
-    gpupool_error *error = wire_unpack_flat(peer->request_bytes, peer->frame.size,
-                                            entry->request_type, &call->request);
-    if (error) {
+    gpupool_error *error = peer_unpack_request(peer);
+    if (error)
         caller_finish(&call->caller, error, NULL);
-        return;
-    }
-    call->caller.request_bytes = wire_footprint(call->request);
-    entry->handle(&call->caller, call->request);
+    else
+        entries[peer->frame.code].handle(&call->caller, call->request);
 }
 
 void peer_review_call(struct peer *peer)

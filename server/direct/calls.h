@@ -16,6 +16,8 @@ gpupool_error *peer_begin_call(struct peer *peer);
 
 /* For a call other than a Write or a Read. The peer is signalled once it has its result. */
 void peer_run_call(struct peer *peer);
+/* Its first step, for a copy whose request is a message. */
+gpupool_error *peer_unpack_request(struct peer *peer);
 
 /* After a reload: cuts the call off if it may not go on. */
 void peer_review_call(struct peer *peer);

@@ -1,6 +1,8 @@
 #include "server/direct/copies.h"
 
+#include "server/direct/calls.h"
 #include "server/direct/inbox.h"
+#include "server/handlers/cache_service.h"
 #include "server/handlers/handlers.h"
 
 /* After a step of this size, others have their turn. */
@@ -31,14 +33,32 @@ static void on_device_done(void *call)
     inbox_signal(call);
 }
 
+static gpupool_error *open_values(struct peer *peer)
+{
+    struct call *call = &peer->call;
+    bool is_put = peer->frame.code == DIRECT_put_values;
+    TRY(peer_unpack_request(peer));
+    struct keys_request keys = is_put ? decode_put(call->request) : decode_get(call->request);
+    return value_stream_open(&peer->values, &call->caller, is_put ? CACHE_PUT : CACHE_GET, &keys,
+                             true);
+}
+
 void copy_begin(struct peer *peer)
 {
-    bool is_write = peer->frame.code == DIRECT_write;
-    struct flow_request request = {
-        .ranges = {peer->request_bytes, peer->frame.size / sizeof(struct direct_range), read_range},
-        .use = is_write ? RANGES_TO_WRITE : RANGES_TO_READ,
-        .on_device_done = on_device_done,
-    };
+    bool is_write = call_sends_data(&peer->frame);
+    struct flow_request request = {.use = is_write ? RANGES_TO_WRITE : RANGES_TO_READ,
+                                   .on_device_done = on_device_done};
+    if (peer->frame.code == DIRECT_write || peer->frame.code == DIRECT_read) {
+        request.ranges = (struct range_list){
+            peer->request_bytes, peer->frame.size / sizeof(struct direct_range), read_range};
+    } else {
+        gpupool_error *error = open_values(peer);
+        if (error) {
+            caller_finish(&peer->call.caller, error, NULL);
+            return;
+        }
+        request.values = &peer->values;
+    }
     peer->phase = is_write ? PHASE_WRITING : PHASE_READING;
     flow_begin(&peer->flow, &peer->call.caller, &request);
 }
@@ -55,7 +75,9 @@ static enum step_result finish_copy(struct peer *peer)
     if (peer->flow.is_at_device)
         return STEP_WAITS;
     gpupool_error *error = flow_end(&peer->flow);
-    if (peer->phase == PHASE_WRITING) {
+    if (peer->flow.request.values) {
+        value_stream_finish(&peer->values, error);
+    } else if (peer->phase == PHASE_WRITING) {
         PbWriteResponse response = pb_write_response();
         response.written_bytes = peer->flow.landed_bytes;
         caller_reply(&peer->call.caller, error, &response);
@@ -80,7 +102,7 @@ static bool lacks_header(const struct peer *peer)
 
 bool copy_expects_data(const struct peer *peer)
 {
-    return peer->frame.code == DIRECT_write && (lacks_header(peer) || peer->data.size > 0);
+    return call_sends_data(&peer->frame) && (lacks_header(peer) || peer->data.size > 0);
 }
 
 /* Whether the frame has bytes left or not, it goes on to the next one if there is any. */

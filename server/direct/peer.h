@@ -105,10 +105,22 @@ struct peer {
     struct byte_cursor outgoing_progress, outgoing_header, outgoing_body;
     struct call call;
     struct flow flow;
+    struct value_stream values;
 
     char authorization[sizeof BEARER + MAX_TOKEN_BYTES];
     struct link link;
 };
+
+/* Whether DATA frames follow its CALL, and whether they go either way. */
+static inline bool call_sends_data(const struct frame *call)
+{
+    return call->code == DIRECT_write || call->code == DIRECT_put_values;
+}
+
+static inline bool call_is_copy(const struct frame *call)
+{
+    return call_sends_data(call) || call->code == DIRECT_read || call->code == DIRECT_get_values;
+}
 
 /* Each moves what it can of those bytes, and is true once none are left. */
 

@@ -63,7 +63,7 @@ void peer_free(struct peer *peer)
 
 /* ---- Steps ---- */
 
-static bool is_copy(const struct frame *frame)
+static bool has_ranges(const struct frame *frame)
 {
     return frame->code == DIRECT_write || frame->code == DIRECT_read;
 }
@@ -75,9 +75,9 @@ static const char *find_fault(const struct frame *frame)
         return "a frame that is not a CALL came between calls";
     if (frame->code >= DIRECT_CALL_COUNT || !(calls_served() >> frame->code & 1))
         return "it made a call that the hello did not list";
-    if (frame->size > MAX_DIRECT_REQUEST_BYTES)
+    if (frame->size > direct_request_limit(frame->code))
         return "its request is over the limit";
-    if (is_copy(frame) && frame->size % sizeof(struct direct_range) != 0)
+    if (has_ranges(frame) && frame->size % sizeof(struct direct_range) != 0)
         return "its request is not a list of ranges";
     return NULL;
 }
@@ -117,13 +117,13 @@ static enum step_result receive_request(struct peer *peer)
         return STEP_WAITS;
     peer->phase = PHASE_RUNNING;
     peer->data = (struct frame){0};
-    if (peer->frame.code == DIRECT_write)
+    if (call_sends_data(&peer->frame))
         copy_expect_data(peer);
 
     gpupool_error *error = peer_begin_call(peer);
     if (error)
         caller_finish(&peer->call.caller, error, NULL);
-    else if (is_copy(&peer->frame))
+    else if (call_is_copy(&peer->frame))
         copy_begin(peer);
     else
         peer_run_call(peer);

@@ -84,6 +84,7 @@ static void add_tenant(struct stats_view *view, const struct tenant_stats *from)
     to->tenant = (char *)from->name;
     to->used_bytes = from->used_bytes;
     to->evictable_bytes = from->evictable_bytes;
+    to->cache_bytes = from->cache_bytes;
     to->live_leases = from->live_leases;
     to->num_quota_refusals = from->num_quota_refusals;
     if (from->quota_bytes != NO_QUOTA) {

@@ -9,8 +9,8 @@
 /* The message lasts until the call ends, or drops its request. */
 typedef void handler(const struct caller *caller, const void *message);
 
-/* A stream depends on its transport, so server/grpc defines those of Write, Read and
- * WatchMemoryStats. */
+/* A stream depends on its transport, so server/grpc defines those of Write, Read, PutValues,
+ * GetValues and WatchMemoryStats. */
 #define HANDLER(service, Rpc, rpc, permission, shape) handler handle_##rpc;
 RPC_LIST(HANDLER)
 

@@ -146,6 +146,7 @@ static void write_tenants(struct node *node, FILE *stream)
          OF_TENANT(used_bytes)},
         {"tenant_evictable_bytes", "gauge", "Of that, what would give way",
          OF_TENANT(evictable_bytes)},
+        {"tenant_cache_bytes", "gauge", "A tenant's values in the cache", OF_TENANT(cache_bytes)},
         {"tenant_quota_bytes", "gauge", "The quota of a tenant that has one",
          OF_TENANT(quota_bytes)},
         {"tenant_live_leases", "gauge", "A tenant's leases now", OF_TENANT(live_leases)},

@@ -22,6 +22,8 @@ enum record_kind {
     RECORD_NAME,
     RECORD_NAME_USE,
     RECORD_RECEIPT,
+    RECORD_NAMESPACE,
+    RECORD_ENTRY,
     RECORD_KINDS,
 };
 
@@ -99,6 +101,22 @@ struct stored_receipt {
     uint32_t status, answer_bytes;
 };
 
+/* Of the cache. Then its name. */
+struct stored_namespace {
+    uint64_t serial, account;
+};
+
+/* Then its fragments and its key. One whose namespace has no record was cleared. */
+struct stored_entry {
+    uint64_t serial, name_space;
+    uint32_t size_bytes, fragment_count;
+};
+
+/* In the device heap's shared pool. The whole extent beneath it is its tenant's. */
+struct stored_fragment {
+    uint64_t start, size;
+};
+
 /* The counters that nothing else implies. Only append to these lists. */
 #define STORED_HEAP_COUNTERS(X) \
     X(peak_active_bytes) \
@@ -107,8 +125,20 @@ struct stored_receipt {
     X(host_to_device_transfers) \
     X(device_to_host_transfers) \
     X(total_transferred_bytes) \
-    X(transfer_nanoseconds) X(leases_granted) X(leases_expired) X(num_quota_refusals) \
-        X(num_evictions) X(evicted_bytes) X(num_overruns)
+    X(transfer_nanoseconds) \
+    X(leases_granted) \
+    X(leases_expired) \
+    X(num_quota_refusals) \
+    X(num_evictions) \
+    X(evicted_bytes) \
+    X(num_overruns) \
+    X(cache_hits) \
+    X(cache_misses) \
+    X(cache_lookup_hits) \
+    X(cache_lookup_misses) \
+    X(cache_puts) \
+    X(cache_failed_puts) \
+    X(cache_evictions)
 
 #define STORED_COUNTER(name) uint64_t name;
 

@@ -24,6 +24,8 @@ static const size_t struct_bytes[RECORD_KINDS] = {
     [RECORD_NAME] = sizeof(struct stored_name),
     [RECORD_NAME_USE] = sizeof(struct stored_name_use),
     [RECORD_RECEIPT] = sizeof(struct stored_receipt),
+    [RECORD_NAMESPACE] = sizeof(struct stored_namespace),
+    [RECORD_ENTRY] = sizeof(struct stored_entry),
 };
 
 gpupool_error *saved_damage(const char *fault)

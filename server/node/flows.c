@@ -9,6 +9,9 @@ static bool is_write(const struct flow *flow)
 
 static size_t move_in_place(struct flow *flow, size_t most_bytes, struct byte_mover mover)
 {
+    if (flow->request.values)
+        return value_stream_move_in_place(flow->request.values, most_bytes, mover,
+                                          flow->request.on_device_done, &flow->is_at_device);
     struct range_cursor ahead = flow->rest;
     struct device *device = range_cursor_device(&ahead, flow->caller->node);
     struct alloc_range range = range_cursor_step(&ahead, min_u64(most_bytes, PIECE_BYTES));
@@ -32,7 +35,7 @@ static void on_chunk_done(struct transfer *transfer, gpupool_error *error)
 /* Gives the stage the next chunk, which is empty if none is left. */
 static gpupool_error *assign_chunk(struct flow *flow, struct stage *stage)
 {
-    size_t size = min_u64(flow->rest.left_bytes, PIECE_BYTES);
+    size_t size = min_u64(flow->unstaged_bytes, PIECE_BYTES);
     if (size > 0 && !stage->bytes.iov_base) {
         stage->bytes.iov_base =
             staging_take(flow->staging_device, flow->caller->tenant, flow->buffer_bytes);
@@ -41,8 +44,10 @@ static gpupool_error *assign_chunk(struct flow *flow, struct stage *stage)
     }
     stage->bytes.iov_len = size;
     stage->moved_bytes = 0;
-    stage->chunk = (struct chunk){.cursor = range_cursor_split(&flow->rest, size),
-                                  .counted_on = &flow->counted_on};
+    stage->chunk = (struct chunk){.counted_on = &flow->counted_on};
+    SUBTRACT(flow->unstaged_bytes, size);
+    if (!flow->request.values)
+        stage->chunk.cursor = range_cursor_split(&flow->rest, size);
     if (is_write(flow))
         stage->chunk.source = (struct iov_reader){.iov = &stage->bytes, .left_bytes = size};
     else
@@ -68,7 +73,11 @@ static void swap_stages_if_done(struct flow *flow)
     if (flow->error || flow->far->bytes.iov_len == 0)
         return;
     flow->is_at_device = true;
-    chunk_start(&flow->far->chunk, flow->caller, on_chunk_done);
+    if (flow->request.values)
+        value_stream_start_chunk(flow->request.values, &flow->far->chunk, flow->far->bytes.iov_len,
+                                 on_chunk_done);
+    else
+        chunk_start(&flow->far->chunk, flow->caller, on_chunk_done);
 }
 
 static size_t move_staged(struct flow *flow, size_t most_bytes, struct byte_mover mover)
@@ -86,6 +95,8 @@ void flow_resume(struct flow *flow)
 {
     INVARIANT(flow->is_at_device);
     flow->is_at_device = false;
+    if (!flow->staging_device)
+        return;
     if (!flow->far->error)
         flow->landed_bytes += flow->far->bytes.iov_len;
     flow->error = error_first(flow->error, flow->far->error);
@@ -114,12 +125,18 @@ void flow_begin(struct flow *flow, const struct caller *caller, const struct flo
                           .stages = {{.flow = flow}, {.flow = flow}},
                           .near = &flow->stages[0],
                           .far = &flow->stages[1]};
-    flow->error = range_cursor_open(&flow->rest, caller, request->ranges, request->use);
-    if (flow->error)
-        return;
-    flow->left_bytes = flow->rest.left_bytes;
+    if (request->values) {
+        flow->left_bytes = value_stream_left_bytes(request->values);
+        flow->staging_device = value_stream_staging_device(request->values);
+    } else {
+        flow->error = range_cursor_open(&flow->rest, caller, request->ranges, request->use);
+        if (flow->error)
+            return;
+        flow->left_bytes = flow->rest.left_bytes;
+        flow->staging_device = find_staging_device(flow);
+    }
+    flow->unstaged_bytes = flow->left_bytes;
     flow->buffer_bytes = min_u64(flow->left_bytes, PIECE_BYTES);
-    flow->staging_device = find_staging_device(flow);
     if (flow->staging_device)
         swap_stages_if_done(flow);
 }
@@ -128,7 +145,8 @@ bool flow_can_move(struct flow *flow)
 {
     if (!flow->error && flow->left_bytes)
         flow->error = caller_check_cancelled(flow->caller);
-    return !flow->error && flow->left_bytes && !(flow->staging_device && is_near_stage_done(flow));
+    bool waits_for_device = flow->staging_device ? is_near_stage_done(flow) : flow->is_at_device;
+    return !flow->error && flow->left_bytes && !waits_for_device;
 }
 
 size_t flow_move(struct flow *flow, size_t most_bytes, struct byte_mover mover)

@@ -1,5 +1,5 @@
-/* A flow is a Write or a Read whose adapter copies the bytes itself, from or to its connection, as
- * far as that allows without waiting. So no message has to be buffered.
+/* A flow is a Write, a Read or a stream of values, whose adapter copies the bytes itself, from or
+ * to its connection, as far as that allows without waiting. So no message has to be buffered.
  *
  * Host memory is pinned for one such copy, and the bytes go straight to or from it. For a GPU they
  * pass through two stages: the adapter works on one while a worker moves the other across the bus.
@@ -9,11 +9,13 @@
 #pragma once
 
 #include "server/node/chunk.h"
+#include "server/node/value_streams.h"
 
 struct flow_request {
-    struct range_list ranges;
+    struct range_list ranges;    /* It has these, */
+    struct value_stream *values; /* or else this, which is open and stays the adapter's. */
     enum range_use use;
-    /* A worker calls this once the device has done with a stage. Then call flow_resume. */
+    /* Called once the device has done with a stage, or found a put room. Then call flow_resume. */
     void (*on_device_done)(void *call);
 };
 
@@ -30,11 +32,12 @@ struct flow {
     uint64_t left_bytes; /* Those that it has yet to move. */
     uint64_t landed_bytes;
     gpupool_error *error; /* Once there is one, no more bytes move. */
-    bool is_at_device;    /* A worker has a stage. */
+    bool is_at_device;    /* A worker has a stage, or the device is finding a put room. */
 
     const struct caller *caller;
     struct flow_request request;
     struct range_cursor rest; /* What has neither been moved in place, nor given a stage. */
+    uint64_t unstaged_bytes;
     _Atomic uint64_t counted_on;
     struct device *staging_device; /* NULL if the bytes move in place. */
     size_t buffer_bytes;

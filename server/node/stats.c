@@ -9,6 +9,7 @@ static bool read_tenant(struct device *device, const struct tenant *tenant,
     if (account) {
         out->used_bytes = account->used_bytes;
         out->evictable_bytes = account_evictable_bytes(&device->ledger, account);
+        out->cache_bytes = account->cache ? account->cache->value_bytes : 0;
         out->live_leases = account->live_leases;
         out->num_quota_refusals = account->num_quota_refusals;
     }

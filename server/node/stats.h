@@ -5,7 +5,7 @@
 
 struct tenant_stats {
     const char *name;
-    uint64_t used_bytes, evictable_bytes, live_leases, num_quota_refusals;
+    uint64_t used_bytes, evictable_bytes, cache_bytes, live_leases, num_quota_refusals;
     uint64_t quota_bytes; /* Or NO_QUOTA. */
 };
 

@@ -280,6 +280,25 @@ gpupool_error *plan_release(struct pool *pool, uint64_t bytes, struct plan *out)
     return plan_releases(pool, UINT64_MAX, SIZE_MAX, bytes, out);
 }
 
+gpupool_error *plan_spares(struct pool *pool, uint64_t bytes, struct plan *out)
+{
+    *out = (struct plan){.pool = pool};
+    while (bytes >= pool->granule_bytes) {
+        uint64_t size =
+            bytes < large_extent_bytes(pool) ? pool->granule_bytes : large_extent_bytes(pool);
+        uint64_t start = 0;
+        if (!find_fresh(&pool->arenas[ARENA_LARGE], size, pool->granule_bytes, &start))
+            break;
+        gpupool_error *error = add_step(pool, out, NULL, &start, size);
+        if (error) {
+            plan_commit(out, 0);
+            return error;
+        }
+        bytes -= size;
+    }
+    return NULL;
+}
+
 gpupool_error *plan_extent_at(struct pool *pool, struct interval where, struct plan *out)
 {
     uint64_t size = where.end - where.start;

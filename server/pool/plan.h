@@ -40,6 +40,9 @@ gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_step
 /* Plans to release free extents until they make up `bytes`, or none is left. */
 gpupool_error *plan_release(struct pool *pool, uint64_t bytes, struct plan *out);
 
+/* Plans new extents of up to `bytes` in all, as large as can be, on addresses that nothing uses. */
+gpupool_error *plan_spares(struct pool *pool, uint64_t bytes, struct plan *out);
+
 /* Plans to back exactly that interval with one extent. The plan is empty unless an extent of that
  * size could lie there, and none does. */
 gpupool_error *plan_extent_at(struct pool *pool, struct interval where, struct plan *out);

@@ -228,6 +228,21 @@ struct offer pool_offer(struct pool *pool, struct interval *returning, size_t re
     return offer;
 }
 
+struct interval pool_find_spare(struct pool *pool, uint64_t most_bytes)
+{
+    for (size_t i = ARENA_COUNT; i-- > 0 && most_bytes >= pool->granule_bytes;) {
+        struct span_set *ready = &pool->arenas[i].ready;
+        for (struct span *hole = span_set_largest(ready); hole && hole->size >= pool->granule_bytes;
+             hole = span_set_next_smaller(ready, hole)) {
+            struct interval whole = pool_whole_extents(pool, hole->start, span_end(hole));
+            for (uint64_t at = whole.start; at < whole.end; at = pool_extent_at(pool, at).end)
+                if (pool_extent_at(pool, at).end - at <= most_bytes)
+                    return pool_extent_at(pool, at);
+        }
+    }
+    return (struct interval){0};
+}
+
 uint64_t pool_largest_block(struct pool *pool, struct offer offer, uint64_t room_bytes)
 {
     struct span *fresh = span_set_largest(&pool->arenas[ARENA_LARGE].unbacked);

@@ -98,7 +98,11 @@ void rig_open(void)
 
     for (uint32_t i = 0; i < RIG_DEVICES; i++) {
         struct backend *backend = NULL;
-        struct device_config config = {.index = i, .id_slot = i, .idle_trim = MINUTE};
+        struct device_config config = {.index = i,
+                                       .id_slot = i,
+                                       .cache_bytes = UINT64_MAX,
+                                       .cache_index_bytes = MIB,
+                                       .idle_trim = MINUTE};
         REQUIRE_OK(host_backend_open(RIG_DEVICE_BYTES, name_of((enum who)i), &backend));
         struct device *device = NULL;
         REQUIRE_OK(device_open(backend, &config, NULL, &device));

@@ -95,6 +95,19 @@ typedef struct gpupool_memory_stats {
     uint64_t measured_used_bytes;    /* what they use, */
     uint64_t overrun_bytes;          /* and how much of that is beyond their reservations. */
     uint64_t num_overruns;
+    /* The cache. What it holds is part of cached_bytes, and all figures of room count it as free.
+     */
+    uint64_t cache_bytes;
+    uint64_t cache_entries;
+    uint64_t cache_reserved_bytes;
+    uint64_t cache_limit_bytes;
+    uint64_t cache_hits;
+    uint64_t cache_misses;
+    uint64_t cache_lookup_hits;
+    uint64_t cache_lookup_misses;
+    uint64_t cache_puts;
+    uint64_t cache_failed_puts;
+    uint64_t cache_evictions;
 } gpupool_memory_stats;
 
 /* The same figures for one heap. One that the device lacks has all zero. */

@@ -47,7 +47,9 @@ struct hello {
     X(4, renew_leases) \
     X(5, fill) \
     X(6, copy) \
-    X(7, open_session)
+    X(7, open_session) \
+    X(11, find_keys) \
+    X(12, delete_keys)
 
 #define DIRECT_MEMBER(number, rpc) DIRECT_##rpc = (number),
 
@@ -59,6 +61,11 @@ enum direct_call {
     DIRECT_read = 9,
     /* A brief GetMemoryStats, with the reply of flat_stats.h. */
     DIRECT_flat_stats = 10,
+    /* These go as a Write and a Read do. Their requests and replies are their RPCs' first and last
+     * messages, and the values are in DATA frames. Those of a get begin with each key's size, as a
+     * uint32_t. */
+    DIRECT_put_values = 13,
+    DIRECT_get_values = 14,
     DIRECT_CALL_COUNT,
 };
 
@@ -70,6 +77,13 @@ struct direct_range {
 
 /* A larger request goes through gRPC. */
 #define MAX_DIRECT_REQUEST_BYTES (MAX_BATCH_ITEMS * sizeof(struct direct_range))
+
+/* The cache's calls may have more. */
+static inline uint64_t direct_request_limit(unsigned call)
+{
+    return call >= DIRECT_find_keys && call <= DIRECT_get_values ? MAX_CACHE_REQUEST_BYTES
+                                                                 : MAX_DIRECT_REQUEST_BYTES;
+}
 
 /* ---- Frames ---- */
 

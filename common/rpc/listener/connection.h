@@ -9,8 +9,8 @@
 #include <sys/queue.h>
 
 #include "common/address.h"
+#include "common/byte_cursor.h"
 #include "common/interrupter.h"
-#include "common/rpc/byte_cursor.h"
 #include "common/rpc/sockets.h"
 
 /* Peers are told apart by a hash of their host or, on a unix socket, of their process. */

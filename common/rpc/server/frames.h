@@ -3,7 +3,7 @@
  * with a frame. */
 #pragma once
 
-#include "common/rpc/byte_cursor.h"
+#include "common/byte_cursor.h"
 
 /* gRPC does not say which connection or stream a call is on, so each call gains this header, after
  * all others. It is called the stream's label, and its value is the connection's key and the

@@ -67,9 +67,29 @@ static gpupool_error *release_excess(struct restore *restore, struct pool *pool)
     return restore->memory.release_extents(restore->memory.state, &plan);
 }
 
+/* All holes are about to be retired, so what is freed can be a hole for now, and leave room. */
+static void reclaim_without_clearing(struct ledger *ledger)
+{
+    lease_reclaim(ledger, UINT64_MAX);
+    while (ledger->retired_count)
+        allocation_finish_clear(ledger, true);
+}
+
+static void shrink_cache_to_fit(struct ledger *ledger)
+{
+    uint64_t spare_bytes = pool_offer(&ledger->heaps[HEAP_DEVICE].pool, NULL, 0).spare_bytes;
+    uint64_t over_budget = subtract_floor(taken_bytes(ledger, HEAP_DEVICE),
+                                          ledger->config.heap_bytes[HEAP_DEVICE] + spare_bytes);
+    uint64_t over_limit =
+        subtract_floor(ledger->activity.cache_reserved_bytes, ledger->config.cache_bytes);
+    cache_shrink(ledger, max_u64(over_budget, over_limit));
+    reclaim_without_clearing(ledger);
+}
+
 gpupool_error *restore_fit_budgets(struct restore *restore)
 {
     struct ledger *ledger = restore->ledger;
+    reclaim_without_clearing(ledger);
     for (struct reservation *own = reservation_from(ledger, 0); own;
          own = reservation_from(ledger, span_end(own->offsets))) {
         if (reservation_drawn_bytes(own) > own->size_bytes)
@@ -77,6 +97,7 @@ gpupool_error *restore_fit_budgets(struct restore *restore)
         if (!own->lease)
             TRY(release_excess(restore, &own->pool));
     }
+    shrink_cache_to_fit(ledger);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         TRY(release_excess(restore, &ledger->heaps[heap].pool));
         if (taken_bytes(ledger, heap) > ledger->config.heap_bytes[heap])
@@ -99,9 +120,13 @@ static gpupool_error *retire_holes_of(struct ledger *ledger, struct pool *pool,
         struct span_set *ready = &pool->arenas[i].ready;
         /* The largest first, since those are the most use to the first calls. */
         for (const struct span *hole = span_set_largest(ready); hole;
-             hole = span_set_largest(ready))
-            TRY(allocation_retire_hole(ledger, pool, reservation,
-                                       (struct interval){hole->start, span_end(hole)}));
+             hole = span_set_largest(ready)) {
+            struct allocation *block = NULL;
+            TRY(allocation_of_hole(pool, (struct interval){hole->start, span_end(hole)}, &block));
+            block->reservation = reservation;
+            dirty_mark(&block->dirty, (struct interval){0, block->block.size});
+            allocation_send_back(ledger, block);
+        }
     }
     return NULL;
 }

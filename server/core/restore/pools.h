@@ -16,7 +16,8 @@ gpupool_error *restore_find_place(const struct restore *restore, uint64_t heap,
 
 gpupool_error *restore_extents(struct restore *restore);
 
-/* Releases cache that a lowered budget has no room for, and fails if that is not enough. */
+/* Releases the free memory and the entries that a lowered budget has no room for, and fails if that
+ * is not enough. */
 gpupool_error *restore_fit_budgets(struct restore *restore);
 
 /* Nobody knows what the last daemon had yet to clear, so all that is free is cleared again. */

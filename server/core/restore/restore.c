@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "server/core/restore/allocations.h"
+#include "server/core/restore/cache.h"
 #include "server/core/restore/leases.h"
 #include "server/core/restore/owners.h"
 #include "server/core/restore/pools.h"
@@ -110,10 +111,6 @@ static gpupool_error *end_lost_leases(struct restore *restore)
             lease_lose(ledger, lease, LEASE_LOST, error_copy(&memory_is_gone));
     }
     restore->losses.lease_count = count_before - ledger->activity.live_leases;
-    /* All holes are about to be retired, so these can be holes for now, and leave a budget room. */
-    lease_reclaim(ledger, UINT64_MAX);
-    while (ledger->retired_count)
-        allocation_finish_clear(ledger, true);
     return NULL;
 }
 
@@ -128,7 +125,8 @@ static gpupool_error *restore_things(struct restore *restore)
         error = restore_owners(restore, &memory_is_gone);
     for (size_t i = 0; i < restore->shared_count; i++)
         shared_owners_review(restore->ledger, restore->shared[i]);
-    return error;
+    TRY(error);
+    return restore_cache(restore);
 }
 
 static gpupool_error *restore_all(struct restore *restore)

@@ -5,7 +5,8 @@
 
 /* Their structs begin with the serial. */
 static const enum record_kind kinds_with_serials[] = {RECORD_ACCOUNT, RECORD_RESERVATION,
-                                                      RECORD_LEASE, RECORD_NAME, RECORD_RECEIPT};
+                                                      RECORD_LEASE,   RECORD_NAME,
+                                                      RECORD_RECEIPT, RECORD_NAMESPACE};
 
 static int compare_serials(const void *a, const void *b)
 {
