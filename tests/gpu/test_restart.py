@@ -39,7 +39,8 @@ def test_every_byte_outlasts_a_time_in_which_no_process_uses_the_gpu(gpu):
         assert api.read(large, end["offset"], MIB) == bytes([value]) * MIB
 
     api.ReleaseLease(lease_id=lease)
-    assert not any(api.read(api.allocate(lease := api.lease(), 3 * GIB), GIB, MIB))
+    lease = api.lease()
+    assert not any(api.read(api.allocate(lease, 3 * GIB), GIB, MIB))
     api.ReleaseLease(lease_id=lease)
     api.TrimPool()
     wait_until(lambda: api.stats().device_free_bytes == about(free_bytes), "the driver's memory")

@@ -36,7 +36,8 @@ LEAST_ROLE = {
             WatchMemoryStats OpenSession Fence""",
         "user": """GetPoolLayout ListEvents AcquireLease RenewLeases ReleaseLease ListLeases
             Allocate Hold Free Write Read Fill Copy ListAllocations OpenName SealName ListNames
-            DeleteName CreateMapTicket ReportUsage""",
+            DeleteName CreateMapTicket ReportUsage FindKeys PutValues GetValues DeleteKeys
+            ListNamespaces ClearNamespace""",
         "admin": "TrimPool ResetPeakStats RevokeLease Drain",
     }.items()
     for name in names.split()

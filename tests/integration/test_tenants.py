@@ -43,7 +43,8 @@ def over_quota(words=""):
 def outcome(api, rpc, fields):
     """All that the caller learns."""
     try:
-        reply = api.Write([fields]) if rpc == "Write" else getattr(api, rpc)(**fields)
+        call = getattr(api, rpc)
+        reply = call([fields]) if METHODS[rpc].client_streaming else call(**fields)
         if METHODS[rpc].server_streaming:
             reply, _ = next(reply), reply.cancel()
         return "OK", str(reply)
@@ -64,7 +65,9 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
     )
     with out_of_memory(SECRET):
         blue.allocate(lease, GIB)
-    before = [str(blue.allocations()), str(blue.ListNames())]
+    keys = {"name_space": "cache", "keys": [b"key"]}
+    blue.PutValues([keys | {"sizes": [len(SECRET)], "data": SECRET.encode()}])
+    before = [str(blue.allocations()), str(blue.ListNames()), str(blue.ListNamespaces())]
     fence = {"session_id": blue.OpenSession().session_id, "epoch": 1}
 
     own = green.lease(request_id="same")
@@ -121,8 +124,16 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
         "Drain": {"PERMISSION_DENIED": [{}, {"force": True}]},
         "TrimPool": {"PERMISSION_DENIED": [{}]},
         "ResetPeakStats": {"PERMISSION_DENIED": [{}]},
+        "FindKeys": {"OK": [keys]},
+        "GetValues": {"OK": [keys]},
+        "PutValues": {"OK": [keys | {"sizes": [1], "data": b"1"}]},
+        "DeleteKeys": {"OK": [keys]},
+        "ClearNamespace": {
+            "OK": [{"name_space": "cache"}],
+            "PERMISSION_DENIED": [{"name_space": "cache", "tenant": "blue"}],
+        },
     }
-    for rpc in ("ListLeases", "ListNames", "ListEvents", "GetPoolLayout"):
+    for rpc in ("ListLeases", "ListNames", "ListNamespaces", "ListEvents", "GetPoolLayout"):
         tries[rpc] = {"OK": [{}, {"page_size": 1}]}
     for rpc in ("GetDeviceProperties", "GetMemoryStats", "WatchMemoryStats"):
         tries[rpc] = {"OK": [{}]}
@@ -136,7 +147,7 @@ def test_no_rpc_reaches_or_reveals_what_is_another_tenants(shared):
             assert [word for word in unknown if str(word) not in str(fields)] == [], (rpc, text)
     assert green.RenewLeases(lease_ids=[lease]).lost_lease_ids == [lease]
     assert "FORGOTTEN" in str(green.Fence(**fence)) and "FAILED" in str(blue.Fence(**fence))
-    assert [str(blue.allocations()), str(blue.ListNames())] == before
+    assert [str(blue.allocations()), str(blue.ListNames()), str(blue.ListNamespaces())] == before
     assert blue.read(block, 0, len(SECRET)) == SECRET.encode()
 
     assert SECRET not in str(as_tenant(shared, "eyes").ListDevices(holder_count=5))

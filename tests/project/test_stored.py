@@ -10,6 +10,7 @@ import socket
 import threading
 
 from support import vault_state
+from support.cache import StockCache
 from support.paths import DAEMON, MIB, ROOT
 from support.processes import CLI, check
 from support.vault import Visitor
@@ -47,6 +48,7 @@ def test_a_journal_of_version_1(launch, vault):
         api = launch(*vault_state.FLAGS, *vault.flags).api
         assert includes(vault_state.describe(api), state["told"])
 
+    assert StockCache(api).get(list(vault_state.CACHED)) == list(vault_state.CACHED.values())
     again = api.Allocate(lease_id=state["lease_of_request"], **vault_state.REQUEST).allocations[0]
     blocks = api.allocations()
     assert again.id in [block.id for block in blocks] and len(blocks) == 7

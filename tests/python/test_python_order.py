@@ -254,11 +254,15 @@ def test_every_rpc_that_changes_something_has_a_story():
         "CreateMapTicket": "a ticket that nobody received is never used, and runs out",
         "OpenSession": "it is the mechanism",
         "Fence": "it is the mechanism",
+        "PutValues": "a key stands for its content, so a late one stores nothing wrong",
+        "DeleteKeys": "a late one costs a miss, as an eviction would",
+        "ClearNamespace": "the same",
     }
     changing = {
         name
         for name, method in METHODS.items()
-        if method.full_name.startswith("gpupool.") and not re.match("List|Get|Watch|Read", name)
+        if method.full_name.startswith("gpupool.")
+        and not re.match("List|Get|Watch|Read|Find", name)
     }
     assert changing - without_order.keys() == {each.values[0] for each in STORIES}
 

@@ -33,6 +33,10 @@ CODES = {
     "OpenSession": 7,
     "Write": 8,
     "Read": 9,
+    "FindKeys": 11,
+    "DeleteKeys": 12,
+    "PutValues": 13,
+    "GetValues": 14,
 }
 FLAT_STATS = 10
 STATUSES = {

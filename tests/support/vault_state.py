@@ -16,12 +16,14 @@ from pathlib import Path
 from google.protobuf.json_format import MessageToDict
 
 from support import soak
+from support.cache import StockCache, value_of
 from support.map_socket import F_ADD_SEALS, F_SEAL_SHRINK, count_as_mapped, memfd, redeem
 from support.paths import MIB
 from support.vault import DONE, PUT, Vault, Visitor
 
 FLAGS = ("--backend=host", "--host-memory=256MiB")
 CREATE = 3
+CACHED = {b"short": value_of(b"short", 5), b"\0long": value_of(b"long", 9 * MIB)}
 REQUEST = {"request_id": "again", "specs": [{"size_bytes": 7}]}
 
 
@@ -109,6 +111,7 @@ def make_one_of_everything(daemon, stack):
         api.SealName(lease_id=lease, name=name, allocation_ids=[block.id], metadata=b"m", **terms)
     api.OpenName(lease_id=plain, name="draft", mode=CREATE)
     api.ReleaseLease(lease_id=ended)
+    assert all(StockCache(api).put(list(CACHED), list(CACHED.values())))
     api.TrimPool()
     return plain
 
