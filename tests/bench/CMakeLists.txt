@@ -1,6 +1,7 @@
 # The timed loops. The scripts build the ones that they need.
 add_library(bench_worker STATIC EXCLUDE_FROM_ALL
-  programs/worker.c programs/loops.c programs/contender.c programs/sockets.c)
+  programs/worker.c programs/loops.c programs/contender.c programs/cache_loops.c
+  programs/sockets.c)
 target_link_libraries(bench_worker PUBLIC settings)
 
 function(add_worker name)
@@ -14,5 +15,7 @@ add_worker(pool USES core)
 add_worker(tcp)
 add_worker(link)
 add_worker(valkey)
+add_worker(valkey_cache)
+add_worker(cache USES gpupool)
 add_worker(grpc_client USES PkgConfig::grpc)
 add_worker(grpc_server USES PkgConfig::grpc)

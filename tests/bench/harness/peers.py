@@ -94,16 +94,6 @@ def vma(stage):
     return f"VMA {version}", compiled(stage, "vma", *includes)
 
 
-def mooncake_store(stage, size):
-    """Its name with its version, and a worker. Call it before starting anything else."""
-    settings = Mooncake(stage).settings
-    isolate()
-    with starting("Mooncake"):
-        worker = stage.start(*python_command("mooncake_store"), size, **settings)
-        worker.receive()
-    return f"Mooncake {Mooncake.VERSION}", worker
-
-
 # ---- Peers for calls and copies. Making one fetches it, and `start` gives its worker. ----
 
 
@@ -166,6 +156,11 @@ class Mooncake:
     def start(self, size):
         return start_pollers(self.stage, python_command("mooncake_engine"), size, self.settings)
 
+    def start_cache(self, size):
+        worker = self.stage.start(*python_command("mooncake_store"), size, **self.settings)
+        worker.receive()
+        return worker
+
 
 class Valkey:
     NAME, VERSION = "Valkey", "9.1.0"
@@ -175,11 +170,11 @@ class Valkey:
         fetch = from_conda_forge(f"valkey-server={self.VERSION}")
         self.program = fetched("valkey", "bin/valkey-server", fetch) / "bin/valkey-server"
 
-    def start_server(self):
+    def start_server(self, *flags):
         host, self.port = address = free_address()
         self.server = self.stage.serve(
             *(self.program, "--bind", host, "--port", self.port, "--save", ""),
-            *("--dir", self.stage.folder, "--logfile", PEERS / "valkey.log"),
+            *("--dir", self.stage.folder, "--logfile", PEERS / "valkey.log", *flags),
         ).process
         wait_until(lambda: self.server.poll() is not None or is_listening(address), "Valkey")
 
@@ -191,6 +186,10 @@ class Valkey:
         worker.server = self.server
         worker.ask("prepare", size)
         return worker
+
+    def start_cache(self, size):
+        self.start_server("--maxmemory", size, "--maxmemory-policy", "allkeys-lru")
+        return self.stage.worker("valkey_cache", self.port)
 
 
 def gather(results, stage, kinds, start):

@@ -1,8 +1,7 @@
-"""Mooncake's store as a worker: mooncake_store.py LOG SIZE.
+"""Mooncake's store as a worker with the verbs of cache_loops.h: mooncake_store.py LOG SIZE.
 
 It starts the master and a second process that holds the memory, so that every byte crosses TCP.
-The argument of "write" and "read" is the number of objects, which go in one batch, straight from
-and into a registered buffer.
+Values go straight from and into a registered buffer.
 """
 
 import os
@@ -18,6 +17,9 @@ from mooncake.store import MooncakeDistributedStore
 
 MASTER = ("127.0.0.1", 50051)
 LOG, SIZE = sys.argv[1], int(sys.argv[2])
+MOST_BATCH_BYTES = 128 << 20
+# By default a value that was read cannot be evicted for seconds, and a full store refuses puts.
+EVICTING = ["--default_kv_lease_ttl=200", "--eviction_high_watermark_ratio=0.7"]
 
 
 def join(segment_bytes):
@@ -28,8 +30,7 @@ def join(segment_bytes):
 
 
 def hold():
-    # Little to spare, so that the rounds reuse warm pages, but below the level that evicts.
-    store = join(SIZE * 3 // 2)
+    store = join(SIZE)
     print(flush=True)
     sys.stdin.read()
     store.close()
@@ -38,36 +39,42 @@ def hold():
 class Client:
     def __init__(self):
         self.store = join(0)
-        warm = contender.WarmMemory(SIZE)
-        self.memory, self.address = warm.bytes, warm.address
-        self.keys = []
-        assert self.store.register_buffer(self.address, SIZE) == 0
-        self.memory[:] = contents = os.urandom(SIZE // 256) * 256
-        self.write(1)
-        self.memory[:] = bytes(SIZE)
-        self.read(1)
-        assert self.memory[:] == contents
+        self.memory = contender.WarmMemory(MOST_BATCH_BYTES)
+        self.put_count = 0
+        assert self.store.register_buffer(self.memory.address, MOST_BATCH_BYTES) == 0
 
-    def timed(self, batch):
-        size = SIZE // len(self.keys)
-        addresses = list(range(self.address, self.address + SIZE, size))
-        began = time.monotonic_ns()
-        codes = batch(self.keys, addresses, [size] * len(addresses))
-        elapsed = time.monotonic_ns() - began
-        assert min(codes) >= 0, codes
-        return elapsed
+    def resize(self, size):
+        self.size, self.count = size, 1
+        self.memory.bytes[:size] = contents = os.urandom(size)
+        while self.put(1)[1] == 0:
+            time.sleep(0.1)
+        self.memory.bytes[:size] = bytes(size)
+        assert self.get(1)[1] == 1 and self.memory.bytes[:size] == contents
+        return []
 
-    def write(self, count):
-        """An object cannot be overwritten, so the old ones go first, outside the time."""
-        for key in self.keys:
-            assert self.store.remove(key, True) == 0
-        self.keys = [f"{time.monotonic_ns()}-{i}" for i in range(count)]
-        return self.timed(self.store.batch_put_from)
+    def batch(self, count):
+        self.count = count
+        return []
 
-    def read(self, count):
-        if len(self.keys) != count:
-            self.write(count)
-        return self.timed(self.store.batch_get_into)
+    def time_batches(self, act, batch_count):
+        """Of the newest keys."""
+        addresses = [self.memory.address + i * self.size for i in range(self.count)]
+        sizes = [self.size] * self.count
+        elapsed = successes = 0
+        for first in range(self.put_count - batch_count * self.count, self.put_count, self.count):
+            keys = [f"model@1@0@{first + i:054x}" for i in range(self.count)]
+            began = time.monotonic_ns()
+            codes = act(keys, addresses, sizes)
+            elapsed += time.monotonic_ns() - began
+            successes += sum(code >= 0 for code in codes)
+        return elapsed, successes
+
+    def put(self, batch_count):
+        self.put_count += batch_count * self.count
+        return self.time_batches(self.store.batch_put_from, batch_count)
+
+    def get(self, batch_count):
+        return self.time_batches(self.store.batch_get_into, batch_count)
 
 
 def await_master(master):
@@ -82,7 +89,7 @@ def await_master(master):
 def serve():
     answers = contender.divert_output(LOG)
     program = Path(mooncake.__file__).with_name("mooncake_master")
-    children = [subprocess.Popen([program, f"--rpc_port={MASTER[1]}"], stdin=subprocess.DEVNULL)]
+    children = [subprocess.Popen([program, f"--rpc_port={MASTER[1]}", *EVICTING], stdin=subprocess.DEVNULL)]
     try:
         await_master(children[0])
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -91,7 +98,7 @@ def serve():
         client = Client()
         print(file=answers)
         for verb, count in map(str.split, sys.stdin):
-            print(getattr(client, verb)(int(count)), file=answers)
+            print(*getattr(client, verb)(int(count)), file=answers)
         client.store.close()
     finally:
         for child in children:
