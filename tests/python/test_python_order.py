@@ -252,6 +252,7 @@ def test_every_rpc_that_changes_something_has_a_story():
         "RenewLeases": "a late one finds its lease ended, or renews a live one",
         "ReportUsage": "each has a sequence number, by which the server ignores a late one",
         "CreateMapTicket": "a ticket that nobody received is never used, and runs out",
+        "ClearNamespace": "a late one only drops entries, as an eviction may",
         "OpenSession": "it is the mechanism",
         "Fence": "it is the mechanism",
         "PutValues": "a key stands for its content, so a late one stores nothing wrong",

@@ -212,7 +212,8 @@ GPUPOOL_FALLIBLE gpupool_get_extended_stats(gpupool_client *client, size_t devic
 GPUPOOL_FALLIBLE gpupool_get_cal_status(gpupool_client *client, size_t device,
                                         gpupool_cal_status *out);
 
-/* Has the daemon give the driver back all the cache that it can. The result may be NULL. */
+/* Has the daemon give the driver back all the cached memory that it can, apart from the cache's.
+ * The result may be NULL. */
 GPUPOOL_FALLIBLE gpupool_trim(gpupool_client *client, size_t device, uint64_t *out_released_bytes);
 
 /* Sets the peaks to the present figures, for all clients. */

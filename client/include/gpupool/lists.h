@@ -41,6 +41,7 @@ typedef struct gpupool_tenant_info {
     uint64_t live_leases;
     uint64_t num_quota_refusals;
     uint64_t evictable_bytes; /* Of used_bytes, what gives way when the quota is needed. */
+    uint64_t cache_bytes;     /* Its values in the cache, which are not part of used_bytes. */
 } gpupool_tenant_info;
 
 typedef struct gpupool_lease_info {
@@ -217,6 +218,38 @@ GPUPOOL_FALLIBLE gpupool_list_names(gpupool_client *client, size_t device,
 GPUPOOL_FALLIBLE gpupool_name_lookup(gpupool_client *client, size_t device, const char *name,
                                      int (*visit)(const gpupool_name_info *, void *),
                                      void *context);
+
+/* What a namespace of the cache has on one device. */
+typedef struct gpupool_namespace_info {
+    size_t struct_size;
+    const char *name;
+    const char *tenant;
+    uint64_t entry_count;
+    uint64_t size_bytes; /* The sum of its values' sizes. */
+} gpupool_namespace_info;
+
+/* The namespaces that have entries on a device. A server without a cache has none. */
+GPUPOOL_FALLIBLE gpupool_list_namespaces(gpupool_client *client, size_t device,
+                                         int (*visit)(const gpupool_namespace_info *, void *),
+                                         void *context);
+
+/* What a clear took from one server. */
+typedef struct gpupool_clear_info {
+    size_t struct_size;
+    const char *server;
+    const gpupool_error *error; /* Why it did not confirm; the rest is then 0. */
+    uint64_t entry_count;
+    uint64_t size_bytes;
+} gpupool_clear_info;
+
+/* Has all servers at once delete a namespace's entries, and then visits each, reached or not.
+ * Unless every one confirms, it fails with the status of the first that did not, and the message
+ * names them. It is safe to repeat. `visit` may be NULL. `tenant` is NULL for the caller's own, and
+ * only an admin may name another. */
+GPUPOOL_FALLIBLE gpupool_namespace_clear(gpupool_client *client, const char *name,
+                                         const char *tenant,
+                                         int (*visit)(const gpupool_clear_info *, void *),
+                                         void *context);
 
 /* An extent of physical memory, which has no allocation_id, or a block that lies on extents. */
 typedef struct gpupool_layout_info {

@@ -46,6 +46,8 @@ RECORDS = {
     ),
     "gpupool_allocation_info": "An allocation, with its holders and up to 8 of its mappings.",
     "gpupool_name_info": "A name. `expires_in_ms` is None unless it is lingering.",
+    "gpupool_namespace_info": "A namespace of the cache, and what its values take.",
+    "gpupool_clear_info": "What the clear of a namespace took from one server.",
     "gpupool_layout_info": (
         "An extent of physical memory, whose `allocation_id` is 0, or a block on extents."
     ),

@@ -21,11 +21,13 @@ from gpupool._buffer import BufferBase
 from gpupool._calls import WAIT_STEP_MS, Function, R, call, create, get_record, list_records
 from gpupool._errors import DeadlineExceededError, InvalidArgumentError
 from gpupool._names import NameCalls
+from gpupool._namespaces import sum_namespaces
 from gpupool._native import Handle
 from gpupool._options import alloc_options, fit_options, lease_options, sized
 from gpupool._records import (
     AllocationInfo,
     CalStatus,
+    ClearInfo,
     DeviceProperties,
     DrainInfo,
     EventInfo,
@@ -37,6 +39,7 @@ from gpupool._records import (
     LeaseInfo,
     MemoryStats,
     NameInfo,
+    NamespaceInfo,
     RevocationInfo,
     ServerInfo,
 )
@@ -176,6 +179,15 @@ class Client(Resource):
         ordinal_of = _abi.gpupool_lease_device
         return [Lease(handle, Device(self, ordinal_of(handle.address))) for handle in handles]
 
+    def caches(self) -> list[NamespaceInfo]:
+        """The namespaces that have entries, summed over all devices. Every server must answer."""
+        return sum_namespaces(self)
+
+    def clear_cache(self, name: str, tenant: str | None = None) -> list[ClearInfo]:
+        """Deletes a namespace's entries on every server, and fails unless each confirms that."""
+        arguments = text("the namespace", name), optional_text("tenant", tenant)
+        return list_records(ClearInfo, _abi.gpupool_namespace_clear, self, *arguments)
+
 
 @dataclasses.dataclass(frozen=True)
 class Device:
@@ -297,7 +309,7 @@ class Device:
         return self._list(RevocationInfo, _abi.gpupool_lease_revoke, target)[0]
 
     def trim(self) -> int:
-        """Has the daemon give the driver back all the cache that it can. Returns the bytes."""
+        """Has the daemon give back its cached memory, apart from the cache's. Returns the bytes."""
         released = ctypes.c_uint64()
         call(_abi.gpupool_trim, self.client, self.ordinal, ctypes.byref(released))
         return released.value

@@ -1,4 +1,4 @@
-/* Lists of leases, allocations, names, extents and events. */
+/* Lists of leases, allocations, names, namespaces, extents and events. */
 #include <string.h>
 
 #include "client/src/api/enter.h"
@@ -13,6 +13,7 @@ struct visitor {
         int (*lease)(const gpupool_lease_info *, void *);
         int (*allocation)(const gpupool_allocation_info *, void *);
         int (*name)(const gpupool_name_info *, void *);
+        int (*name_space)(const gpupool_namespace_info *, void *);
         int (*layout)(const gpupool_layout_info *, void *);
         int (*event)(const gpupool_event_info *, void *);
     };
@@ -197,6 +198,36 @@ gpupool_error *gpupool_name_lookup(gpupool_client *client, size_t device, const 
     return visit_pages(client, device, &UNARY(list_names, &request, client->timeout),
                        (struct pager){&request.device, &request.page_token, visit_names},
                        (struct visitor){.name = visit_if_wanted, .context = &filter});
+}
+
+static bool visit_namespaces(const void *reply, const struct visitor *visitor)
+{
+    const PbListNamespacesResponse *page = reply;
+    for (size_t i = 0; i < page->n_namespaces; i++) {
+        const PbNamespace *name_space = page->namespaces[i];
+        gpupool_namespace_info info = {.struct_size = sizeof info,
+                                       .name = name_space->name,
+                                       .tenant = name_space->tenant,
+                                       .entry_count = name_space->entry_count,
+                                       .size_bytes = name_space->size_bytes};
+        if (visitor->name_space(&info, visitor->context))
+            return true;
+    }
+    return false;
+}
+
+gpupool_error *gpupool_list_namespaces(gpupool_client *client, size_t device,
+                                       int (*visit)(const gpupool_namespace_info *, void *),
+                                       void *context)
+{
+    ENTER(client, visit);
+    PbListNamespacesRequest request = pb_list_namespaces_request();
+    gpupool_error *error = VISIT_PAGES(list_namespaces, request, visit_namespaces, name_space);
+    if (!error_is(error, STATUS_UNSUPPORTED))
+        return error;
+    /* A server that lacks the call has no cache. */
+    error_free(error);
+    return NULL;
 }
 
 /* It merges the extents and the blocks, in the order of their offsets. */

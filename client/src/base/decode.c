@@ -179,6 +179,7 @@ void view_device(struct device_view *view, const struct server *server, const Pb
             .live_leases = tenant->live_leases,
             .num_quota_refusals = tenant->num_quota_refusals,
             .evictable_bytes = tenant->evictable_bytes,
+            .cache_bytes = tenant->cache_bytes,
         };
         view->tenant_list[i] = &view->tenants[i];
     }
