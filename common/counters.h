@@ -73,16 +73,16 @@ enum counter_kind {
     X(overrun_bytes, BYTES, "What they use beyond their reservations") \
     X(num_overruns, TOTAL, "Jobs that used more than they had reserved") \
     X(cache_bytes, BYTES, "The values in the cache") \
-    X(cache_entries, ITEMS, "How many those are") \
-    X(cache_reserved_bytes, BYTES, "What the cache holds for them, which is part of cached_bytes") \
-    X(cache_limit_bytes, BYTES, "The most that it may hold") \
-    X(cache_hits, TOTAL, "Values that a get gave") \
-    X(cache_misses, TOTAL, "Values that a get did not give") \
+    X(cache_entries, ITEMS, "How many values the cache has") \
+    X(cache_reserved_bytes, BYTES, "Of cached_bytes, what the cache holds") \
+    X(cache_limit_bytes, BYTES, "The most that the cache may hold") \
+    X(cache_hits, TOTAL, "Values that a get found in the cache") \
+    X(cache_misses, TOTAL, "Values that a get did not find in the cache") \
     X(cache_lookup_hits, TOTAL, "Keys that a lookup found") \
     X(cache_lookup_misses, TOTAL, "Keys that a lookup did not find") \
-    X(cache_puts, TOTAL, "Values stored") \
-    X(cache_failed_puts, TOTAL, "Values that found no room, or did not come whole") \
-    X(cache_evictions, TOTAL, "Entries that gave way")
+    X(cache_puts, TOTAL, "Values put in the cache") \
+    X(cache_failed_puts, TOTAL, "Values that found no room, or came in part") \
+    X(cache_evictions, TOTAL, "Entries of the cache that gave way")
 
 #define CLIKA_COUNTERS(X) DRIVER_COUNTERS(X) USAGE_COUNTERS(X) WRAPPED_COUNTERS(X)
 #define DEVICE_COUNTERS(X) DRIVER_COUNTERS(X) POOL_COUNTERS(X) ACTIVITY_COUNTERS(X)

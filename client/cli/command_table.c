@@ -19,6 +19,7 @@
     X(get) \
     X(names) \
     X(rm) \
+    X(cache) \
     X(replay) \
     X(bench) \
     X(revoke) \

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from support.namespaces import put_entries
 from support.paths import CLI, GIB, MIB, ROOT
 from support.processes import environment, fake_driver, pause, run, wait_until
 from support.proxy import shut, spawn
@@ -225,6 +226,17 @@ def test_nor_within_a_run_on_its_device_or_another(launch, driver, folder, reser
     assert report.returncode == 0 and "not tried" in report.stdout
     # A measurement that catches the doctor with its CUDA context is rightly an overrun.
     assert {event["kind"] for event in daemon.json("events")["events"]} <= {"overrun"}
+
+
+def test_a_cache_that_leaves_no_room_for_a_context_is_named_with_its_remedy(launch, driver):
+    daemon = launch("--headroom=0", **driver)
+    # What is then free of this GPU holds a context only without the cache.
+    size = daemon.api.stats("0").device_free_bytes - 776 * MIB
+    daemon.api.lease(device="0", reserve_bytes=size, external=True)
+    assert Report(daemon.address, "--device", 0, **driver).checks("warning") == []
+    put_entries(daemon.api, "model", 64)
+    report = Report(daemon.address, "--device", 0, **driver)
+    assert re.match("mapping: .*the cache leaves .* / .*--headroom", report.only("warning"))
 
 
 def test_a_refusal_is_told_without_the_holders_labels(launch, driver):

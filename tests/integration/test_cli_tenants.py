@@ -79,7 +79,7 @@ def test_usage_and_quota_show_for_each_role(pool):
     assert set(device["tenants"][0]) == set(message("TenantStats").DESCRIPTOR.fields_by_name)
     assert pool.json("vision", "stats")["devices"][0]["allowance_bytes"] == 48 * MIB
     for tenant in ("admin", "vision", "watcher"):
-        assert re.search(r"16MiB +64MiB +1 +0 +vision", pool.output(tenant, "stats"))
+        assert re.search(r"16MiB +64MiB +1 +0 +0B +vision", pool.output(tenant, "stats"))
         assert "16MiB  tenant vision, quota 64MiB" in pool.output(tenant, "top")
 
     assert re.search(r"speech +job=speech-job", pool.output("admin", "leases"))

@@ -4,6 +4,7 @@ import json
 import os
 import re
 
+from support.namespaces import put_entries
 from support.paths import GIB, MIB, ROOT
 from support.processes import wait_until
 from support.wire import out_of_memory
@@ -29,7 +30,10 @@ def command_facts(daemon, folder):
     job = daemon.api.lease(reserve_bytes=GIB, external=True)
     daemon.api.ReportUsage(lease_id=job, measured_bytes=2 * GIB)
     (folder / "file").write_text("a x 1\n")
+    put_entries(daemon.api, "model", 1)
     for words in (
+        ["cache"],
+        ["cache", "clear", "model"],
         ["put", folder / "file", "--name", "n"],
         *([name] for name in ("devices", "stats", "top", "health", "leases", "allocations")),
         *([name] for name in ("events", "map", "names", "trim", "doctor")),

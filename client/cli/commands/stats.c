@@ -140,6 +140,7 @@ static void gather_tenants(const struct visit *visit, struct words *cells)
         words_add(cells, text_of("%s", quota.text));
         words_add(cells, text_of("%" PRIu64, tenant->live_leases));
         words_add(cells, text_of("%" PRIu64, tenant->num_quota_refusals));
+        words_add(cells, text_of("%s", format_size(tenant->cache_bytes).text));
         words_add(cells, text_of("%s", tenant->tenant));
     }
 }
@@ -148,8 +149,8 @@ static void show_tenants(struct output *output, const struct words *cells)
 {
     table_end(&output->table);
     putchar('\n');
-    output_headings(
-        output, (const char *[]){"DEVICE", "USED", "QUOTA", "LEASES", "REFUSED", "TENANT", NULL});
+    output_headings(output, (const char *[]){"DEVICE", "USED", "QUOTA", "LEASES", "REFUSED",
+                                             "CACHE", "TENANT", NULL});
     for (size_t i = 0; i < cells->count; i++)
         table_cell(&output->table, "%s", cells->items[i]);
 }

@@ -54,6 +54,7 @@ static json_t *tenant_json(const gpupool_tenant_info *tenant)
     set_text(item, "tenant", tenant->tenant);
     set_number(item, "used_bytes", tenant->used_bytes);
     set_number(item, "evictable_bytes", tenant->evictable_bytes);
+    set_number(item, "cache_bytes", tenant->cache_bytes);
     set_limit(item, "quota_bytes", tenant->quota_bytes);
     set_number(item, "live_leases", tenant->live_leases);
     set_number(item, "num_quota_refusals", tenant->num_quota_refusals);

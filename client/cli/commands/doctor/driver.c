@@ -125,14 +125,23 @@ bool check_gpu(struct findings *findings, const struct driver_info *driver, gpup
     uint64_t promised =
         subtract_floor(device->stats->promised_bytes, parent_lease_room(client, device));
     uint64_t spare = subtract_floor(device->stats->device_free_bytes, promised);
-    if (spare < CONTEXT_BYTES)
+    if (spare >= CONTEXT_BYTES)
+        return true;
+    /* The cache gives way to the daemon's own callers at once, but to CUDA's only afterwards. */
+    if (spare + device->stats->cache_reserved_bytes >= CONTEXT_BYTES)
+        add_finding(findings, "mapping", RESULT_WARNING,
+                    "Raise gpupoold's --headroom, or start programs that use this GPU with gpupool "
+                    "run, for which the cache gives way.",
+                    "not tried, since the cache leaves %s free, which may not hold a CUDA context",
+                    format_size(spare).text);
+    else
         add_error_finding(
             findings, "mapping",
             error_new(STATUS_OUT_OF_MEMORY,
                       "not tried, since the %s that is free and promised to nobody may not "
                       "hold a CUDA context",
                       format_size(spare).text));
-    return spare >= CONTEXT_BYTES;
+    return false;
 }
 
 static gpupool_error *copy_in_context(const gpupool_pointer_info *mapped, enum direction direction,

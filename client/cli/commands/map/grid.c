@@ -116,6 +116,9 @@ void grid_print(const struct layout *layout)
     if (layout->hidden_bytes)
         printf("Other tenants hold %s, which is not drawn.\n",
                format_size(layout->hidden_bytes).text);
+    if (layout->cache_bytes)
+        printf("The cache fills %s of the free extents, and gives way to any request.\n",
+               format_size(layout->cache_bytes).text);
     print_owners(layout);
     putchar('\n');
 }

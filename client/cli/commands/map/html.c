@@ -47,7 +47,8 @@ void html_add(FILE *file, const struct layout *layout)
 {
     (void)fputs("{title:", file);
     write_text(file, layout->title);
-    (void)fprintf(file, ",\nhidden:%" PRIu64 ",\nowners:[", layout->hidden_bytes);
+    (void)fprintf(file, ",\nhidden:%" PRIu64 ",\ncache:%" PRIu64 ",\nowners:[",
+                  layout->hidden_bytes, layout->cache_bytes);
     for (const struct owner *owner = layout->owners; owner; owner = owner->hh.next) {
         (void)fprintf(file, "[%" PRIu64 ",%" PRIu64 ",%" PRIu64 ",", owner->lease_id, owner->bytes,
                       owner->block_count);

@@ -116,6 +116,8 @@ gpupool_error *layout_gather(gpupool_client *client, const gpupool_device_info *
     TRY(gpupool_list_layout(client, device->device, heap, gather_item, out));
     TRY(gpupool_list_leases(client, device->device, gather_labels, out));
     out->hidden_bytes = hidden_bytes_of(out, device, heap);
+    if (heap == GPUPOOL_HEAP_DEVICE)
+        out->cache_bytes = device->stats->cache_reserved_bytes;
     rank_owners(out);
     return NULL;
 }

@@ -40,6 +40,7 @@ struct layout {
     struct owner *owners; /* A hash table by lease id, which iterates in the order of the ranks. */
     uint64_t reserved_bytes, active_bytes;
     uint64_t hidden_bytes; /* In the blocks of other tenants, which a user is not shown. */
+    uint64_t cache_bytes;  /* In the extents of the cache, which have no blocks. */
 };
 
 /* `out` must be destroyed after a failure too. */

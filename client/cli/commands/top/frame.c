@@ -157,6 +157,25 @@ static void draw_counters(struct frame *frame, const gpupool_memory_stats *stats
     }
 }
 
+/* Nothing, on a device whose cache nobody has used. */
+static void draw_cache(struct frame *frame, const gpupool_memory_stats *stats)
+{
+    uint64_t gets = stats->cache_hits + stats->cache_misses;
+    uint64_t lookups = stats->cache_lookup_hits + stats->cache_lookup_misses;
+    if (!stats->cache_entries && !stats->cache_puts && !gets && !lookups)
+        return;
+    (void)fprintf(frame->stream, "  cache %s, entries %s, evictions %s",
+                  format_size(stats->cache_bytes).text, format_count(stats->cache_entries).text,
+                  format_count(stats->cache_evictions).text);
+    end_line(frame);
+    (void)fprintf(frame->stream, "  cache hits %s, misses %s", format_count(stats->cache_hits).text,
+                  format_count(stats->cache_misses).text);
+    if (lookups)
+        (void)fprintf(frame->stream, ", lookups %s (%.0f%% found)", format_count(lookups).text,
+                      100 * (double)stats->cache_lookup_hits / (double)lookups);
+    end_line(frame);
+}
+
 /* ---- Who uses it ---- */
 
 static int compare_tenants(const void *first, const void *second)
@@ -164,18 +183,22 @@ static int compare_tenants(const void *first, const void *second)
     const gpupool_tenant_info *const *a = first, *const *b = second;
     int order = compare_u64((*b)->used_bytes, (*a)->used_bytes);
     if (order == 0)
+        order = compare_u64((*b)->cache_bytes, (*a)->cache_bytes);
+    if (order == 0)
         order = strcmp((*a)->tenant, (*b)->tenant);
     return order;
 }
 
 static void draw_tenant(struct frame *frame, const gpupool_tenant_info *tenant)
 {
-    char quota[64] = "no quota";
+    char quota[64] = "no quota", cache[64] = "";
     if (tenant->quota_bytes != GPUPOOL_UNLIMITED)
         (void)snprintf(quota, sizeof quota, "quota %s", format_size(tenant->quota_bytes).text);
-    char *text = text_of("  %9s  tenant %s, %s, leases %" PRIu64 ", refused %" PRIu64,
+    if (tenant->cache_bytes)
+        (void)snprintf(cache, sizeof cache, ", cache %s", format_size(tenant->cache_bytes).text);
+    char *text = text_of("  %9s  tenant %s, %s, leases %" PRIu64 ", refused %" PRIu64 "%s",
                          format_size(tenant->used_bytes).text, tenant->tenant, quota,
-                         tenant->live_leases, tenant->num_quota_refusals);
+                         tenant->live_leases, tenant->num_quota_refusals, cache);
     draw_text(frame, NULL, text, live_columns_after(frame, 0));
     free(text);
 }
@@ -300,6 +323,7 @@ void frame_draw_device(struct frame *frame, const gpupool_device_info *device)
     } else {
         draw_bar(frame, device->stats);
         draw_counters(frame, device->stats);
+        draw_cache(frame, device->stats);
         if (frame->is_live)
             draw_history(frame, add_to_history(frame, device));
         if (has_tenants(device))
