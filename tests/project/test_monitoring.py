@@ -5,7 +5,8 @@ import re
 import subprocess
 import urllib.parse
 
-from support.paths import GIB, ROOT
+from support.namespaces import put_entries, use_cache
+from support.paths import GIB, MIB, ROOT
 from support.processes import check, fetch, tool, wait_until
 from support.wire import out_of_memory
 
@@ -41,6 +42,35 @@ def test_only_a_configured_vault_that_falls_short_is_an_alert(tmp_path):
     check(tool("promtool"), "test", "rules", tmp_path / "suite")
 
 
+def test_a_full_cache_sets_off_no_alert_and_is_neither_use_nor_fragmentation(launch, tmp_path):
+    daemon = launch("--backend=host", "--host-memory=32MiB", "--metrics=127.0.0.1:0")
+    before = daemon.http("/metrics")
+    put_entries(daemon.api, "model", 40)
+    assert daemon.api.stats().cache_reserved_bytes == 32 * MIB
+
+    def samples(metrics):
+        return dict(re.findall(r"^(gpupool_(?!rpc).*) (\S+)$", metrics, re.M))
+
+    series = [
+        {"series": name, "values": f"{samples(before).get(name, 0)} {value}+0x30"}
+        for name, value in samples(daemon.http("/metrics")).items()
+    ]
+    panels = json.loads((GRAFANA / "dashboard.json").read_text())["panels"]
+    queries = {
+        each["title"]: each["targets"][0]["expr"].replace("$instance", ".*") for each in panels
+    }
+    zero = [{"labels": "{}", "value": 0}]
+    checks = [{"expr": "ALERTS", "eval_time": time, "exp_samples": []} for time in ("2m", "20m")]
+    checks += [
+        {"expr": f"sum({queries[title]})", "eval_time": "20m", "exp_samples": zero}
+        for title in ("Device memory in use, without the cache", "Fragmentation")
+    ]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    suite = {"rule_files": [str(GRAFANA / "alerts.yaml")], "tests": [case]}
+    (tmp_path / "suite").write_text(json.dumps(suite))
+    check(tool("promtool"), "test", "rules", tmp_path / "suite")
+
+
 def test_prometheus_answers_every_query_of_the_dashboard(fake, folder, tmp_path):
     daemon = fake("h100,t4", "--metrics=127.0.0.1:0", f"--vault=unix:{folder}/absent")
     lease = daemon.api.lease(device="1")
@@ -64,6 +94,8 @@ def test_prometheus_answers_every_query_of_the_dashboard(fake, folder, tmp_path)
         daemon.api.ReportUsage(lease_id=greedy, measured_bytes=2 * GIB)
         with out_of_memory():
             daemon.api.allocate(lease, 100 * GIB)
+        if "cache" in query:
+            use_cache(daemon.api)
         query = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
         reply = json.loads(fetch(f"{address}/api/v1/query?query={urllib.parse.quote(query)}"))
         return any(series["value"][1] != "NaN" for series in reply["data"]["result"])
