@@ -1,6 +1,7 @@
 #include "server/core/cache/policy.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/invariant.h"
 
@@ -8,7 +9,7 @@
 enum { PROBATION_FIFTHS = 3 };
 /* One choice passes over at most so many used entries, so that it cannot hold the lock for long. */
 enum { MOST_SPARED = 1024 };
-enum { GHOSTS_FOR_EACH_ENTRY = 2, FEWEST_GHOSTS = 64 };
+enum { GHOSTS_FOR_EACH_ENTRY = 2, GHOSTS_IN_A_BUCKET = 64 };
 
 void policy_init(struct policy *policy)
 {
@@ -24,23 +25,34 @@ void policy_destroy(struct policy *policy)
     policy_init(policy);
 }
 
-/* ---- Ghosts. A new one takes the place of whichever was there, so old ones fade. ---- */
+/* ---- Ghosts. Each bucket keeps its newest, so all last about as long. That matters, since a
+ * prompt's blocks are of no use after the first that is missing. ---- */
 
 static uint32_t ghost_of(uint64_t hash)
 {
     return (uint32_t)(hash >> 32) | 1;
 }
 
+static uint32_t *bucket_of(const struct policy *policy, uint64_t hash)
+{
+    return &policy->ghosts[(hash * GHOSTS_IN_A_BUCKET) & (policy->ghost_count - 1)];
+}
+
 static bool has_ghost(const struct policy *policy, uint64_t hash)
 {
-    return policy->ghost_count &&
-           policy->ghosts[hash & (policy->ghost_count - 1)] == ghost_of(hash);
+    if (policy->ghost_count == 0)
+        return false;
+    const uint32_t *bucket = bucket_of(policy, hash);
+    for (size_t i = 0; i < GHOSTS_IN_A_BUCKET; i++)
+        if (bucket[i] == ghost_of(hash))
+            return true;
+    return false;
 }
 
 /* A table of another size starts empty. Without memory for it, the old one stays. */
 static void fit_ghosts(struct policy *policy)
 {
-    size_t wanted = FEWEST_GHOSTS;
+    size_t wanted = GHOSTS_IN_A_BUCKET;
     while (wanted < GHOSTS_FOR_EACH_ENTRY * policy->count)
         wanted *= 2;
     if (policy->ghost_count >= wanted / 2 && policy->ghost_count <= 4 * wanted)
@@ -56,8 +68,11 @@ static void fit_ghosts(struct policy *policy)
 static void leave_ghost(struct policy *policy, uint64_t hash)
 {
     fit_ghosts(policy);
-    if (policy->ghost_count)
-        policy->ghosts[hash & (policy->ghost_count - 1)] = ghost_of(hash);
+    if (policy->ghost_count == 0)
+        return;
+    uint32_t *bucket = bucket_of(policy, hash);
+    memmove(bucket + 1, bucket, (GHOSTS_IN_A_BUCKET - 1) * sizeof *bucket);
+    bucket[0] = ghost_of(hash);
 }
 
 /* ---- Queues ---- */
