@@ -13,10 +13,10 @@
     X(MemoryService, Read, read, USER, STREAM) \
     X(MemoryService, Fill, fill, USER, UNARY) \
     X(MemoryService, Copy, copy, USER, STREAM) /* It may hold a buffer. */ \
-    X(CacheService, FindKeys, find_keys, USER, UNARY) \
+    X(CacheService, FindKeys, find_keys, USER, STREAM) /* It may queue with many keys. */ \
     X(CacheService, GetValues, get_values, USER, STREAM) \
     X(CacheService, PutValues, put_values, USER, UPLOAD) \
-    X(CacheService, DeleteKeys, delete_keys, USER, UNARY) \
+    X(CacheService, DeleteKeys, delete_keys, USER, STREAM) \
     X(LeaseService, AcquireLease, acquire_lease, USER, UNARY) \
     X(LeaseService, ReleaseLease, release_lease, USER, UNARY) \
     X(LeaseService, RevokeLease, revoke_lease, ADMIN, UNARY) \

@@ -31,7 +31,8 @@ void node_act_on_keys(const struct caller *caller, enum cache_verb verb,
 {
     INVARIANT(verb == CACHE_FIND || verb == CACHE_DELETE);
     struct keys_call call = {verb, *request, add_flags};
-    if (request->key_count <= SMALL_BATCH_KEYS)
+    /* One with too many keys is refused at once, so that it keeps no memory in the queue. */
+    if (request->key_count <= SMALL_BATCH_KEYS || request->key_count > MAX_CACHE_KEYS)
         serve_keys(caller, &call);
     else
         slow_call_submit(caller, caller->node->devices[0], serve_keys, &call, sizeof call);

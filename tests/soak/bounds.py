@@ -59,7 +59,7 @@ COSTS = {
     "SESSION_BYTES": 1,
     "CALLS": 32 * KIB,
     "STREAMS": 4 * MIB,
-    "DIRECT_CONNECTIONS": 512 * KIB,
+    "DIRECT_CONNECTIONS": 1536 * KIB,
     "RINGS": MIB,
     "large message bytes": 2,
     "connections": 64 * KIB,
@@ -323,7 +323,7 @@ class Load:
 
     def direct_connections(self) -> None:
         """Each fills its buffers, and its ring if it has one, and stalls in the largest request."""
-        size, rings = BATCH * direct.RANGE.size, self.wanted("RINGS")
+        size, rings = limit("CACHE_REQUEST_BYTES"), self.wanted("RINGS")
         for number in range(self.wanted("DIRECT_CONNECTIONS")):
             connection = self.stack.enter_context(
                 direct.Connection(self.daemon, token_of("greedy"), wants_ring=number < rings)
@@ -333,7 +333,7 @@ class Load:
                 break
             connection.write(self.block, connection.read(self.block, 0, 512 * KIB))
             connection.send(
-                direct.frame(direct.CALL, bytes(size - 1), direct.CODES["Read"], size=size)
+                direct.frame(direct.CALL, bytes(size - 1), direct.CODES["FindKeys"], size=size)
             )
             self.counts["DIRECT_CONNECTIONS"] += 1
             self.counts["RINGS"] += bool(connection.ring)
