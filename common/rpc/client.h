@@ -7,10 +7,23 @@
 
 /* A server, and how to speak to it. It outlives its channels, as does all that it points to. */
 struct rpc_peer {
-    const struct address *address;
+    const struct address *_Atomic address; /* It changes if the server moves. */
     const char *host_name; /* What its certificate must name, unless the credentials say. */
     struct credentials *credentials;
+    /* NULL unless the server may move. A call that hears nothing calls it once in each
+     * SILENCE_TURN, and fails with UNAVAILABLE if the address is then no longer its own. */
+    void (*on_silence)(void *context, uint64_t silent_for);
+    void *context;
 };
+
+#define SILENCE_TURN (50 * MILLISECOND)
+
+/* When a wait for the server has to look up next. */
+uint64_t peer_end_of_turn(const struct rpc_peer *peer, uint64_t deadline);
+/* For a call to that address which has heard nothing since that time. */
+bool peer_has_left(const struct rpc_peer *peer, const struct address *address,
+                   uint64_t silent_since);
+#define PEER_HAS_LEFT "the server has moved to another address"
 
 /* The name that the server's certificate must have. */
 const char *expected_server_name(const struct rpc_peer *peer);
@@ -55,13 +68,13 @@ struct rpc_attempt {
 gpupool_error *rpc_call_once(struct rpc_channel *channel, const struct rpc_unary *call,
                              uint64_t deadline, struct rpc_attempt *attempt, void *out);
 
-/* A call in two steps, so that one thread can wait for many servers at once. It must be safe to
- * repeat: if a connection that had been in use turns out to be broken, it is sent once more on a
- * new one. The call and its request last until the end. A NULL stream means no host memory, and may
- * be passed on. */
+/* A call in two steps, so that one thread can wait for many servers at once. It is outside any
+ * session. The call and its request last until the end. A NULL stream means no host memory, and may
+ * be passed on to the end. */
 struct rpc_stream *rpc_call_begin(struct rpc_channel *channel, const struct rpc_unary *call,
                                   uint64_t deadline);
-gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call, void *out);
+gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call,
+                            struct rpc_attempt *attempt, void *out);
 
 /* Waits no longer than `until`, and says whether the call is answered or out of time. */
 bool rpc_call_wait(struct rpc_stream *stream, uint64_t until);

@@ -155,6 +155,23 @@ static gpupool_error *do_use(void)
     return error;
 }
 
+static void *stored;
+
+/* A block of the last lease, whose bytes `load` compares. */
+static gpupool_error *do_store(void)
+{
+    gpupool_error *error = gpupool_alloc(leases[lease_count - 1], sizeof stored, NULL, &stored);
+    return error ? error : gpupool_write(client, stored, &stored, sizeof stored);
+}
+
+static gpupool_error *do_load(void)
+{
+    void *bytes = NULL;
+    gpupool_error *error = gpupool_read(client, &bytes, stored, sizeof bytes);
+    CHECK(error || bytes == stored);
+    return error;
+}
+
 static gpupool_error *do_release(void)
 {
     while (lease_count)
@@ -175,6 +192,8 @@ static const struct {
     {"reserve", do_reserve},
     {"lease", do_lease},
     {"use", do_use},
+    {"store", do_store},
+    {"load", do_load},
     {"release", do_release},
 };
 

@@ -50,6 +50,12 @@ GPUPOOL_API uint64_t gpupool_lease_id(const gpupool_lease *lease);
 /* The ordinal of its device. */
 GPUPOOL_API size_t gpupool_lease_device(const gpupool_lease *lease);
 
+/* The instance_id of the daemon that granted it, as in gpupool_server_info. */
+GPUPOOL_API uint64_t gpupool_lease_instance_id(const gpupool_lease *lease);
+
+/* 1 if its daemon last said that it has a vault, and so keeps leases over a restart. */
+GPUPOOL_API int gpupool_lease_has_vault(const gpupool_lease *lease);
+
 /* GPUPOOL_LEASE_LOST, with the cause, once the server has said that the lease ended. It makes no
  * call. A lost lease's pointers stay reserved, and fail likewise, until they are freed. */
 GPUPOOL_FALLIBLE gpupool_lease_check(gpupool_lease *lease);

@@ -60,9 +60,9 @@ gpupool_error *gpupool_list_fits(gpupool_client *client, uint64_t size_bytes,
     TRY(fit_request_read(size_bytes, options, &request));
     struct fanout fanout;
     struct fits fits = {0};
-    gpupool_error *error =
-        ordinals_list_devices(client, (struct fanout_filter){fit_request_includes, &request, false},
-                              VIEW_HOLDERS, &fanout);
+    gpupool_error *error = ordinals_list_devices(
+        client, (struct fanout_filter){fit_request_includes, &request, .skips_dns = false},
+        VIEW_HOLDERS, &fanout);
     if (!error)
         error = fits_judge(client, &request, &fanout, &fits);
     if (!error)

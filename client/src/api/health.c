@@ -24,7 +24,8 @@ gpupool_error *gpupool_list_health(gpupool_client *client,
                                           client->timeout};
     }
     struct fanout fanout;
-    gpupool_error *error = fanout_ask(client, ALL_SERVERS, calls, CHECK_COUNT, &fanout);
+    gpupool_error *error =
+        fanout_ask(client, (struct fanout_filter){.skips_gaps = true}, calls, CHECK_COUNT, &fanout);
     for (size_t i = 0; !error && i < fanout.count; i++) {
         const struct answer *answer = &fanout.answers[i];
         gpupool_health_info info = {sizeof info, answer->address, answer->error,

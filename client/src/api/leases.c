@@ -76,6 +76,16 @@ size_t gpupool_lease_device(const gpupool_lease *lease)
     return lease ? lease->device : 0;
 }
 
+uint64_t gpupool_lease_instance_id(const gpupool_lease *lease)
+{
+    return lease ? lease->instance_id : 0;
+}
+
+int gpupool_lease_has_vault(const gpupool_lease *lease)
+{
+    return lease && lease->server->has_vault;
+}
+
 gpupool_error *gpupool_lease_check(gpupool_lease *lease)
 {
     ENTER(lease, true);

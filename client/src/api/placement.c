@@ -65,7 +65,8 @@ static gpupool_error *ask_servers(struct placement *placement, struct fanout *fa
     bool is_first = !placement->serials;
     struct fanout_filter filter = {is_still_asked, placement, .skips_dns = true};
     if (is_first)
-        filter = (struct fanout_filter){fit_request_includes, &placement->request, false};
+        filter =
+            (struct fanout_filter){fit_request_includes, &placement->request, .skips_dns = false};
     TRY(ordinals_list_devices(placement->client, filter, 0, fanout));
     if (is_first) {
         placement->serials = calloc(fanout->count + 1, sizeof(uint64_t));

@@ -13,7 +13,7 @@ void decode_properties(const struct server *server, const PbDeviceProperties *fr
 #define COPY_FLAG(name) to->name = from->name != 0;
     *to = (gpupool_device_properties){
         .struct_size = sizeof *to, .index = from->index, .kind = (gpupool_device_kind)from->kind};
-    text_copy(to->server, sizeof to->server, server->address.text);
+    text_copy(to->server, sizeof to->server, server->address->text);
     TEXT_PROPERTIES(COPY_TEXT)
     NUMBER_PROPERTIES(COPY_NUMBER)
     FLAG_PROPERTIES(COPY_FLAG)

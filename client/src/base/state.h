@@ -43,14 +43,30 @@ struct waiting_frees {
     uint64_t last_added_at, due_at;
 };
 
-/* One address of a daemon. */
+/* A daemon at one address. One of a dns: entry that has a vault may move to another. */
 struct server {
     /* fleet/servers.c. These never change. */
     gpupool_client *client;
-    struct address address;
     const struct dns_name *dns_name; /* The dns: entry that it is an address of, if any. */
     size_t entry;                    /* Its position, or that entry's, in the client's list. */
     uint64_t serial;                 /* No other server of this client ever has the same. */
+
+    /* base/addresses.c, under the lock. The atomic may be read without it, and what it has pointed
+     * to lasts as long as the server. */
+    const struct address *_Atomic address;
+    SLIST_HEAD(, kept_address) addresses;
+
+    /* What its daemon said last, or else `gpupool run`. Whoever hears it sets it, without the lock.
+     */
+    _Atomic uint64_t instance_id;
+    _Atomic bool has_vault;
+
+    /* calls/transport/retry.c, without the lock. These are kept only if it has a vault. */
+    _Atomic uint64_t gap_began_at; /* When a call first missed it, or 0 if it has answered since. */
+    _Atomic uint64_t missed_at;    /* When a call last did. */
+
+    /* calls/transport/moves.c. NULL unless it is of a dns: entry. It has its own mutex. */
+    struct search *search;
 
     /* calls/transport/channels.c. The pointer never changes, and each channel has its own mutex. */
     struct channels *channels;
@@ -81,7 +97,7 @@ struct server {
     STAILQ_HEAD(, transfer_job) transfer_jobs; /* The first is under way. */
     struct background transfer_thread;
 
-    /* fleet/dns_names.c, under the lock. */
+    /* fleet/dns_names.c and calls/transport/moves.c, under the lock. */
     bool has_left; /* Its dns: entry no longer has this address. */
 
     /* fleet/fanout.c, under the lock. */
@@ -94,13 +110,13 @@ struct server {
 };
 
 struct gpupool_client {
-    /* api/client.c. Only is_closing ever changes, under the lock. */
+    /* api/client.c. Only is_closing ever changes, under the lock. It may be read without. */
     pthread_mutex_t lock;
     uint64_t timeout, ttl;
     struct own_labels *labels;
     struct credentials *credentials;
     bool may_go_direct, may_spin;
-    bool is_closing;
+    _Atomic bool is_closing;
 
     /* base/pointers.c, under the lock. */
     struct pointers pointers;
@@ -112,6 +128,9 @@ struct gpupool_client {
     struct server **servers; /* Those that have left too. */
     size_t server_count;
     uint64_t servers_version; /* It grows whenever servers may have come or gone. */
+
+    /* fleet/server_list.c. It never changes. */
+    bool has_jobs_servers; /* Its list is the environment's, which `gpupool run` sets. */
 
     /* fleet/dns_names.c. The list never changes, and the lock guards each entry's look-up. */
     struct dns_name *dns_names;
@@ -173,9 +192,15 @@ static inline void client_wait(gpupool_client *client, pthread_cond_t *condition
     pthread_cond_clockwait(condition, &client->lock, CLOCK_MONOTONIC, &time);
 }
 
+static inline void server_note_daemon(struct server *server, uint64_t instance_id, bool has_vault)
+{
+    server->instance_id = instance_id;
+    server->has_vault = has_vault;
+}
+
 /* For a reply that unpacked but cannot be right. */
 static inline gpupool_error *bad_reply(const struct server *server, const char *fault)
 {
-    return error_new(STATUS_PROTOCOL_ERROR, "%s: the server's reply %s", server->address.text,
+    return error_new(STATUS_PROTOCOL_ERROR, "%s: the server's reply %s", server->address->text,
                      fault);
 }

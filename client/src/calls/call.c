@@ -5,7 +5,6 @@
 #include "client/src/base/background.h"
 #include "client/src/calls/cleanup.h"
 #include "client/src/calls/frees.h"
-#include "client/src/calls/ordering.h"
 #include "client/src/calls/undo.h"
 
 /* If the thread cannot start, later calls still do its work. */
@@ -22,14 +21,26 @@ static void finish_and_unlock(struct server *server)
     client_unlock(server->client);
 }
 
-gpupool_error *server_call(struct server *server, const struct rpc_unary *call, void *out)
+static gpupool_error *call_after_frees(struct server *server, const struct rpc_unary *call,
+                                       const struct sequel *sequel, void *out)
 {
     client_lock(server->client);
     gpupool_error *error = frees_send(server);
     if (!error)
-        error = ordering_call(server, call, out);
+        error = ordering_call(server, call, sequel, out);
     finish_and_unlock(server);
     return error;
+}
+
+gpupool_error *server_call(struct server *server, const struct rpc_unary *call, void *out)
+{
+    return call_after_frees(server, call, NULL, out);
+}
+
+gpupool_error *server_call_then(struct server *server, const struct rpc_unary *call,
+                                const struct sequel *sequel)
+{
+    return call_after_frees(server, call, sequel, NULL);
 }
 
 gpupool_error *server_allocate(struct server *server, const PbAllocateRequest *request,

@@ -2,8 +2,7 @@
  * order that ordering.h describes. Whatever it leaves unfinished goes to the cleanup thread. */
 #pragma once
 
-#include "client/src/calls/changes.h"
-#include "client/src/calls/transport/bulk.h"
+#include "client/src/calls/ordering.h"
 
 /* ---- Without the lock ---- */
 
@@ -11,6 +10,10 @@
 gpupool_error *server_call(struct server *server, const struct rpc_unary *call, void *out);
 #define CALL(server, rpc, request, out) \
     server_call(server, &UNARY(rpc, request, (server)->client->timeout), out)
+
+/* The same for a call whose reply only leads to a second step. */
+gpupool_error *server_call_then(struct server *server, const struct rpc_unary *call,
+                                const struct sequel *sequel);
 
 /* The lease's waiting frees go in the same request. */
 gpupool_error *server_allocate(struct server *server, const PbAllocateRequest *request,

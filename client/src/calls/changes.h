@@ -17,7 +17,8 @@ struct change {
     struct session session; /* Of the attempt that is in doubt. */
     bool is_running;        /* A thread is making it, and no other may. */
     bool is_in_doubt, is_owed;
-    bool is_left_over; /* Its caller has gone on. */
+    bool is_left_over;        /* Its caller has gone on. */
+    struct change *forgotten; /* While it runs: the doubt of an earlier attempt, set aside. */
     TAILQ_ENTRY(change) in_server;
     uint64_t storage[]; /* For the targets. */
 };

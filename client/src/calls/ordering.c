@@ -1,18 +1,18 @@
 #include "client/src/calls/ordering.h"
 
+#include "client/src/calls/forgotten.h"
 #include "client/src/calls/sessions.h"
 #include "client/src/calls/undo.h"
 #include "common/units.h"
 
 /* The server keeps a session's last reply until it hears of a higher epoch. */
 #define LARGE_REPLY_BYTES (16 * KIB)
-/* The first may meet a dead connection, or a daemon that does not know its session. */
-enum { MAX_ATTEMPTS = 2 };
 
 /* What is sent: a unary call and where its reply goes, or else a copy. */
 struct outgoing {
     const struct rpc_unary *call;
     void *out;
+    const struct sequel *sequel; /* Or NULL. With one, the reply goes only there. */
     const struct bulk_copy *copy;
 };
 
@@ -78,7 +78,7 @@ static gpupool_error *await_progress(const struct call_context *context)
     struct server *server = context->server;
     if (!context->may_wait || monotonic_ns() >= context->deadline)
         return error_new(STATUS_DEADLINE_EXCEEDED, "%s: the server did not answer within %s",
-                         server->address.text, format_duration(server->client->timeout).text);
+                         server->address->text, format_duration(server->client->timeout).text);
     client_wait(server->client, &server->changes_progressed, context->deadline);
     return NULL;
 }
@@ -94,7 +94,7 @@ static gpupool_error *refuse_unless_replaced(const struct call_context *context)
             STATUS_UNSUPPORTED,
             "%s: it could still arrive and undo this one, and this gpupoold is too old "
             "to prevent that; upgrade it, or use other memory or another name",
-            context->server->address.text);
+            context->server->address->text);
     session_give(context->server, session);
     changes_drop_old_doubts(context->server);
     return NULL;
@@ -143,18 +143,48 @@ static bool regain_room(const struct call_context *context)
 
 /* ---- Making a call ---- */
 
-static gpupool_error *send_unlocked(const struct call_context *context,
-                                    const struct outgoing *outgoing, struct rpc_attempt *attempt)
+static gpupool_error *send_call(const struct call_context *context, const struct outgoing *outgoing,
+                                struct rpc_attempt *attempt)
+{
+    const struct sequel *sequel = outgoing->sequel;
+    void *reply = NULL;
+    TRY(channel_call_once(context->server, context->channel, outgoing->call, context->deadline,
+                          attempt, sequel ? &reply : outgoing->out));
+    if (!sequel)
+        return NULL;
+    gpupool_error *error = sequel->run(reply, sequel->state, attempt);
+    wire_free(reply);
+    return error;
+}
+
+static gpupool_error *send_unlocked(struct call_context *context, const struct outgoing *outgoing,
+                                    struct rpc_attempt *attempt)
 {
     gpupool_error *error;
     client_unlock(context->server->client);
-    if (outgoing->call)
-        error = channel_call_once(context->server, context->channel, outgoing->call,
-                                  context->deadline, attempt, outgoing->out);
-    else
+    if (outgoing->call) {
+        error = send_call(context, outgoing, attempt);
+    } else {
+        /* A stream's timeout measures a lack of progress, so the time that it runs is not counted.
+         */
+        uint64_t began_at = monotonic_ns();
         error = bulk_run(outgoing->copy, attempt);
+        context->deadline += monotonic_ns() - began_at;
+    }
     client_lock(context->server->client);
     return error;
+}
+
+static bool retry_unlocked(struct retry *retry, const struct call_context *context,
+                           const struct rpc_attempt *attempt, gpupool_error **error)
+{
+    /* A success makes it neither wait nor call. */
+    if (!*error)
+        return retry_again(retry, context, attempt, error);
+    client_unlock(context->server->client);
+    bool is_again = retry_again(retry, context, attempt, error);
+    client_lock(context->server->client);
+    return is_again;
 }
 
 /* The server gives these answers without waiting for what it cuts off. */
@@ -176,80 +206,104 @@ static void acknowledge(struct server *server, struct session session)
     change_leave(server, change);
 }
 
-static gpupool_error *attempt_change(const struct call_context *context, struct change *change,
-                                     const struct outgoing *outgoing, bool *out_may_repeat)
+static gpupool_error *attempt_change(struct call_context *context, struct change *change,
+                                     const struct outgoing *outgoing, struct session session,
+                                     struct rpc_attempt *attempt)
 {
     INVARIANT(change->is_running);
     /* A second session would take the place of one that still has to be fenced. */
     INVARIANT(!change_can_be_fenced(change));
-    struct session session;
-    *out_may_repeat = false;
-    TRY(session_take(context, &session));
-    struct rpc_attempt attempt = session_attempt(session);
-    gpupool_error *error = send_unlocked(context, outgoing, &attempt);
+    *attempt = session_attempt(session);
+    gpupool_error *error = send_unlocked(context, outgoing, attempt);
 
-    bool is_over = attempt.is_answered && !(session.id && may_be_cut_off(attempt.answer));
-    if (attempt.may_have_arrived && !is_over) {
+    bool is_over = attempt->is_answered && !(session.id && may_be_cut_off(attempt->answer));
+    if (attempt->may_have_arrived && !is_over) {
         change->session = session;
         change->is_in_doubt = true;
-    } else if (session.id && attempt.reply_bytes > LARGE_REPLY_BYTES) {
+    } else if (session.id && attempt->reply_bytes > LARGE_REPLY_BYTES) {
         acknowledge(context->server, session);
     } else {
         session_give(context->server, session);
     }
-    bool was_kept_out = attempt.is_answered && attempt.answer == STATUS_CANCELLED;
-    *out_may_repeat = error && (attempt.is_worth_repeating || was_kept_out);
     return error;
 }
 
+static gpupool_error *recover_forgotten(const struct call_context *context, struct change *change,
+                                        const struct outgoing *outgoing, bool *out_is_done)
+{
+    if (!outgoing->call)
+        return NULL;
+    switch (change->targets.effect) {
+    case EFFECT_ALLOCATE:
+        return forgotten_find_allocated(context, change->session, outgoing->call->request,
+                                        outgoing->out, out_is_done);
+    case EFFECT_HOLD:
+    case EFFECT_OPEN:
+        return forgotten_set_aside(context->server, change);
+    case EFFECT_WRAP:
+        /* The memory is the caller's own, so nothing is lost by wrapping it afresh. */
+        TRY(undo_forgotten(context, &change->targets, change->session));
+        (void)regain_room(context);
+        return NULL;
+    default:
+        return NULL;
+    }
+}
+
 /* Settles a doubt for the thread that is still making the change, and can use what it did. A stream
- * that broke may have succeeded in part, so it is always sent again. */
+ * that broke may have succeeded in part, and a sequel has failed, so those are sent again. */
 static gpupool_error *recover(const struct call_context *context, struct change *change,
                               const struct outgoing *outgoing, bool *out_is_done)
 {
     PbFenceResponse *fence = NULL;
     TRY(session_fence(context, change->session, &fence));
     gpupool_error *error = NULL;
-    *out_is_done = outgoing->call && fence->outcome == CALL_OUTCOME(SUCCEEDED);
+    *out_is_done = outgoing->call && !outgoing->sequel && fence->outcome == CALL_OUTCOME(SUCCEEDED);
     if (*out_is_done && outgoing->out)
         error = wire_unpack_flat(fence->reply.data, fence->reply.len, outgoing->call->reply_type,
                                  outgoing->out);
     if (fence->outcome == CALL_OUTCOME(FORGOTTEN))
-        error = undo_forgotten(context, &change->targets, change->session);
+        error = recover_forgotten(context, change, outgoing, out_is_done);
     if (!error)
         end_doubt(context->server, change, fence);
     wire_free(fence);
     return error;
 }
 
-/* Sets *out_was_room_kept if an attempt begins while an earlier change may keep room. That may be
- * the undoing of this change's own first attempt. */
+/* A wait for a name is not begun anew, or it might never end. Its caller asks again as it likes. */
+static void end_wait_of(const struct change *change, const struct outgoing *outgoing)
+{
+    if (!outgoing->call || change->targets.effect != EFFECT_OPEN)
+        return;
+    const PbOpenNameRequest *request = outgoing->call->request;
+    if (request->max_wait)
+        *request->max_wait = pb_duration(1);
+}
+
+/* Sets *out_was_room_kept if an attempt begins while an earlier change may keep room. */
 static gpupool_error *make(struct call_context context, struct change *change,
                            const struct outgoing *outgoing, bool *out_was_room_kept)
 {
-    for (int count = 1;; count++) {
-        bool may_repeat, is_done = false;
+    for (struct retry retry = {0};; end_wait_of(change, outgoing)) {
+        struct session session;
+        struct rpc_attempt attempt;
         if (effect_creates(change->targets.effect) && changes_first_keeping_room(context.server))
             *out_was_room_kept = true;
         TRY(await_turn(&context, &change->targets));
-        gpupool_error *error = attempt_change(&context, change, outgoing, &may_repeat);
-        /* A stream's timeout measures a lack of progress. */
-        if (outgoing->copy)
-            context.deadline = monotonic_ns() + context.server->client->timeout;
-        if (!may_repeat || count == MAX_ATTEMPTS || monotonic_ns() >= context.deadline ||
-            (change->is_in_doubt && !change_can_be_fenced(change)))
+        TRY(session_take(&context, &session));
+        gpupool_error *error = attempt_change(&context, change, outgoing, session, &attempt);
+        if ((change->is_in_doubt && !change_can_be_fenced(change)) ||
+            !retry_unlocked(&retry, &context, &attempt, &error))
             return error;
 
-        gpupool_error *fence_error = NULL;
+        bool is_done = false;
         if (change->is_in_doubt)
-            fence_error = recover(&context, change, outgoing, &is_done);
-        if (error_is(fence_error, STATUS_UNSUPPORTED)) {
-            error_free(fence_error);
+            error = recover(&context, change, outgoing, &is_done);
+        if (error_is(error, STATUS_UNSUPPORTED))
+            return error_restate(error, STATUS_UNAVAILABLE,
+                                 "the call got no answer, and an older daemon has taken over");
+        if (error || is_done)
             return error;
-        }
-        error_free(error);
-        if (fence_error || is_done)
-            return fence_error;
     }
 }
 
@@ -276,6 +330,7 @@ static gpupool_error *make_and_leave(struct call_context context, struct change 
 {
     change->is_running = true;
     gpupool_error *error = make_with_room(context, change, outgoing);
+    forgotten_leave(context.server, change, !error);
     if (!error)
         change_note_success(context.server, change);
     if (error_is(error, STATUS_INVALID_ARGUMENT))
@@ -315,14 +370,14 @@ static gpupool_error *send_read_only(struct call_context context, const struct t
                                      const struct outgoing *outgoing)
 {
     TRY(await_turn(&context, targets));
-    for (int count = 1;; count++) {
-        struct rpc_attempt attempt = {0};
-        gpupool_error *error = send_unlocked(&context, outgoing, &attempt);
-        if (!attempt.is_worth_repeating || count == MAX_SAFE_ATTEMPTS ||
-            (outgoing->call && monotonic_ns() >= context.deadline))
-            return error;
-        error_free(error);
-    }
+    struct retry retry = {0};
+    struct rpc_attempt attempt;
+    gpupool_error *error;
+    do {
+        attempt = (struct rpc_attempt){0};
+        error = send_unlocked(&context, outgoing, &attempt);
+    } while (retry_unlocked(&retry, &context, &attempt, &error));
+    return error;
 }
 
 static gpupool_error *send_in_order(struct call_context context, const struct targets *targets,
@@ -341,19 +396,21 @@ static struct call_context context_on(struct server *server, enum channel channe
     return (struct call_context){server, channel, monotonic_ns() + timeout, .may_wait = true};
 }
 
-gpupool_error *ordering_call(struct server *server, const struct rpc_unary *call, void *out)
+gpupool_error *ordering_call(struct server *server, const struct rpc_unary *call,
+                             const struct sequel *sequel, void *out)
 {
     struct targets_storage storage;
     struct targets targets = targets_of(call->request, &storage);
     return send_in_order(context_on(server, CHANNEL_CONTROL, call->timeout), &targets,
-                         &(struct outgoing){.call = call, .out = out});
+                         &(struct outgoing){.call = call, .out = out, .sequel = sequel});
 }
 
 gpupool_error *ordering_copy(struct server *server, const struct targets *targets,
                              const struct bulk_copy *copy)
 {
-    return send_in_order(context_on(server, CHANNEL_BULK, server->client->timeout), targets,
-                         &(struct outgoing){.copy = copy});
+    struct call_context context = context_on(server, CHANNEL_BULK, server->client->timeout);
+    context.copy = copy;
+    return send_in_order(context, targets, &(struct outgoing){.copy = copy});
 }
 
 gpupool_error *ordering_make(struct server *server, struct change *change,

@@ -14,8 +14,16 @@
 #include "client/src/calls/changes.h"
 #include "client/src/calls/transport/bulk.h"
 
-/* Any unary call. */
-gpupool_error *ordering_call(struct server *server, const struct rpc_unary *call, void *out);
+/* What a caller does with a reply, as a part of the same attempt and without the lock. If it fails,
+ * it corrects the attempt, so that both steps are settled or repeated together. */
+struct sequel {
+    gpupool_error *(*run)(const void *reply, void *state, struct rpc_attempt *attempt);
+    void *state;
+};
+
+/* Any unary call. Its reply goes to the sequel if there is one, and otherwise to *out. */
+gpupool_error *ordering_call(struct server *server, const struct rpc_unary *call,
+                             const struct sequel *sequel, void *out);
 /* A write or a read, which may be sent again from its start. */
 gpupool_error *ordering_copy(struct server *server, const struct targets *targets,
                              const struct bulk_copy *copy);

@@ -4,6 +4,7 @@
 
 #include "client/src/calls/changes.h"
 #include "client/src/calls/sessions.h"
+#include "client/src/calls/transport/pending.h"
 
 /* The release of a lease, or else the fence of a session. */
 struct last_call {
@@ -65,7 +66,8 @@ static void begin_next(struct last_calls *last, uint64_t timeout)
         last->fence = session_fence_request(next->session);
         last->call = UNARY(fence, &last->fence, timeout);
     }
-    last->pending = pending_call_begin(last->server, &last->call, monotonic_ns() + timeout);
+    last->pending =
+        pending_call_begin(last->server, &last->call, monotonic_ns() + timeout, GAP_AWAITED_ONCE);
 }
 
 /* 0 if the fenced call got none. */
@@ -98,6 +100,18 @@ static void end_next(struct last_calls *last)
     error_free(error);
 }
 
+/* Makes as many of the calls as are answered by `until`, and begins the next. */
+static void advance(struct last_calls *last, uint64_t timeout, uint64_t until)
+{
+    while (last->left) {
+        if (!pending_call_is_under_way(&last->pending))
+            begin_next(last, timeout);
+        if (!pending_call_wait(&last->pending, until))
+            return;
+        end_next(last);
+    }
+}
+
 void release_all_leases(gpupool_client *client, uint64_t timeout)
 {
     client_lock(client);
@@ -107,18 +121,13 @@ void release_all_leases(gpupool_client *client, uint64_t timeout)
         collect(client->servers[i], &all[i]);
     client_unlock(client);
 
-    /* In rounds over all servers, so that hung ones cost one timeout in all. */
-    for (bool is_busy = true; is_busy;) {
-        is_busy = false;
+    /* On all servers at once, so that hung ones cost one timeout in all. */
+    for (struct last_calls *awaited = all; awaited < all + count;) {
         for (size_t i = 0; i < count; i++)
-            if (all[i].left)
-                begin_next(&all[i], timeout);
-        for (size_t i = 0; i < count; i++) {
-            if (all[i].left)
-                end_next(&all[i]);
-            if (all[i].left)
-                is_busy = true;
-        }
+            advance(&all[i], timeout, monotonic_ns());
+        advance(awaited, timeout, monotonic_ns() + PENDING_TURN);
+        while (awaited < all + count && !awaited->left)
+            awaited++;
     }
     for (size_t i = 0; i < count; i++)
         free(all[i].calls);

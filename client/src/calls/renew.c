@@ -4,7 +4,8 @@
 
 #include "client/src/base/background.h"
 #include "client/src/base/ids.h"
-#include "client/src/calls/transport/channels.h"
+#include "client/src/calls/transport/moves.h"
+#include "client/src/calls/transport/retry.h"
 #include "common/units.h"
 
 #define MAX_RETRY_WAIT SECOND
@@ -17,12 +18,18 @@ static bool is_among(uint64_t id, uint64_t *sorted, size_t count)
 
 static gpupool_error *describe_loss(const gpupool_lease *lease, uint64_t instance_id)
 {
-    const char *address = lease->server->address.text;
+    const char *address = lease->server->address->text;
     uint64_t unrenewed_for = monotonic_ns() - lease->renewed_at;
     if (instance_id != lease->instance_id)
         return error_new(STATUS_LEASE_LOST,
                          "%s: the server restarted, so lease %" PRIu64 " and its memory are gone",
                          address, lease->id);
+    /* A restart gives a fresh TTL, so the time alone does not show that it expired. */
+    if (unrenewed_for >= lease->ttl && lease->server->missed_at > lease->renewed_at)
+        return error_new(STATUS_LEASE_LOST,
+                         "%s: lease %" PRIu64 " ended and its memory is gone: the server was out "
+                         "of reach, and it was not renewed for %s; gpupool events may say more",
+                         address, lease->id, format_duration(unrenewed_for).text);
     if (unrenewed_for >= lease->ttl)
         return error_new(STATUS_LEASE_LOST,
                          "%s: lease %" PRIu64 " expired and its memory is gone: its TTL is %s, and "
@@ -34,6 +41,33 @@ static gpupool_error *describe_loss(const gpupool_lease *lease, uint64_t instanc
                      address, lease->id);
 }
 
+/* Another daemon may have got the address of one that has moved. Its answer counts only once a
+ * search has not found that one anywhere else. */
+static gpupool_error *call_own_daemon(struct server *server, const struct rpc_unary *call,
+                                      uint64_t deadline, PbRenewLeasesResponse **out)
+{
+    struct call_context context = {server, CHANNEL_RENEWAL, .deadline = deadline};
+    for (struct retry retry = {0};;) {
+        const struct address *address = server->address;
+        PbRenewLeasesResponse *reply = NULL;
+        TRY(retry_call(&context, call, &reply));
+        gpupool_error *error = NULL;
+        bool is_own = !server_may_move(server) || reply->instance_id == server->instance_id;
+        if (!is_own) {
+            error = error_new(STATUS_UNAVAILABLE, "%s: another daemon answers", address->text);
+            is_own = retry_again(&retry, &context, &(struct rpc_attempt){0}, &error) &&
+                     server->address == address;
+        }
+        if (is_own) {
+            server_note_daemon(server, reply->instance_id, reply->has_vault);
+            *out = reply;
+            return NULL;
+        }
+        wire_free(reply);
+        TRY(error);
+    }
+}
+
 /* Renews the leases with these ids, which it sorts, and records the answer. */
 static void renew(struct server *server, uint64_t *ids, size_t count, uint64_t timeout)
 {
@@ -43,16 +77,15 @@ static void renew(struct server *server, uint64_t *ids, size_t count, uint64_t t
     request.lease_ids = ids;
     request.n_lease_ids = count;
     uint64_t asked_at = monotonic_ns();
-    gpupool_error *error =
-        channel_call(server, CHANNEL_RENEWAL, &UNARY(renew_leases, &request, timeout),
-                     asked_at + timeout, &reply);
+    gpupool_error *error = call_own_daemon(server, &UNARY(renew_leases, &request, timeout),
+                                           asked_at + timeout, &reply);
     uint64_t elapsed = monotonic_ns() - asked_at;
     if (reply)
         ids_sort((struct ids){reply->lost_lease_ids, reply->n_lost_lease_ids});
 
     gpupool_lease *lease;
     client_lock(server->client);
-    if (reply)
+    if (reply && server->missed_at < asked_at)
         server->least_renewal_timeout = ROUND_TRIPS_TO_RECONNECT * elapsed;
     else if (error_is(error, STATUS_DEADLINE_EXCEEDED))
         server->least_renewal_timeout = 2 * elapsed;

@@ -8,7 +8,7 @@ static gpupool_error *call_unlocked(const struct call_context *context,
 {
     struct server *server = context->server;
     client_unlock(server->client);
-    gpupool_error *error = channel_call(server, context->channel, call, context->deadline, out);
+    gpupool_error *error = retry_call(context, call, out);
     client_lock(server->client);
     if (error_is(error, STATUS_UNSUPPORTED)) {
         server->sessions.count = 0;
@@ -83,22 +83,36 @@ gpupool_error *session_fence(const struct call_context *context, struct session 
         wire_free(*out);
         *out = NULL;
         return error_new(STATUS_DEADLINE_EXCEEDED, "%s: the server is still working on it",
-                         server->address.text);
+                         server->address->text);
     }
 }
 
 gpupool_error *session_list_made(const struct call_context *context, struct session session,
-                                 uint64_t lease_id, const char *page_token,
-                                 PbListAllocationsResponse **out)
+                                 uint64_t lease_id, page_visitor *visit, void *state)
 {
     PbListAllocationsRequest request = pb_list_allocations_request();
     request.lease_id = lease_id;
     request.session_id = session.id;
     request.epoch = session.epoch;
     request.page_size = MAX_BATCH_ITEMS;
-    request.page_token = (char *)page_token;
-    return call_unlocked(context,
-                         &UNARY(list_allocations, &request, context->server->client->timeout), out);
+    struct rpc_unary call = UNARY(list_allocations, &request, context->server->client->timeout);
+    PbListAllocationsResponse *page = NULL;
+    gpupool_error *error;
+    do {
+        PbListAllocationsResponse *previous = page;
+        page = NULL;
+        error = call_unlocked(context, &call, &page);
+        wire_free(previous);
+        if (!error) {
+            request.page_token = page->next_page_token;
+            error = visit(page, state);
+        }
+    } while (!error && *request.page_token);
+    wire_free(page);
+    if (!error_is(error, STATUS_LEASE_LOST))
+        return error;
+    error_free(error);
+    return NULL;
 }
 
 struct rpc_attempt session_attempt(struct session session)

@@ -1,16 +1,7 @@
 /* A client's sessions on one server, as session.proto describes them. Each change borrows one. */
 #pragma once
 
-#include "client/src/calls/transport/channels.h"
-
-/* How a call is made. The calls that prepare it use the same channel, since another may be
- * stalled, and share its deadline. */
-struct call_context {
-    struct server *server;
-    enum channel channel;
-    uint64_t deadline;
-    bool may_wait; /* For an earlier call that is still running. */
-};
+#include "client/src/calls/transport/retry.h"
 
 /* ---- With the lock held. Those that take a context drop it during their call. ---- */
 
@@ -22,10 +13,11 @@ void session_give(struct server *server, struct session session);
 /* Fails with UNSUPPORTED if the server has no sessions any more. The reply is for wire_free. */
 gpupool_error *session_fence(const struct call_context *context, struct session session,
                              PbFenceResponse **out);
-/* One page of what the call of that epoch allocated or held for the lease, for wire_free. */
+/* Visits what the call of that epoch allocated or held for the lease, with the lock held. A lease
+ * that has ended has nothing. */
+typedef gpupool_error *page_visitor(const PbListAllocationsResponse *page, void *state);
 gpupool_error *session_list_made(const struct call_context *context, struct session session,
-                                 uint64_t lease_id, const char *page_token,
-                                 PbListAllocationsResponse **out);
+                                 uint64_t lease_id, page_visitor *visit, void *state);
 
 /* ---- With or without it ---- */
 

@@ -48,6 +48,8 @@ static struct targets targets_of_memory_call(const void *message, struct targets
     }
     if (type == PB_TYPE(create_map_ticket_request)) {
         const PbCreateMapTicketRequest *request = message;
+        if (request->wrap)
+            return (struct targets){EFFECT_WRAP, .leases = one(&request->lease_id)};
         return (struct targets){EFFECT_MAP, one(&request->lease_id), one(&request->allocation_id),
                                 NULL};
     }
@@ -140,8 +142,8 @@ bool effect_changes(enum effect effect)
 
 bool effect_creates(enum effect effect)
 {
-    return effect == EFFECT_ACQUIRE || effect == EFFECT_ALLOCATE || effect == EFFECT_HOLD ||
-           effect == EFFECT_OPEN;
+    return effect == EFFECT_ACQUIRE || effect == EFFECT_ALLOCATE || effect == EFFECT_WRAP ||
+           effect == EFFECT_HOLD || effect == EFFECT_OPEN;
 }
 
 bool effect_gives_up(enum effect effect)

@@ -9,6 +9,7 @@ enum effect {
     EFFECT_MAP,   /* It changes nothing itself, but lets this process write. */
     EFFECT_BYTES, /* A write, a fill or a copy. */
     EFFECT_ALLOCATE,
+    EFFECT_WRAP, /* The call only gets the ticket, but what that wraps has the call's origin. */
     EFFECT_HOLD,
     EFFECT_FREE,
     EFFECT_OPEN,

@@ -131,25 +131,20 @@ gpupool_error *undo_packed_reply(struct server *server, const struct targets *ta
     return error;
 }
 
+struct listed_lease {
+    struct server *server;
+    uint64_t id;
+};
+
 /* The lease may be released whenever the lock is dropped, so each page looks for it anew. */
-static gpupool_error *owe_free_of_listed(const struct call_context *context,
-                                         const struct targets *targets, struct session session)
+static gpupool_error *owe_free_of_page(const PbListAllocationsResponse *page, void *state)
 {
-    PbListAllocationsResponse *page = NULL;
-    gpupool_error *error = NULL;
-    do {
-        PbListAllocationsResponse *previous = page;
-        page = NULL;
-        error = session_list_made(context, session, targets->leases.items[0],
-                                  previous ? previous->next_page_token : "", &page);
-        wire_free(previous);
-        gpupool_lease *lease = find_lease(context->server, targets);
-        if (error || !lease)
-            break;
-        error = owe_free_of_allocations(lease, page->allocations, page->n_allocations);
-    } while (!error && *page->next_page_token);
-    wire_free(page);
-    return error;
+    struct listed_lease *listed = state;
+    gpupool_lease *lease =
+        find_lease(listed->server, &(struct targets){.leases = {&listed->id, 1}});
+    if (!lease)
+        return NULL;
+    return owe_free_of_allocations(lease, page->allocations, page->n_allocations);
 }
 
 gpupool_error *undo_forgotten(const struct call_context *context, const struct targets *targets,
@@ -164,11 +159,6 @@ gpupool_error *undo_forgotten(const struct call_context *context, const struct t
     if (targets->effect == EFFECT_OPEN)
         TRY(undo_draft(lease, targets->name));
 
-    uint64_t lease_id = lease->id;
-    gpupool_error *error =
-        owe_free_of_listed(context, &(struct targets){.leases = {&lease_id, 1}}, session);
-    if (!error_is(error, STATUS_LEASE_LOST))
-        return error;
-    error_free(error);
-    return NULL;
+    struct listed_lease listed = {context->server, lease->id};
+    return session_list_made(context, session, listed.id, owe_free_of_page, &listed);
 }

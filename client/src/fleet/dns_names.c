@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "client/src/base/addresses.h"
 #include "client/src/fleet/servers.h"
 #include "common/dns.h"
 #include "common/units.h"
@@ -49,10 +50,10 @@ static gpupool_error *set_members(gpupool_client *client, const struct dns_name 
     gpupool_error *error = NULL;
     for (size_t i = 0; i < result->count; i++) {
         const struct address *address = &result->addresses[i];
-        struct server *server = servers_find(client, name, address);
+        struct server *server = addresses_find(client, name, address->text);
         if (server)
             server->has_left = false;
-        else if (!servers_find(client, NULL, address))
+        else if (!addresses_find(client, NULL, address->text))
             error = error_first(
                 error, servers_add(client, address, name, name->address.host, name->entry));
     }

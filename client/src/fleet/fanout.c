@@ -3,13 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "client/src/base/addresses.h"
 #include "client/src/calls/call.h"
 #include "client/src/fleet/dns_names.h"
 #include "client/src/fleet/servers.h"
-
-/* A thread can wait for only one call or look-up at a time. So while several are under way, it
- * waits this long for one of them, and then collects those that have ended. */
-#define TURN (10 * MILLISECOND)
 
 /* The share of the timeout for which look-ups may hold up the servers that are known already. */
 enum { HEAD_START_DIVISOR = 10 };
@@ -26,7 +23,7 @@ struct asking {
 
     bool is_calling; /* The look-ups have ended, or have had their head start. */
     size_t lookups_left, calls_left;
-    const struct pending_call *awaited; /* One of those calls. */
+    struct pending_call *awaited; /* One of those calls. */
 };
 
 static gpupool_error *make_room(struct fanout *fanout, size_t more)
@@ -64,9 +61,19 @@ static gpupool_error *add_servers(struct asking *asking)
             continue;
         server->fanout_count++;
         fanout->answers[fanout->count++] = (struct answer){
-            .server = server, .address = server->address.text, .entry = server->entry};
+            .server = server, .address = server->address->text, .entry = server->entry};
     }
     return NULL;
+}
+
+static void begin_call(const struct asking *asking, struct answer *answer, size_t index)
+{
+    /* One that has gone for good must not hold up the other servers' answers again and again. */
+    enum gap_patience patience = asking->fanout->count > 1 ? GAP_AWAITED_ONCE : GAP_AWAITED;
+    if (asking->filter.skips_gaps)
+        patience = GAP_NOT_AWAITED;
+    answer->calls[index] =
+        pending_call_begin(answer->server, &asking->calls[index], asking->deadline, patience);
 }
 
 static void begin_calls(struct asking *asking)
@@ -75,12 +82,9 @@ static void begin_calls(struct asking *asking)
     while (asking->asked_count < fanout->count) {
         struct answer *answer = &fanout->answers[asking->asked_count++];
         struct server *server = answer->server;
-        answer->error = credentials_check_exposure(fanout->client->credentials, &server->address);
-        for (size_t i = 0; i < asking->call_count && !answer->error; i++) {
-            answer->calls[i] = pending_call_begin(server, &asking->calls[i], asking->deadline);
-            if (!pending_call_is_under_way(&answer->calls[i]))
-                answer->error = error_no_memory();
-        }
+        answer->error = credentials_check_exposure(fanout->client->credentials, server->address);
+        for (size_t i = 0; i < asking->call_count && !answer->error; i++)
+            begin_call(asking, answer, i);
     }
 }
 
@@ -97,10 +101,11 @@ static bool may_have_been_too_slow(const struct asking *asking, const gpupool_er
 static void end_call(const struct asking *asking, struct answer *answer, size_t index)
 {
     struct pending_call *call = &answer->calls[index];
+    answer->address = call->address->text;
     gpupool_error *error = pending_call_end(call, &answer->replies[index]);
     if (!answer->is_repeated[index] && may_have_been_too_slow(asking, error)) {
         answer->is_repeated[index] = true;
-        *call = pending_call_begin(answer->server, &asking->calls[index], asking->deadline);
+        begin_call(asking, answer, index);
     }
     if (pending_call_is_under_way(call))
         error_free(error);
@@ -166,7 +171,7 @@ static void await_progress(const struct asking *asking)
     if (!asking->is_calling)
         until = asking->head_start_ends_at;
     else if (asking->calls_left + asking->lookups_left > 1)
-        until = monotonic_ns() + TURN;
+        until = monotonic_ns() + PENDING_TURN;
 
     if (asking->calls_left) {
         (void)pending_call_wait(asking->awaited, until);
@@ -215,6 +220,7 @@ static gpupool_error *finish_answers(struct fanout *fanout, bool uses_dns)
 {
     INVARIANT(client_is_locked(fanout->client));
     gpupool_client *client = fanout->client;
+    fanout_follow_moves(fanout);
     for (size_t i = fanout->count; i-- > 0;)
         if (fanout->answers[i].server->has_left)
             fanout_drop(fanout, i);
@@ -263,6 +269,35 @@ void fanout_drop(struct fanout *fanout, size_t position)
     answer_clear(answer);
     fanout->count--;
     memmove(answer, answer + 1, (fanout->count - position) * sizeof *answer);
+}
+
+const struct answer *fanout_answer_of(const struct fanout *fanout, const struct server *server)
+{
+    for (size_t i = 0; i < fanout->count; i++)
+        if (fanout->answers[i].server == server &&
+            fanout->answers[i].address == server->address->text)
+            return &fanout->answers[i];
+    return NULL;
+}
+
+void fanout_follow_moves(struct fanout *fanout)
+{
+    INVARIANT(client_is_locked(fanout->client));
+    for (size_t i = fanout->count; i-- > 0;) {
+        struct answer *answer = &fanout->answers[i];
+        if (!answer->server || answer->address == answer->server->address->text)
+            continue;
+        struct server *there =
+            addresses_find(fanout->client, answer->server->dns_name, answer->address);
+        if (!there || fanout_answer_of(fanout, there)) {
+            fanout_drop(fanout, i);
+            continue;
+        }
+        SUBTRACT(answer->server->fanout_count, 1);
+        there->fanout_count++;
+        answer->server = there;
+        answer->address = there->address->text;
+    }
 }
 
 void fanout_destroy(struct fanout *fanout)

@@ -42,7 +42,7 @@ gpupool_error *fit_request_read(uint64_t size_bytes, const gpupool_fit_options *
 bool fit_request_includes(const struct server *server, const void *request)
 {
     return !((const struct fit_request *)request)->options.local ||
-           address_is_local(&server->address);
+           address_is_local(server->address);
 }
 
 static bool is_named(const struct fit_request *request, const PbDeviceProperties *properties)
@@ -125,9 +125,9 @@ static enum verdict verdict_on(const struct fit_request *request, const struct a
 /* Of a daemon's addresses the nearest counts, since memory can be mapped only on this host. */
 static int rank_by_nearness(const struct server *server)
 {
-    if (address_is_unix(&server->address))
+    if (address_is_unix(server->address))
         return 2;
-    return address_is_local(&server->address) ? 1 : 0;
+    return address_is_local(server->address) ? 1 : 0;
 }
 
 /* Ties go by the order of the servers, so that racing clients want the same devices first. */
@@ -232,7 +232,7 @@ static gpupool_error *explain_too_few(const struct fits *fits)
     if (failed)
         return error_new(STATUS_DEVICE_FAILED, "device %u of %s is unavailable: %s",
                          fit_device(failed)->properties->index,
-                         failed->answer->server->address.text,
+                         failed->answer->server->address->text,
                          fit_device(failed)->properties->unavailable_reason);
     if (!fits->count)
         return error_new(STATUS_NOT_FOUND, "none of the servers is on this host");
@@ -259,19 +259,19 @@ static gpupool_error *explain_no_room(const struct fits *fits)
                          options->tenant ? " of " : "", options->tenant ? options->tenant : "",
                          format_size(capped->room_bytes).text,
                          fit_device(capped)->properties->index,
-                         capped->answer->server->address.text);
+                         capped->answer->server->address->text);
     if (fits_count(fits, NULL, VERDICT_FITS))
         return error_new(STATUS_OUT_OF_MEMORY, "it fits on only %zu%s",
                          fits_most_together(fits, VERDICT_FITS),
                          options->same_host ? " of any one server" : "");
     if (closed)
         return error_new(STATUS_OUT_OF_MEMORY, "%s has room, but is shutting down",
-                         closed->answer->server->address.text);
+                         closed->answer->server->address->text);
     if (!full)
         return error_new(STATUS_OUT_OF_MEMORY, "no device has room");
     return error_new(STATUS_OUT_OF_MEMORY, "the most room is %s, on device %u of %s",
                      format_size(full->room_bytes).text, fit_device(full)->properties->index,
-                     full->answer->server->address.text);
+                     full->answer->server->address->text);
 }
 
 gpupool_error *fits_explain(const struct fits *fits)

@@ -5,11 +5,16 @@
 #include <strings.h>
 
 #include "client/src/base/decode.h"
+#include "client/src/base/parents.h"
 #include "client/src/fleet/dns_names.h"
+#include "client/src/fleet/moved.h"
 #include "common/text.h"
 #include "common/units.h"
 
-/* A node that comes back at a new address, as a pod does, keeps its ordinals. */
+/* Before the names are looked up again for a job's daemon. */
+#define LOOKUP_PAUSE (100 * MILLISECOND)
+
+/* A node that comes back at a new address without its state keeps its ordinals all the same. */
 static bool has_moved(const struct server *from, const struct server *to)
 {
     return from->has_left && from->dns_name == to->dns_name && LIST_EMPTY(&from->leases);
@@ -58,7 +63,7 @@ static void add_placeholders(gpupool_client *client, size_t entry, size_t *next_
         struct known_device *device = &client->devices[client->device_count++];
         *device = (struct known_device){.server = server, .is_placeholder = true};
         text_copy(device->properties.server, sizeof device->properties.server,
-                  server->address.text);
+                  server->address->text);
         server->has_ordinal = true;
     }
 }
@@ -81,6 +86,7 @@ static void learn(gpupool_client *client, const struct answer *answer)
         decode_properties(server, properties, &client->devices[ordinal].properties);
         answer->ordinals[i] = ordinal;
     }
+    server_note_daemon(server, answer->reply->instance_id, answer->reply->has_vault);
     server->has_answered = true;
     server->has_ordinal = true;
 }
@@ -103,6 +109,7 @@ static bool is_left_out(const struct fanout *fanout, const struct answer *answer
 static gpupool_error *learn_all(gpupool_client *client, struct fanout *fanout)
 {
     INVARIANT(client_is_locked(client));
+    moved_follow(fanout);
     size_t most_new = client->server_count, next_server = 0;
     for (size_t i = fanout->count; i-- > 0;) {
         if (is_left_out(fanout, &fanout->answers[i]))
@@ -136,8 +143,8 @@ static gpupool_error *prepare_answer(struct answer *answer)
     return NULL;
 }
 
-gpupool_error *ordinals_list_devices(gpupool_client *client, struct fanout_filter filter,
-                                     uint32_t holder_count, struct fanout *out)
+static gpupool_error *list_once(gpupool_client *client, struct fanout_filter filter,
+                                uint32_t holder_count, struct fanout *out)
 {
     PbListDevicesRequest request = pb_list_devices_request();
     request.holder_count = holder_count;
@@ -151,6 +158,39 @@ gpupool_error *ordinals_list_devices(gpupool_client *client, struct fanout_filte
     return error;
 }
 
+static size_t known_count(gpupool_client *client)
+{
+    client_lock(client);
+    size_t count = client->device_count;
+    client_unlock(client);
+    return count;
+}
+
+static bool lacks_jobs_daemon(gpupool_client *client)
+{
+    client_lock(client);
+    bool is_lacking = parents_lack_server(client);
+    client_unlock(client);
+    return is_lacking;
+}
+
+gpupool_error *ordinals_list_devices(gpupool_client *client, struct fanout_filter filter,
+                                     uint32_t holder_count, struct fanout *out)
+{
+    /* A job's process may start while its daemon is between two addresses, and in no name. */
+    bool may_wait = client->has_jobs_servers && client->dns_name_count && !filter.includes &&
+                    known_count(client) == 0;
+    uint64_t deadline = monotonic_ns() + client->timeout;
+    for (;;) {
+        TRY(list_once(client, filter, holder_count, out));
+        if (!may_wait || monotonic_ns() + LOOKUP_PAUSE >= deadline || !lacks_jobs_daemon(client))
+            return NULL;
+        fanout_destroy(out);
+        struct timespec pause = to_timespec(LOOKUP_PAUSE);
+        nanosleep(&pause, NULL);
+    }
+}
+
 static bool is_same_server(const struct server *server, const void *other)
 {
     return server == other;
@@ -162,14 +202,6 @@ static gpupool_error *refresh(gpupool_client *client, struct fanout_filter filte
     gpupool_error *error = ordinals_list_devices(client, filter, 0, &fanout);
     fanout_destroy(&fanout);
     return error;
-}
-
-static size_t known_count(gpupool_client *client)
-{
-    client_lock(client);
-    size_t count = client->device_count;
-    client_unlock(client);
-    return count;
 }
 
 /* NULL if the client knows all that there are. */

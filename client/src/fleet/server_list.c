@@ -4,6 +4,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "client/src/base/addresses.h"
+#include "client/src/base/parents.h"
 #include "client/src/fleet/dns_names.h"
 #include "client/src/fleet/servers.h"
 #include "common/rpc/credentials.h"
@@ -15,7 +17,7 @@
 static gpupool_error *add_address(gpupool_client *client, const struct address *address)
 {
     TRY(credentials_check_exposure(client->credentials, address));
-    if (servers_find(client, NULL, address))
+    if (addresses_find(client, NULL, address->text))
         return NULL;
     return servers_add(client, address, NULL, NULL, client->server_count + client->dns_name_count);
 }
@@ -83,9 +85,11 @@ static gpupool_error *add_list(gpupool_client *client, const char *list)
 
 gpupool_error *server_list_read(gpupool_client *client, const char *list)
 {
+    const char *from_environment = text_from_environment("GPUPOOL_SERVERS");
+    TRY(parents_check_vaults());
+    client->has_jobs_servers = from_environment && (!list || strcmp(list, from_environment) == 0);
     if (list)
         return add_list(client, list);
-    const char *from_environment = text_from_environment("GPUPOOL_SERVERS");
     if (from_environment)
         return error_wrap(add_list(client, from_environment), "GPUPOOL_SERVERS");
     struct address address;

@@ -23,7 +23,7 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
                                   .tenant = "",
                                   .vault_shortfall = "",
                                   .local =
-                                      answer->server && address_is_local(&answer->server->address)};
+                                      answer->server && address_is_local(answer->server->address)};
     for (size_t i = 0; i < count; i++) {
         view_device(&views[i], answer->server, answer->reply->devices[i]);
         views[i].info.device = answer->ordinals[i];

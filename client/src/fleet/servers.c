@@ -1,11 +1,14 @@
 #include "client/src/fleet/servers.h"
 
 #include <stdlib.h>
-#include <string.h>
 
+#include "client/src/base/addresses.h"
 #include "client/src/base/background.h"
+#include "client/src/base/parents.h"
 #include "client/src/calls/changes.h"
 #include "client/src/calls/transport/channels.h"
+#include "client/src/calls/transport/moves.h"
+#include "client/src/calls/transport/search.h"
 #include "client/src/memory/leases.h"
 #include "client/src/memory/transfer_thread.h"
 
@@ -25,8 +28,25 @@ static void server_free(struct server *server)
     for_each_thread(server, background_destroy);
     pthread_cond_destroy(&server->changes_progressed);
     error_free(server->last_error);
+    search_free(server->search);
     channels_destroy(server);
+    addresses_destroy(server);
     free(server);
+}
+
+static gpupool_error *set_address(struct server *server, const struct address *address,
+                                  const char *host_name)
+{
+    server->address = addresses_keep(server, address);
+    if (!server->address)
+        return error_no_memory();
+    uint64_t instance_id = parents_vault_at(address);
+    server_note_daemon(server, instance_id, instance_id != 0);
+    if (!server->dns_name)
+        return channels_create(server, server->address->host, NULL);
+    TRY(channels_create(server, host_name, moves_on_silence));
+    server->search = search_new(channels_peer(server));
+    return server->search ? NULL : error_no_memory();
 }
 
 gpupool_error *servers_add(gpupool_client *client, const struct address *address,
@@ -44,7 +64,6 @@ gpupool_error *servers_add(gpupool_client *client, const struct address *address
     client->servers_version++;
     *server = (struct server){
         .client = client,
-        .address = *address,
         .dns_name = name,
         .entry = entry,
         .serial = client->servers_version,
@@ -53,23 +72,12 @@ gpupool_error *servers_add(gpupool_client *client, const struct address *address
     pthread_cond_init(&server->changes_progressed, NULL);
     STAILQ_INIT(&server->transfer_jobs);
     for_each_thread(server, background_init);
-    gpupool_error *error = channels_create(server, host_name ? host_name : server->address.host);
+    gpupool_error *error = set_address(server, address, host_name);
     if (error)
         server_free(server);
     else
         servers[client->server_count++] = server;
     return error;
-}
-
-struct server *servers_find(const gpupool_client *client, const struct dns_name *name,
-                            const struct address *address)
-{
-    INVARIANT(client_is_locked(client));
-    for (size_t i = 0; i < client->server_count; i++)
-        if (client->servers[i]->dns_name == name &&
-            strcmp(client->servers[i]->address.text, address->text) == 0)
-            return client->servers[i];
-    return NULL;
 }
 
 /* One that is still to end is joined by a later sweep. */

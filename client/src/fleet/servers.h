@@ -10,10 +10,6 @@
 gpupool_error *servers_add(gpupool_client *client, const struct address *address,
                            const struct dns_name *name, const char *host_name, size_t entry);
 
-/* Among a dns: entry's servers, or with NULL among those that were given by address. */
-struct server *servers_find(const gpupool_client *client, const struct dns_name *name,
-                            const struct address *address);
-
 /* Lets go of all that it can of the servers that have left. */
 void servers_sweep(gpupool_client *client);
 

@@ -50,6 +50,7 @@ gpupool_error *lease_adopt(struct server *server, size_t device,
                              .instance_id = reply->instance_id,
                              .ttl = ttl,
                              .renewed_at = asked_at};
+    server_note_daemon(server, reply->instance_id, reply->has_vault);
     client_lock(server->client);
     LIST_INSERT_HEAD(&server->leases, lease, in_server);
     gpupool_error *error = renew_start(lease);

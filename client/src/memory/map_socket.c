@@ -14,12 +14,12 @@
 
 gpupool_error *map_socket_require_local(const struct server *server)
 {
-    if (address_is_local(&server->address))
+    if (address_is_local(server->address))
         return NULL;
     return error_new(STATUS_NOT_MAPPABLE,
                      "%s: memory can be mapped or wrapped only on the server's own host; connect "
                      "through its unix socket",
-                     server->address.text);
+                     server->address->text);
 }
 
 static gpupool_error *socket_error(const char *action, const struct sockaddr_un *address)
@@ -43,8 +43,8 @@ static bool find_address(const struct server *server, const char *told_path,
                          struct sockaddr_un *out)
 {
     *out = (struct sockaddr_un){.sun_family = AF_UNIX};
-    if (address_is_unix(&server->address))
-        return packet_address(server->address.path, out);
+    if (address_is_unix(server->address))
+        return packet_address(server->address->path, out);
     int length = snprintf(out->sun_path, sizeof out->sun_path, "%s", told_path);
     return length > 0 && (size_t)length < sizeof out->sun_path;
 }
@@ -140,18 +140,25 @@ static gpupool_error *trade_ticket(struct server *server, const PbCreateMapTicke
     if (!error)
         return NULL;
     map_answer_clear(out);
-    return error_wrap(error, "%s", server->address.text);
+    return error_wrap(error, "%s", server->address->text);
 }
 
-static gpupool_error *try_new_ticket(struct server *server, const PbCreateMapTicketRequest *request,
-                                     int descriptor, struct map_answer *out, bool *out_may_be_stale)
+struct trade {
+    struct server *server;
+    int descriptor;
+    struct map_answer *answer;
+};
+
+static gpupool_error *use_ticket(const void *ticket, void *state, struct rpc_attempt *attempt)
 {
-    PbCreateMapTicketResponse *ticket = NULL;
-    *out_may_be_stale = false;
-    TRY(CALL(server, create_map_ticket, request, &ticket));
-    gpupool_error *error = trade_ticket(server, ticket, descriptor, out);
-    wire_free(ticket);
-    *out_may_be_stale =
+    const struct trade *trade = state;
+    gpupool_error *error = trade_ticket(trade->server, ticket, trade->descriptor, trade->answer);
+    /* A daemon that died may have done the work, which the next one then has. */
+    attempt->is_answered = !error_is_transport(error);
+    /* Since the ticket was issued, it may have run out, or the daemon may have stopped or been
+     * replaced. That reads as a bad ticket or a missing socket. Nothing was mapped or wrapped, and
+     * another try either works or gives the true cause. */
+    attempt->is_worth_repeating =
         error_is(error, STATUS_PERMISSION_DENIED) || error_is(error, STATUS_NOT_MAPPABLE);
     return error;
 }
@@ -160,14 +167,8 @@ gpupool_error *map_socket_call(struct server *server, const PbCreateMapTicketReq
                                int descriptor, struct map_answer *out)
 {
     TRY(map_socket_require_local(server));
-    bool may_be_stale;
-    gpupool_error *error = try_new_ticket(server, request, descriptor, out, &may_be_stale);
-    /* Since the ticket was issued, it may have run out, or the daemon may have stopped or been
-     * replaced. That reads as a bad ticket or a missing socket. Nothing was mapped or wrapped, and
-     * a second try either works or gives the true cause. */
-    if (may_be_stale) {
-        error_free(error);
-        error = try_new_ticket(server, request, descriptor, out, &may_be_stale);
-    }
+    struct sequel sequel = {use_ticket, &(struct trade){server, descriptor, out}};
+    gpupool_error *error = server_call_then(
+        server, &UNARY(create_map_ticket, request, server->client->timeout), &sequel);
     return explain_lost_lease(server, &request->lease_id, 1, error);
 }

@@ -39,8 +39,10 @@ struct rpc_stream {
     grpc_call *call; /* NULL while the server's name is being looked up. */
     bool is_pending[BATCH_COUNT];
     bool is_reused, is_half_closed, has_timed_out;
-    uint64_t patience; /* How long one step may take. */
-    uint64_t deadline; /* A unary call's; a stream has none. */
+    bool is_left_behind; /* The server has moved away from its connection's address. */
+    uint64_t heard_at;   /* When a batch last ended, or else when it began. */
+    uint64_t patience;   /* How long one step may take. */
+    uint64_t deadline;   /* A unary call's; a stream has none. */
 
     struct rpc_buffer outgoing, incoming;
     struct rpc_attempt *attempt;   /* Or NULL. */
@@ -202,10 +204,18 @@ static struct rpc_stream *stream_new(struct rpc_channel *channel, const char *pa
     struct rpc_stream *stream = malloc(sizeof *stream);
     if (!stream)
         return NULL;
-    *stream = (struct rpc_stream){
-        .channel = channel, .patience = patience, .deadline = deadline, .text = grpc_empty_slice()};
+    *stream = (struct rpc_stream){.channel = channel,
+                                  .heard_at = monotonic_ns(),
+                                  .patience = patience,
+                                  .deadline = deadline,
+                                  .text = grpc_empty_slice()};
 
     pthread_mutex_lock(&channel->lock);
+    struct client_connection *left_behind = NULL;
+    if (channel->current && channel->current->address != channel->peer->address) {
+        left_behind = channel->current;
+        channel->current = NULL;
+    }
     stream->is_reused = channel->current != NULL;
     if (!channel->current)
         channel->current = client_connection_new(channel->peer);
@@ -215,6 +225,7 @@ static struct rpc_stream *stream_new(struct rpc_channel *channel, const char *pa
         stream->connection->is_shared = stream->is_reused;
     }
     pthread_mutex_unlock(&channel->lock);
+    client_connection_unref(left_behind);
     if (!stream->connection) {
         free(stream);
         return NULL;
@@ -244,12 +255,30 @@ static uint64_t deadline_of_step(const struct rpc_stream *stream)
     return monotonic_ns() + stream->patience;
 }
 
+/* Like pluck, but it also gives up, for good, once the server has moved away. */
+static bool await_until(struct rpc_stream *stream, enum batch batch, uint64_t deadline)
+{
+    const struct rpc_peer *peer = stream->channel->peer;
+    while (!stream->is_left_behind) {
+        uint64_t until = peer_end_of_turn(peer, deadline);
+        bool succeeded = pluck(stream, batch, until);
+        if (!stream->is_pending[batch]) {
+            stream->heard_at = monotonic_ns();
+            return succeeded;
+        }
+        stream->is_left_behind = peer_has_left(peer, stream->connection->address, stream->heard_at);
+        if (until == deadline)
+            break;
+    }
+    return false;
+}
+
 /* Waits for a batch within the stream's patience. */
 static bool await(struct rpc_stream *stream, enum batch batch)
 {
     if (stream->has_timed_out)
         return false;
-    bool succeeded = pluck(stream, batch, deadline_of_step(stream));
+    bool succeeded = await_until(stream, batch, deadline_of_step(stream));
     stream->has_timed_out = stream->is_pending[batch];
     return succeeded;
 }
@@ -363,8 +392,10 @@ enum rpc_poll rpc_stream_poll(struct rpc_stream *stream, uint64_t deadline, stru
     grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message = {&stream->incoming.bytes}};
     if (!stream->is_pending[BATCH_RECEIVE])
         start(stream, BATCH_RECEIVE, &op, 1);
-    if (!pluck(stream, BATCH_RECEIVE, deadline) || !stream->incoming.bytes)
-        return stream->is_pending[BATCH_RECEIVE] ? RPC_POLL_QUIET : RPC_POLL_ENDED;
+    if (!await_until(stream, BATCH_RECEIVE, deadline) || !stream->incoming.bytes) {
+        bool is_quiet = stream->is_pending[BATCH_RECEIVE] && !stream->is_left_behind;
+        return is_quiet ? RPC_POLL_QUIET : RPC_POLL_ENDED;
+    }
     *out = stream->incoming;
     stream->incoming = (struct rpc_buffer){0};
     return RPC_POLL_MESSAGE;
@@ -381,7 +412,9 @@ bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out)
 
 static gpupool_error *status_of(const struct rpc_stream *stream, bool *out_is_answered)
 {
-    *out_is_answered = stream->call && !stream->has_timed_out;
+    *out_is_answered = stream->call && !stream->has_timed_out && !stream->is_left_behind;
+    if (stream->is_left_behind)
+        return error_new(STATUS_UNAVAILABLE, PEER_HAS_LEFT);
     if (!stream->call)
         return error_new(STATUS_DEADLINE_EXCEEDED, "the name was not looked up within %s",
                          format_duration(stream->patience).text);
@@ -448,8 +481,9 @@ gpupool_error *rpc_stream_close(struct rpc_stream *stream,
                                                             error_is(error, STATUS_PROTOCOL_ERROR));
     if (is_connection_at_fault || needs_new_certificate)
         drop_connection(channel, stream->connection);
+    const struct address *address = stream->connection->address;
     rpc_stream_cancel(stream);
-    return error_wrap(error, "%s", channel->peer->address->text);
+    return error_wrap(error, "%s", address->text);
 }
 
 /* ---- Unary calls ---- */
@@ -489,23 +523,17 @@ bool rpc_call_wait(struct rpc_stream *stream, uint64_t until)
 {
     until = min_u64(until, stream->deadline);
     if (launch(stream, until))
-        (void)pluck(stream, BATCH_STATUS, until);
-    return (stream->call && !stream->is_pending[BATCH_STATUS]) ||
+        (void)await_until(stream, BATCH_STATUS, until);
+    return (stream->call && !stream->is_pending[BATCH_STATUS]) || stream->is_left_behind ||
            monotonic_ns() >= stream->deadline;
 }
 
-gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call, void *out)
+gpupool_error *rpc_call_end(struct rpc_stream *stream, const struct rpc_unary *call,
+                            struct rpc_attempt *attempt, void *out)
 {
     if (!stream)
         return error_no_memory();
-    struct rpc_channel *channel = stream->channel;
-    uint64_t deadline = stream->deadline;
-    struct rpc_attempt attempt = {0};
-    stream->attempt = &attempt;
-    (void)launch(stream, deadline);
-    gpupool_error *error = rpc_stream_close(stream, call->reply_type, out);
-    if (!attempt.is_worth_repeating || monotonic_ns() >= deadline)
-        return error;
-    error_free(error);
-    return rpc_call_once(channel, call, deadline, NULL, out);
+    stream->attempt = attempt;
+    (void)launch(stream, stream->deadline);
+    return rpc_stream_close(stream, call->reply_type, out);
 }

@@ -40,6 +40,20 @@ bool may_send_token_to(const struct rpc_peer *peer)
     return is_safe;
 }
 
+uint64_t peer_end_of_turn(const struct rpc_peer *peer, uint64_t deadline)
+{
+    return peer->on_silence ? min_u64(deadline, monotonic_ns() + SILENCE_TURN) : deadline;
+}
+
+bool peer_has_left(const struct rpc_peer *peer, const struct address *address,
+                   uint64_t silent_since)
+{
+    uint64_t silent_for = monotonic_ns() - silent_since;
+    if (peer->on_silence && silent_for >= SILENCE_TURN)
+        peer->on_silence(peer->context, silent_for);
+    return peer->address != address;
+}
+
 /* A socket's path as a URI, in which one byte may become three. */
 #define UNIX_TARGET_BYTES ((size_t)3 * ADDRESS_BYTES)
 
@@ -90,7 +104,7 @@ static grpc_channel *dial(const struct client_connection *connection,
                           const struct address *addresses, size_t count)
 {
     const struct rpc_peer *peer = connection->peer;
-    const struct address *address = peer->address;
+    const struct address *address = connection->address;
     /* gRPC checks the server's certificate against the authority. */
     struct address authority = {.text = "localhost"};
     if (!address_is_unix(address))
@@ -170,13 +184,14 @@ struct client_connection *client_connection_new_with(const struct rpc_peer *peer
         grpc_channel_credentials_release(security);
         return NULL;
     }
-    *connection = (struct client_connection){.peer = peer, .security = security, .references = 1};
+    *connection = (struct client_connection){
+        .peer = peer, .address = peer->address, .security = security, .references = 1};
     pthread_mutex_init(&connection->dial_lock, NULL);
     gpupool_error *error = NULL;
-    if (address_has_host_name(peer->address))
-        error = dns_start(peer->address, &connection->lookup);
+    if (address_has_host_name(connection->address))
+        error = dns_start(connection->address, &connection->lookup);
     else
-        connection->grpc = dial(connection, peer->address, 1);
+        connection->grpc = dial(connection, connection->address, 1);
     if (!error)
         return connection;
     error_free(error);

@@ -11,6 +11,7 @@
 
 struct client_connection {
     const struct rpc_peer *peer;
+    const struct address *address; /* The peer's, when this was made. */
     grpc_channel_credentials *security;
     struct dns_lookup *lookup;  /* NULL unless the host is a name. */
     pthread_mutex_t dial_lock;  /* So that only one thread sets `grpc`. */

@@ -230,6 +230,9 @@ gpupool_error *diagnose(const struct rpc_peer *peer, grpc_status_code code, cons
     if (strncmp(text, DNS_FAILED, strlen(DNS_FAILED)) == 0)
         return error_new(STATUS_UNAVAILABLE, "%s", text);
     TRY(diagnose_proxy(code, text));
+    /* gRPC has no code for a connection that breaks at some moments of a call. */
+    if (code == GRPC_STATUS_UNKNOWN && strstr(text, "Stream removed"))
+        code = GRPC_STATUS_UNAVAILABLE;
     if (code == GRPC_STATUS_UNAVAILABLE && !address_is_unix(peer->address)) {
         if (credentials_use_tls(peer->credentials, peer->address))
             TRY(diagnose_tls(peer, text, deadline));

@@ -42,7 +42,7 @@ struct run {
     gpupool_lease **leases; /* One that has been reported lost is NULL. */
     size_t count;
     /* Comma-separated lists for the command's environment. NULL while they are empty. */
-    char *gpus, *lease_list;
+    char *gpus, *lease_list, *vault_list;
 };
 
 /* ---- Before connecting ---- */
@@ -201,6 +201,9 @@ static gpupool_error *set_environment(struct run *run)
             return error_new(STATUS_UNAVAILABLE,
                              "a GPU that CUDA_VISIBLE_DEVICES hides has just appeared; try again");
         text_join(&run->lease_list, ",", "%" PRIu64 "@%s", id, device.server);
+        if (gpupool_lease_has_vault(run->leases[i]))
+            text_join(&run->vault_list, ",", "%" PRIu64 "@%s",
+                      gpupool_lease_instance_id(run->leases[i]), device.server);
         if (is_local_gpu(&device))
             text_join(&run->gpus, ",", "%s", device.uuid);
         if (is_local_gpu(&device) && !cli->options.remote)
@@ -211,6 +214,10 @@ static gpupool_error *set_environment(struct run *run)
     if (run->gpus || !cli->options.remote)
         setenv("CUDA_VISIBLE_DEVICES", text_or(run->gpus, ""), 1);
     setenv("GPUPOOL_LEASES", run->lease_list, 1);
+    if (run->vault_list)
+        setenv("GPUPOOL_VAULTS", run->vault_list, 1);
+    else
+        unsetenv("GPUPOOL_VAULTS");
     setenv("GPUPOOL_SERVERS", text_or(cli->options.servers, device.server), 1);
     return NULL;
 }
@@ -299,6 +306,7 @@ static int run_with_reservation(struct cli *cli)
     int status = output_end(&cli->output);
     if (status == EXIT_OK)
         status = supervise(&run);
+    free(run.vault_list);
     free(run.lease_list);
     free(run.gpus);
     free(run.leases);

@@ -10,13 +10,15 @@ struct channels {
     struct direct_pool direct;
 };
 
-gpupool_error *channels_create(struct server *server, const char *host_name)
+gpupool_error *channels_create(struct server *server, const char *host_name,
+                               void (*on_silence)(void *server, uint64_t silent_for))
 {
     struct channels *channels = calloc(1, sizeof *channels);
     if (!channels)
         return error_no_memory();
     server->channels = channels;
-    channels->peer = (struct rpc_peer){&server->address, host_name, server->client->credentials};
+    channels->peer = (struct rpc_peer){server->address, host_name, server->client->credentials,
+                                       on_silence, server};
     direct_pool_init(&channels->direct, &channels->peer, server->client->may_go_direct,
                      server->client->may_spin);
     for (size_t i = 0; i < CHANNEL_COUNT; i++)
@@ -41,9 +43,21 @@ void channels_hang_up(struct server *server)
     direct_pool_close_idle(&server->channels->direct);
 }
 
+const struct rpc_peer *channels_peer(const struct server *server)
+{
+    return &server->channels->peer;
+}
+
+void channels_follow(struct server *server, const struct address *address)
+{
+    INVARIANT(client_is_locked(server->client));
+    server->channels->peer.address = address;
+    direct_pool_end_pause(&server->channels->direct);
+}
+
 /* Every call and stream starts with one of these two. */
 
-static struct rpc_channel *channel_for_call(const struct server *server, enum channel channel)
+struct rpc_channel *channels_grpc(const struct server *server, enum channel channel)
 {
     INVARIANT(!client_is_locked(server->client));
     return server->channels->list[channel];
@@ -62,19 +76,7 @@ gpupool_error *channel_call_once(struct server *server, enum channel channel,
     gpupool_error *error;
     if (direct_call_once(channels_direct_pool(server), call, deadline, attempt, out, &error))
         return error;
-    return rpc_call_once(channel_for_call(server, channel), call, deadline, attempt, out);
-}
-
-gpupool_error *channel_call(struct server *server, enum channel channel,
-                            const struct rpc_unary *call, uint64_t deadline, void *out)
-{
-    for (int count = 1;; count++) {
-        struct rpc_attempt attempt = {0};
-        gpupool_error *error = channel_call_once(server, channel, call, deadline, &attempt, out);
-        if (!attempt.is_worth_repeating || count == MAX_SAFE_ATTEMPTS || monotonic_ns() >= deadline)
-            return error;
-        error_free(error);
-    }
+    return rpc_call_once(channels_grpc(server, channel), call, deadline, attempt, out);
 }
 
 gpupool_transport channels_find_transport(struct server *server)
@@ -89,30 +91,10 @@ gpupool_transport channels_find_transport(struct server *server)
     return has_ring ? GPUPOOL_TRANSPORT_SHARED_MEMORY : GPUPOOL_TRANSPORT_DIRECT;
 }
 
-struct pending_call pending_call_begin(struct server *server, const struct rpc_unary *call,
-                                       uint64_t deadline)
-{
-    struct rpc_channel *channel = channel_for_call(server, CHANNEL_CONTROL);
-    return (struct pending_call){rpc_call_begin(channel, call, deadline), call};
-}
-
-bool pending_call_wait(const struct pending_call *pending, uint64_t until)
-{
-    INVARIANT(pending_call_is_under_way(pending));
-    return rpc_call_wait(pending->stream, until);
-}
-
-gpupool_error *pending_call_end(struct pending_call *pending, void *out)
-{
-    gpupool_error *error = rpc_call_end(pending->stream, pending->call, out);
-    pending->stream = NULL;
-    return error;
-}
-
 gpupool_error *channel_open_stream(struct server *server, enum channel channel, const char *path,
                                    const void *request, struct rpc_attempt *attempt,
                                    struct rpc_stream **out)
 {
-    return rpc_stream_open(channel_for_call(server, channel), path, request,
-                           server->client->timeout, attempt, out);
+    return rpc_stream_open(channels_grpc(server, channel), path, request, server->client->timeout,
+                           attempt, out);
 }

@@ -15,7 +15,8 @@
 /* How often a sender with a full socket looks for signs of progress, within its patience. */
 enum { LOOKS_FOR_PROGRESS = 8 };
 
-struct direct_connection *direct_connection_new(int fd)
+struct direct_connection *direct_connection_new(int fd, const struct rpc_peer *peer,
+                                                const struct address *address)
 {
     struct direct_connection *connection = malloc(sizeof *connection);
     if (!connection) {
@@ -23,6 +24,8 @@ struct direct_connection *direct_connection_new(int fd)
         return NULL;
     }
     memset(connection, 0, offsetof(struct direct_connection, link));
+    connection->peer = peer;
+    connection->address = address;
     link_open(&connection->link, fd);
     return connection;
 }
@@ -53,6 +56,8 @@ void direct_connection_free(struct direct_connection *connection)
 
 gpupool_error *direct_explain_failure(const struct direct_connection *connection)
 {
+    if (connection->is_left_behind)
+        return error_new(STATUS_UNAVAILABLE, PEER_HAS_LEFT);
     if (connection->has_timed_out)
         return error_new(STATUS_DEADLINE_EXCEEDED, "the server did not answer within %s",
                          format_duration(connection->patience).text);
@@ -70,17 +75,21 @@ static uint64_t deadline_of_wait(const struct direct_connection *connection)
     return connection->deadline ? connection->deadline : monotonic_ns() + connection->patience;
 }
 
-static bool poll_until(const struct direct_connection *connection, short events, uint64_t deadline)
+static bool poll_until(struct direct_connection *connection, short events, uint64_t deadline)
 {
     struct pollfd socket = {.fd = connection->link.socket.fd, .events = events};
-    for (;;) {
-        uint64_t left = subtract_floor(deadline, monotonic_ns());
+    uint64_t began_at = monotonic_ns();
+    while (!connection->is_left_behind) {
+        uint64_t left =
+            subtract_floor(peer_end_of_turn(connection->peer, deadline), monotonic_ns());
         struct timespec time = {(time_t)(left / SECOND), (long)(left % SECOND)};
         if (ppoll(&socket, 1, &time, NULL) > 0)
             return true;
-        if (left == 0)
-            return false;
+        if (monotonic_ns() >= deadline)
+            break;
+        connection->is_left_behind = peer_has_left(connection->peer, connection->address, began_at);
     }
+    return false;
 }
 
 static bool await_socket_until(struct direct_connection *connection, short events,

@@ -9,27 +9,31 @@
 
 struct direct_connection {
     /* Fixed once it is made. */
-    uint64_t served_calls; /* As in the daemon's hello. */
-    uint64_t pem_version;  /* 0 unless it shows a client certificate. */
-    char *token;           /* The one that it showed, or NULL. */
+    const struct rpc_peer *peer;
+    const struct address *address; /* The peer's at that time. */
+    uint64_t served_calls;         /* As in the daemon's hello. */
+    uint64_t pem_version;          /* 0 unless it shows a client certificate. */
+    char *token;                   /* The one that it showed, or NULL. */
 
     struct spin spin;
 
     /* Of the call under way. With no deadline, each wait may take as long as the patience. */
     uint64_t deadline, patience;
     bool has_timed_out;
+    bool is_left_behind; /* The server has moved away from its address. */
 
     struct link link;
 };
 
 /* Takes the socket, even if it gives NULL for lack of memory. */
-struct direct_connection *direct_connection_new(int fd);
+struct direct_connection *direct_connection_new(int fd, const struct rpc_peer *peer,
+                                                const struct address *address);
 /* Once the socket has connected. It lets a receive sleep for a short time. */
 bool direct_allow_naps(struct direct_connection *connection);
 /* Takes NULL. */
 void direct_connection_free(struct direct_connection *connection);
 
-/* Each of these is false if the connection has ended, or the time has run out. */
+/* Each of these is false if the connection has ended, the server has moved, or time has run out. */
 
 bool direct_await_socket(struct direct_connection *connection, short events);
 /* The last bytes of a call need a flush. */

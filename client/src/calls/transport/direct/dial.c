@@ -13,39 +13,59 @@
 
 /* ---- The socket ---- */
 
+struct dialing {
+    const struct rpc_peer *peer;
+    const struct address *address; /* The peer's, when this began. */
+    bool may_be_listening;         /* Something other than a refusal kept it from connecting. */
+};
+
+static bool is_refusal(int failure)
+{
+    return failure == ECONNREFUSED || failure == ENOENT;
+}
+
 /* NULL after any failure. */
-static struct direct_connection *connect_to(const struct sockaddr *address, socklen_t size,
-                                            uint64_t deadline)
+static struct direct_connection *connect_to(struct dialing *dialing, const struct sockaddr *address,
+                                            socklen_t size, uint64_t deadline)
 {
     int fd = socket(address->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    struct direct_connection *connection = fd < 0 ? NULL : direct_connection_new(fd);
-    if (!connection)
+    struct direct_connection *connection =
+        fd < 0 ? NULL : direct_connection_new(fd, dialing->peer, dialing->address);
+    if (!connection) {
+        dialing->may_be_listening = true;
         return NULL;
+    }
     connection->deadline = deadline;
     int failure = connect(fd, address, size) == 0 ? 0 : errno;
     if (failure == EINPROGRESS && direct_await_socket(connection, POLLOUT))
         (void)getsockopt(fd, SOL_SOCKET, SO_ERROR, &failure, &(socklen_t){sizeof failure});
     if (!failure && direct_allow_naps(connection))
         return connection;
+    if (!is_refusal(failure))
+        dialing->may_be_listening = true;
     direct_connection_free(connection);
     return NULL;
 }
 
-static struct direct_connection *connect_unix(const struct address *address, uint64_t deadline)
+static struct direct_connection *connect_unix(struct dialing *dialing, uint64_t deadline)
 {
     struct sockaddr_un name = {.sun_family = AF_UNIX};
-    memcpy(name.sun_path, address->path, sizeof name.sun_path);
-    return connect_to((struct sockaddr *)&name, sizeof name, deadline);
+    memcpy(name.sun_path, dialing->address->path, sizeof name.sun_path);
+    return connect_to(dialing, (struct sockaddr *)&name, sizeof name, deadline);
 }
 
 /* The address has a number for its host, so nothing is looked up. */
-static struct direct_connection *connect_tcp(const struct address *address, uint64_t deadline)
+static struct direct_connection *connect_tcp(struct dialing *dialing, const struct address *address,
+                                             uint64_t deadline)
 {
     struct addrinfo *found = NULL;
     error_free(address_resolve(address, &found));
-    if (!found)
+    if (!found) {
+        dialing->may_be_listening = true;
         return NULL;
-    struct direct_connection *connection = connect_to(found->ai_addr, found->ai_addrlen, deadline);
+    }
+    struct direct_connection *connection =
+        connect_to(dialing, found->ai_addr, found->ai_addrlen, deadline);
     freeaddrinfo(found);
     if (connection) {
         socket_set_option(connection->link.socket.fd, IPPROTO_TCP, TCP_NODELAY, 1);
@@ -55,28 +75,38 @@ static struct direct_connection *connect_tcp(const struct address *address, uint
 }
 
 /* Each of the name's addresses gets an equal share of the time that is left. */
-static struct direct_connection *connect_by_name(const struct address *name, uint64_t deadline)
+static struct direct_connection *connect_by_name(struct dialing *dialing, uint64_t deadline)
 {
     struct dns_lookup *lookup = NULL;
-    error_free(dns_start(name, &lookup));
+    error_free(dns_start(dialing->address, &lookup));
     const struct dns_result *found = lookup ? dns_wait(lookup, deadline) : NULL;
     struct direct_connection *connection = NULL;
+    dialing->may_be_listening = !found || !found->is_final;
     for (size_t i = 0; found && i < found->count && !connection; i++) {
         uint64_t now = monotonic_ns();
-        connection = connect_tcp(&found->addresses[i],
+        connection = connect_tcp(dialing, &found->addresses[i],
                                  now + subtract_floor(deadline, now) / (found->count - i));
     }
     dns_release(lookup);
     return connection;
 }
 
-static struct direct_connection *open_socket(const struct address *address, uint64_t deadline)
+static struct direct_connection *open_socket(struct dialing *dialing, uint64_t deadline)
 {
-    if (address_is_unix(address))
-        return connect_unix(address, deadline);
-    if (address_has_host_name(address))
-        return connect_by_name(address, deadline);
-    return connect_tcp(address, deadline);
+    if (address_is_unix(dialing->address))
+        return connect_unix(dialing, deadline);
+    if (address_has_host_name(dialing->address))
+        return connect_by_name(dialing, deadline);
+    return connect_tcp(dialing, dialing->address, deadline);
+}
+
+bool direct_finds_nobody(const struct rpc_peer *peer, uint64_t deadline)
+{
+    struct dialing dialing = {.peer = peer, .address = peer->address};
+    struct direct_connection *connection = open_socket(&dialing, deadline);
+    bool is_nobody = !connection && !dialing.may_be_listening;
+    direct_connection_free(connection);
+    return is_nobody;
 }
 
 /* ---- The hellos ---- */
@@ -157,9 +187,11 @@ static enum dial_result set_up(struct direct_connection *connection, const struc
 enum dial_result direct_dial(const struct rpc_peer *peer, const char *token, uint64_t deadline,
                              struct direct_connection **out)
 {
-    struct direct_connection *connection = open_socket(peer->address, deadline);
+    struct dialing dialing = {.peer = peer, .address = peer->address};
+    struct direct_connection *connection = open_socket(&dialing, deadline);
     if (!connection)
-        return DIAL_FAILED;
+        return dialing.may_be_listening && peer->address == dialing.address ? DIAL_FAILED
+                                                                            : DIAL_NOBODY;
     connection->deadline = deadline;
     enum dial_result result = set_up(connection, peer, token);
     if (result == DIAL_CONNECTED)

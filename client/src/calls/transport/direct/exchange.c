@@ -54,7 +54,7 @@ bool exchange_receive_frame(struct exchange *exchange)
 
 static gpupool_error *name_server(const struct exchange *exchange, gpupool_error *error)
 {
-    return error ? error_wrap(error, "%s", exchange->pool->peer->address->text) : NULL;
+    return error ? error_wrap(error, "%s", exchange->connection->address->text) : NULL;
 }
 
 gpupool_error *exchange_abandon(struct exchange *exchange, gpupool_error *error)

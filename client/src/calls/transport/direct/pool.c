@@ -74,17 +74,27 @@ static void end_dial(struct direct_pool *pool, enum dial_result result)
 {
     uint64_t now = monotonic_ns();
     pthread_mutex_lock(&pool->lock);
-    if (result == DIAL_CONNECTED) {
-        pool->pause = 0;
-    } else {
+    if (result != DIAL_CONNECTED)
         SUBTRACT(pool->count, 1);
-        /* Threads that fail together count as one failure. */
-        if (now >= pool->paused_until)
-            pool->pause = min_u64(max_u64(2 * pool->pause, FIRST_PAUSE), LONGEST_PAUSE);
-        if (result == DIAL_ONLY_GRPC)
-            pool->pause = LONGEST_PAUSE;
-    }
+    pool->is_only_grpc = result == DIAL_ONLY_GRPC;
+    /* Where nothing listens, gRPC would do no better, and trying costs little. */
+    if (result == DIAL_CONNECTED || result == DIAL_NOBODY)
+        pool->pause = 0;
+    else if (result == DIAL_ONLY_GRPC)
+        pool->pause = LONGEST_PAUSE;
+    else if (now >= pool->paused_until) /* Threads that fail together count as one failure. */
+        pool->pause = min_u64(max_u64(2 * pool->pause, FIRST_PAUSE), LONGEST_PAUSE);
     pool->paused_until = now + pool->pause;
+    pthread_mutex_unlock(&pool->lock);
+}
+
+void direct_pool_end_pause(struct direct_pool *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    if (!pool->is_only_grpc) {
+        pool->pause = 0;
+        pool->paused_until = 0;
+    }
     pthread_mutex_unlock(&pool->lock);
 }
 
@@ -101,6 +111,13 @@ static struct direct_connection *dial(struct direct_pool *pool, const char *toke
     return connection;
 }
 
+/* A connection shows its token just once, so a new token needs a new connection. */
+static bool is_outdated(const struct direct_connection *connection, const char *token)
+{
+    return connection->address != connection->peer->address ||
+           (token && strcmp(connection->token, token) != 0);
+}
+
 struct direct_connection *direct_pool_take(struct direct_pool *pool, enum direct_call call,
                                            uint64_t deadline)
 {
@@ -109,9 +126,8 @@ struct direct_connection *direct_pool_take(struct direct_pool *pool, enum direct
     char token[MAX_TOKEN_BYTES + 1];
     bool has_token = pool->may_send_token && credentials_copy_token(pool->peer->credentials, token);
 
-    /* A connection shows its token just once, so a new token needs a new connection. */
     struct direct_connection *connection = take_idle(pool);
-    while (connection && has_token && strcmp(connection->token, token) != 0) {
+    while (connection && is_outdated(connection, has_token ? token : NULL)) {
         direct_pool_drop(pool, connection);
         connection = take_idle(pool);
     }

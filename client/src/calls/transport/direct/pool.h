@@ -19,6 +19,7 @@ struct direct_pool {
     size_t idle_count;
     size_t count;                 /* Also those that are lent, or being made. */
     uint64_t pause, paused_until; /* After a failure to connect. */
+    bool is_only_grpc;            /* That is what the latest attempt found. */
 };
 
 void direct_pool_init(struct direct_pool *pool, const struct rpc_peer *peer, bool is_on,
@@ -36,3 +37,5 @@ void direct_pool_give(struct direct_pool *pool, struct direct_connection *connec
 void direct_pool_drop(struct direct_pool *pool, struct direct_connection *connection);
 
 void direct_pool_close_idle(struct direct_pool *pool);
+/* The server was away, so the failures to connect say nothing about the next attempt. */
+void direct_pool_end_pause(struct direct_pool *pool);
