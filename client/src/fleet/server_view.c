@@ -15,15 +15,15 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
         return error_no_memory();
     struct device_view *views = (void *)(info + 1);
     const gpupool_device_info **list = (void *)&views[count];
-    *info = (gpupool_server_info){.struct_size = sizeof *info,
-                                  .server = answer->address,
-                                  .error = answer->error,
-                                  .node_name = "",
-                                  .server_version = "",
-                                  .tenant = "",
-                                  .vault_shortfall = "",
-                                  .local =
-                                      answer->server && address_is_local(answer->server->address)};
+    *info =
+        (gpupool_server_info){.struct_size = sizeof *info,
+                              .server = answer->address,
+                              .error = answer->error,
+                              .node_name = "",
+                              .server_version = "",
+                              .tenant = "",
+                              .vault_shortfall = "",
+                              .local = answer->server && address_is_local(answer->server->address)};
     for (size_t i = 0; i < count; i++) {
         view_device(&views[i], answer->server, answer->reply->devices[i]);
         views[i].info.device = answer->ordinals[i];
