@@ -124,6 +124,8 @@ static gpupool_error *restore_sealed_name(struct restore *restore,
         error_free(error);
         return NULL;
     }
+    if (error_is(error, STATUS_OUT_OF_HOST_MEMORY))
+        return error;
     TRY(error_restate(error, STATUS_INVALID_ARGUMENT, "the journal is damaged"));
     name->deadline = restore_time(restore, use->deadline);
     name->evictable.last_use = ++ledger->use_count;
