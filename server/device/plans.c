@@ -254,6 +254,9 @@ gpupool_error *plan_adopt(struct device *device, struct plan *plan, uint64_t key
 {
     INVARIANT(!device->has_thread && plan->count == 1);
     gpupool_error *error = import_extent(device, plan->pool, plan->steps, key);
+    /* An extent that is stuck is neither there nor gone, so only another try can tell. */
+    if (plan->steps->outcome == STEP_STUCK && error_is(error, STATUS_INTERNAL))
+        error = error_with_status(error, STATUS_UNAVAILABLE);
     commit(device, plan);
     return error;
 }
