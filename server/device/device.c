@@ -50,12 +50,14 @@ static struct ledger_config ledger_config_of(const struct device *device,
 
 static gpupool_error *reserve_shared_pools(struct device *device, const struct device_past *past)
 {
+    /* No extent of a failed device is restored, so nothing would clear what its memfds hold. */
+    bool takes_memfds = past && !past->saved->summary.has_failed;
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         struct pool *pool = &device->ledger.heaps[heap].pool;
         uint64_t budget = ledger_layout_bytes(&device->ledger.config, heap);
         if (budget == 0)
             continue;
-        uint64_t key = past ? past->saved->device->pool_keys[heap] : 0;
+        uint64_t key = takes_memfds ? past->saved->device->pool_keys[heap] : 0;
         TRY(pool_addresses_reserve(device, heap, budget, &pool->base, &key));
         pool->key = key;
     }
@@ -121,13 +123,15 @@ gpupool_error *device_open(struct backend *backend, const struct device_config *
     return error;
 }
 
+/* What was restored is given up only if the device itself has failed. After any other error nothing
+ * counts as free until the next sample. */
 static void take_first_sample(struct device *device)
 {
     struct sample sample = {0};
     if (device->ledger.failure[0])
         return;
     gpupool_error *error = device->backend->ops->sample(device->backend, &sample);
-    if (error)
+    if (error_is(error, STATUS_DEVICE_FAILED) || (error && device->ledger.restore_count == 0))
         ledger_fail(&device->ledger, error->message);
     error_free(error);
     device_record_sample(device, sample);
