@@ -27,12 +27,12 @@ target_link_libraries(conformance PRIVATE backend core)
 add_executable(probe gpu/probe.c)
 target_link_libraries(probe PRIVATE cuda_loader)
 
-# The simulator defines the threads, the clock and the log that server/device uses.
+# The simulator defines the threads, the clock, the log and the vault that server/device uses.
 sources_in(sim_sources sim)
 add_executable(sim ${sim_sources})
 target_link_libraries(sim PRIVATE device)
 foreach(name malloc calloc reallocarray strdup open_memstream free clock_gettime gettid pthread_self
-    ledger_check)
+    close fcntl getrlimit ledger_check journal_create journal_close journal_commit journal_trim)
   target_link_options(sim PRIVATE LINKER:--wrap=${name})
 endforeach()
 add_test(NAME sim COMMAND sim --seeds 30 --steps 10000 --cover)

@@ -1,4 +1,6 @@
 /* The steps that allocate and free. */
+#include <unistd.h>
+
 #include "tests/sim/clients.h"
 #include "tests/sim/driver.h"
 
@@ -97,7 +99,6 @@ static uint64_t expect_allocate(const struct order *order)
     if (model_is_over_quota(lease->tenant, bytes))
         allowed |= IS(QUOTA_EXCEEDED);
     return allowed | IS(OUT_OF_MEMORY);
-    return allowed;
 }
 
 uint64_t allocate_refusals(const struct order *order)
@@ -119,6 +120,8 @@ static struct block describe(const struct call *call, struct model_lease *lease,
         .address = allocation_address(ledger, real),
         .size_bytes = spec->size_bytes,
         .rounded_bytes = rounded_bytes(spec),
+        .alignment = spec->alignment,
+        .origin = call->origin,
         .tenant = lease->tenant,
         .heap = spec->heap,
         .is_mappable = spec->is_mappable,
@@ -173,6 +176,8 @@ static void on_allocated(struct job *job, gpupool_error *error)
     if (lease && error_is(error, STATUS_QUOTA_EXCEEDED))
         model.tenants[lease->tenant].quota_refusals++;
     alloc_batch_destroy(&call->job.batch);
+    if (call->order.topic == ON_wrap)
+        close(call->job.descriptor);
     if (call_close(call, error, expect_allocate(&call->order) | call->passing_refusals) && lease)
         add_blocks(call, lease);
 }
@@ -185,9 +190,14 @@ void start_allocate(struct call *call)
         specs[i] = *item_of(order, i);
     call->job.job.done = on_allocated;
     call->job.ids = call->ids;
-    call->job.descriptor = order->wrapped_value;
+    if (order->topic == ON_wrap)
+        call->job.descriptor = driver_share_client_memory(
+            order->specs[0].heap, order->specs[0].size_bytes, order->wrapped_value);
     gpupool_error *error = alloc_batch_init(&call->job.batch, scope_of(order->caller),
                                             order->caller.lease_id, specs, order->count);
+    call->origin = (struct origin){order->caller.lease_id, world.steps};
+    call->job.batch.origin = call->origin;
+    call->job.batch.call = call->key;
     if (error)
         on_allocated(&call->job.job, error);
     else

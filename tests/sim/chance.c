@@ -1,12 +1,8 @@
 /* Everything that is left to chance: the seeded numbers, and which calls fail. */
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "common/random.h"
 #include "tests/sim/sim.h"
 
 struct faults faults[FAULT_SOURCES];
-uint64_t live_mallocs;
 bool faults_are_paused;
 static uint64_t state;
 
@@ -33,6 +29,8 @@ uint64_t below(uint64_t bound)
 bool fault_strikes(enum fault_source source)
 {
     struct faults *plan = &faults[source];
+    if (faults_are_paused)
+        return false;
     plan->calls++;
     bool strikes = (plan->first <= plan->calls && plan->calls <= plan->last) || one_in(plan->odds);
     if (strikes)
@@ -46,88 +44,4 @@ void faults_stop(void)
         faults[i].odds = 0;
         faults[i].last = 0;
     }
-}
-
-/* The linker's --wrap sends the product's calls to these names. */
-#define WRAP(type, name, parameters) \
-    type real_##name parameters __asm__("__real_" #name); \
-    type wrapped_##name parameters __asm__("__wrap_" #name); \
-    type wrapped_##name parameters
-
-static bool malloc_fails(void)
-{
-    return !faults_are_paused && fault_strikes(FAULT_MALLOC);
-}
-
-static void *counted(void *memory)
-{
-    if (memory)
-        live_mallocs++;
-    return memory;
-}
-
-WRAP(void *, malloc, (size_t size))
-{
-    if (malloc_fails())
-        return NULL;
-    return counted(real_malloc(size));
-}
-
-WRAP(void *, calloc, (size_t count, size_t size))
-{
-    if (malloc_fails())
-        return NULL;
-    return counted(real_calloc(count, size));
-}
-
-WRAP(void *, reallocarray, (void *memory, size_t count, size_t size))
-{
-    if (malloc_fails())
-        return NULL;
-    if (!memory)
-        live_mallocs++;
-    return real_reallocarray(memory, count, size);
-}
-
-/* Its buffer is the caller's to free. */
-WRAP(FILE *, open_memstream, (char **buffer, size_t *size))
-{
-    if (malloc_fails())
-        return NULL;
-    return counted(real_open_memstream(buffer, size));
-}
-
-WRAP(char *, strdup, (const char *text))
-{
-    if (malloc_fails())
-        return NULL;
-    return counted(real_strdup(text));
-}
-
-WRAP(void, free, (void *memory))
-{
-    if (memory)
-        live_mallocs--;
-    real_free(memory);
-}
-
-/* Only some builds of the daemon recount, and a seed must run the same in all. */
-WRAP(const char *, ledger_check, (struct ledger * ledger))
-{
-    bool were_paused = faults_are_paused;
-    faults_are_paused = true;
-    const char *fault = real_ledger_check(ledger);
-    faults_are_paused = were_paused;
-    return fault;
-}
-
-void *own_resize(void *memory, size_t size)
-{
-    if (size == 0) {
-        real_free(memory);
-        return NULL;
-    }
-    void *resized = realloc(memory, size);
-    EXPECT(resized);
-    return resized;
 }

@@ -25,7 +25,7 @@ void check_contents(const struct block *block, uint64_t offset, uint64_t size, u
 {
     for (uint64_t done = 0; done < size;) {
         struct run expected = runs_at(&block->contents, offset + done);
-        struct run actual = driver_load(address + done);
+        struct run actual = memory_load(address + done);
         if (actual.value != expected.value)
             fail("allocation %" PRIu64 " holds %d at offset %" PRIu64 ", not %d (%d is garbage)",
                  block->id, actual.value, offset + done, expected.value, GARBAGE);
@@ -246,11 +246,12 @@ static void check_heap(const struct heap_counters *real, const struct sums *sums
     if (!device_is_between_jobs())
         return;
     EXPECT_EQUAL(real->reserved_bytes, driver.held_bytes[kind]);
-    /* One that could not be mapped or cleared goes straight back, and does not count. */
-    EXPECT_WITHIN(
-        real->extents_created,
-        subtract_floor(driver.created[kind], faults[FAULT_DRIVER].count + driver.unfilled_granules),
-        driver.created[kind]);
+    /* One that could not be deposited, mapped or cleared goes straight back, and does not count. */
+    uint64_t failures = faults[FAULT_DRIVER].count + driver.unfilled_granules;
+    if (world.has_vault)
+        failures += faults[FAULT_MALLOC].count;
+    EXPECT_WITHIN(real->extents_created, subtract_floor(driver.created[kind], failures),
+                  driver.created[kind]);
 }
 
 static uint64_t undrawn_bytes(const struct sums *sums, bool is_external)
@@ -299,7 +300,7 @@ static void check_capacity(const struct counters *real, const struct sums *sums)
     uint64_t in_budget = world.heap_bytes[HEAP_DEVICE] - taken;
     uint64_t room = round_down(min_u64(subtract_floor(free_bytes, kept), in_budget), GRANULE);
     EXPECT_EQUAL(real->device_free_bytes, free_bytes);
-    EXPECT_EQUAL(real->bar1_free_bytes, driver.sampled_others_bytes);
+    EXPECT_EQUAL(real->bar1_free_bytes, driver.sampled_bar1_bytes);
     EXPECT_EQUAL(real->promised_bytes, promised);
     /* An ended reservation's extent comes back whole, or stays for another block. */
     uint64_t least = cached + sums->evictable_bytes - sums->stranded_bytes;
@@ -347,7 +348,8 @@ static void check_counters(struct ledger *ledger, const struct sums *sums)
     EXPECT_EQUAL(real.evicted_bytes, model.evicted_bytes);
     EXPECT_EQUAL(real.unheld_bytes, sums->unheld_bytes);
     EXPECT_EQUAL(real.evictable_bytes, sums->evictable_bytes);
-    EXPECT_WITHIN(real.num_quota_refusals, refusals, refusals + unclear_refusals());
+    EXPECT_WITHIN(real.num_quota_refusals + model.forgotten_refusals, refusals,
+                  refusals + unclear_refusals());
     if (model.has_failed)
         EXPECT(!real.available_bytes && !real.largest_block_bytes && !real.reservable_bytes);
     else if (is_all_reclaimed(ledger) && !driver.has_unusable_memory && !driver.is_lost)
@@ -384,6 +386,9 @@ void check_step(void)
         if (fault)
             fail("ledger_check: %s", fault);
         check_lists(ledger, sums.tenants[world.steps % TENANTS], world.steps % TENANTS);
+        if (is_all_reclaimed(ledger) && !calls_open_count() && !driver.has_unusable_memory &&
+            !driver.is_lost && world.steps % 4 == 0)
+            check_descriptors();
         tally(ON_ledger_recounted);
         recounted_at = world.steps;
     }

@@ -41,10 +41,12 @@ struct call {
     struct order order;
     uint64_t ids[FLOOD_BLOCKS];
     struct moment moment;
+    struct origin origin;                      /* Of its allocations. */
     uint64_t others_grown_bytes, memory_calls; /* The driver's, when it began. */
     uint64_t passing_refusals; /* Those that were justified at some time while it was open. */
     bool is_open, is_reserving, has_evicted;
     struct memo *memo;
+    struct call_key key; /* For its receipt. It has a request id if it has a memo. */
 };
 
 void calls_reset(void);
@@ -58,7 +60,18 @@ uint64_t call_excuses(const struct call *call);
 bool call_close(struct call *call, gpupool_error *error, uint64_t allowed);
 size_t calls_open_count(void);
 bool calls_are_reserving(void);
+bool calls_have_evicted(void);
 void calls_watch(void);
+
+/* For a crash. The open calls are never answered, and receipts have aged until that time. */
+void calls_cut_off(uint64_t committed_at);
+/* For each restore: first this, and then the next for each of the journal's receipts. */
+void calls_forget_recalls(void);
+gpupool_error *calls_recall(void *state, const struct call_key *key, enum status status,
+                            struct iovec answer);
+/* One of these follows the last: every receipt that was due must have come, or else none need. */
+void calls_resume(uint64_t began_at);
+void calls_forget_answers(void);
 
 /* Starts an order, at times under a request id. */
 void order_send(const struct order *order, void (*start)(struct call *));
@@ -103,6 +116,8 @@ void step_store(void);
 void step_unmap(void);
 /* Closes those made through a lease or, with 0, all. */
 void close_mappings(uint64_t lease_id);
+/* Their clients were still waiting at a crash. */
+void close_unanswered_mappings(void);
 void step_create_name(void);
 void step_seal_name(void);
 void step_open_name(void);

@@ -1,32 +1,14 @@
 #include "tests/sim/driver.h"
 
-enum { SLOTS = 4096, REGION_SHIFT = 40 };
-
-/* A handle is an index in `extents`, and 0 is none. */
-struct extent {
-    uint64_t size, address; /* Each is 0 while there is none. */
-    enum heap_kind heap;
-    bool was_mapped, is_imported;
-    struct runs contents;
-};
-
-/* A range of addresses, whose index in `regions` is their high bits. */
-struct region {
-    uint64_t size, mapped_bytes;
-    enum heap_kind heap;
-    bool is_dedicated;
-    uint16_t *handles; /* For each granule. */
-};
+#include "tests/sim/process.h"
+#include "tests/sim/survivors.h"
 
 struct driver driver;
-static struct extent extents[SLOTS];
-static struct region regions[SLOTS];
-static size_t last_extent, last_region;
 
 /* Static, so that the driver's calls use up none of the product's mallocs. */
-static gpupool_error refused = {STATUS_INTERNAL, "the driver refused"};
 static gpupool_error full = {STATUS_OUT_OF_MEMORY, "the driver is out of memory"};
 static gpupool_error lost = {STATUS_DEVICE_FAILED, "the GPU has fallen off the bus"};
+static gpupool_error refused;
 
 static gpupool_error *maybe_fail(gpupool_error *error)
 {
@@ -38,6 +20,24 @@ static gpupool_error *maybe_fail(gpupool_error *error)
     driver.is_lost = one_in(driver.loss_odds);
     if (driver.is_lost)
         return &lost;
+    /* A restore may have changed its status. */
+    refused = (gpupool_error){STATUS_INTERNAL, "the driver refused"};
+    return error;
+}
+
+static gpupool_error *full_or_refused(void)
+{
+    return faults[FAULT_DRIVER].calls % 4 ? &full : &refused;
+}
+
+/* A GPU that refuses what the vault has kept has lost it. The host never does. */
+static gpupool_error *maybe_fail_to_take(const struct extent *extent)
+{
+    if (!world.is_restoring)
+        return maybe_fail(&refused);
+    gpupool_error *error = maybe_fail(world.is_host || one_in(2) ? &full : &refused);
+    if (error == &refused)
+        survivors_note_refusal(extent->served_at);
     return error;
 }
 
@@ -67,119 +67,41 @@ void driver_set_others(uint64_t bytes)
     driver.others_bytes = bytes;
 }
 
-static struct region *region_at(uint64_t address)
-{
-    EXPECT(address >> REGION_SHIFT < SLOTS);
-    return &regions[address >> REGION_SHIFT];
-}
-
-static uint16_t *handle_at(uint64_t address)
-{
-    uint64_t offset = address % (UINT64_C(1) << REGION_SHIFT);
-    EXPECT(offset < region_at(address)->size);
-    return &region_at(address)->handles[offset / GRANULE];
-}
-
 uint64_t driver_mapped_bytes(uint64_t base)
 {
     return region_at(base)->mapped_bytes;
 }
 
-static struct extent *extent_at(uint64_t address)
+static struct extent *extent_of(uint64_t handle)
 {
-    uint16_t handle = *handle_at(address);
-    if (!handle)
-        fail("nothing is mapped at %#" PRIx64, address);
-    return &extents[handle];
+    struct extent *extent = (struct extent *)(uintptr_t)handle;
+    EXPECT(extent->has_handle);
+    return extent;
 }
 
-struct run driver_load(uint64_t address)
+static uint64_t take_handle(struct extent *extent, bool is_import)
 {
-    const struct extent *extent = extent_at(address);
-    struct run run = runs_at(&extent->contents, address - extent->address);
-    return (struct run){extent->address + run.end, run.value};
+    EXPECT(extent && !extent->has_handle);
+    extent->has_handle = true;
+    extent->was_imported = is_import;
+    extent->was_mapped = false;
+    return (uintptr_t)extent;
 }
 
-void driver_store(uint64_t address, uint64_t size, int value)
+static void drop_handle(struct extent *extent)
 {
-    for (uint64_t end = address + size, part; address < end; address += part) {
-        struct extent *extent = extent_at(address);
-        part = min_u64(end, extent->address + extent->size) - address;
-        runs_set(&extent->contents, address - extent->address, part, value);
-    }
-    driver.changes++;
+    extent->has_handle = false;
+    extent_review(extent);
 }
 
-static uint64_t add_region(enum heap_kind heap, uint64_t size, bool is_dedicated)
-{
-    driver.region_count++;
-    EXPECT(size && size % GRANULE == 0 && driver.region_count < SLOTS);
-    do
-        last_region = last_region % (SLOTS - 1) + 1;
-    while (regions[last_region].size);
-    size_t table_bytes = size / GRANULE * sizeof(uint16_t);
-    regions[last_region] = (struct region){size, 0, heap, is_dedicated,
-                                           memset(own_resize(NULL, table_bytes), 0, table_bytes)};
-    return (uint64_t)last_region << REGION_SHIFT;
-}
-
-static void remove_region(struct region *region)
-{
-    own_resize(region->handles, 0);
-    *region = (struct region){0};
-    driver.region_count--;
-}
-
-static uint64_t add_extent(enum heap_kind heap, uint64_t size, int value, bool is_imported)
-{
-    EXPECT(size && size % GRANULE == 0);
-    do
-        last_extent = last_extent % (SLOTS - 1) + 1;
-    while (extents[last_extent].size);
-    extents[last_extent] = (struct extent){.size = size, .heap = heap, .is_imported = is_imported};
-    runs_init(&extents[last_extent].contents, size, value);
-    if (!is_imported) {
-        driver.held_bytes[heap] += size;
-        driver.peak_bytes[heap] = max_u64(driver.peak_bytes[heap], driver.held_bytes[heap]);
-        driver.created[heap]++;
-        EXPECT(driver.held_bytes[heap] <= world.heap_bytes[heap]);
-    }
-    return last_extent;
-}
-
-static void remove_extent(struct extent *extent)
-{
-    if (!extent->is_imported)
-        driver.held_bytes[extent->heap] -= extent->size;
-    runs_destroy(&extent->contents);
-    *extent = (struct extent){0};
-}
-
-static void set_handles(struct backend_interval where, uint64_t from, uint64_t to)
-{
-    struct extent *extent = &extents[from ? from : to];
-    struct region *region = region_at(where.address);
-    EXPECT(where.address % GRANULE == 0 && where.size == extent->size);
-    EXPECT(extent->address == (from ? where.address : 0));
-    EXPECT(where.heap == extent->heap && where.heap == region->heap);
-    for (uint64_t at = where.address; at < where.address + where.size; at += GRANULE) {
-        EXPECT(*handle_at(at) == from);
-        *handle_at(at) = (uint16_t)to;
-    }
-    extent->address = to ? where.address : 0;
-    if (to)
-        region->mapped_bytes += where.size;
-    else
-        region->mapped_bytes -= where.size;
-    driver.changes++;
-}
+/* ---- Addresses, and what is free ---- */
 
 static gpupool_error *reserve_addresses(struct backend *self, enum heap_kind heap, uint64_t size,
                                         uint64_t *out_base)
 {
     EXPECT(self->has_heap[heap]);
     TRY(maybe_fail(&refused));
-    *out_base = add_region(heap, size, false);
+    *out_base = region_add(heap, size, false);
     if (!driver.pool_bases[heap])
         driver.pool_bases[heap] = *out_base;
     return NULL;
@@ -190,36 +112,95 @@ static gpupool_error *free_addresses(struct backend *self, uint64_t base, uint64
     (void)self;
     TRY(maybe_fail_for_good());
     EXPECT(region_at(base)->size == size && region_at(base)->mapped_bytes == 0);
-    remove_region(region_at(base));
+    region_remove(region_at(base));
+    return NULL;
+}
+
+static gpupool_error *back_addresses(struct backend *self, uint64_t base, uint64_t size,
+                                     int *descriptor)
+{
+    struct region *region = region_at(base);
+    EXPECT(self->is_host_memory && region->size == size && !region->mapped_bytes);
+    TRY(maybe_fail(&refused));
+    if (*descriptor < 0)
+        *descriptor = descriptor_open(extent_add(EXTENT_POOL_FILE, HEAP_DEVICE, TIB, 0));
+    region->pool_file = extent_of(take_handle(descriptor_extent(*descriptor), true));
+    region->pool_file->address = base;
+    EXPECT(region->pool_file->kind == EXTENT_POOL_FILE);
     return NULL;
 }
 
 static gpupool_error *sample(struct backend *self, struct sample *out)
 {
     (void)self;
-    TRY(maybe_fail(&refused));
+    gpupool_error *error = maybe_fail(&refused);
+    if (error && world.is_restoring) {
+        /* Until it has a sample, the daemon must take nothing for free. */
+        driver.sampled_others_bytes = driver.others_bytes + driver_free_bytes();
+        driver.sampled_bar1_bytes = 0;
+    }
+    TRY(error);
     driver.sampled_others_bytes = driver.others_bytes;
+    driver.sampled_bar1_bytes = driver.others_bytes;
     driver.least_others_bytes = min_u64(driver.least_others_bytes, driver.others_bytes);
-    *out =
-        (struct sample){.free_bytes = driver_free_bytes(), .bar1_free_bytes = driver.others_bytes};
+    *out = (struct sample){.free_bytes = driver_free_bytes(),
+                           .bar1_free_bytes = driver.sampled_bar1_bytes};
     return NULL;
 }
 
-static gpupool_error *find_memory(enum heap_kind heap, uint64_t size)
+/* ---- Extents ---- */
+
+static gpupool_error *make_keepable(struct backend *self)
+{
+    self->can_keep[HEAP_DEVICE] = true;
+    self->can_keep[HEAP_PINNED] = world.can_keep_pinned;
+    return NULL;
+}
+
+static gpupool_error *make_extent(enum heap_kind heap, uint64_t size, int value,
+                                  uint64_t *out_handle)
 {
     driver.memory_calls++;
-    TRY(maybe_fail(faults[FAULT_DRIVER].calls % 4 ? &full : &refused));
-    if (!is_on_device(heap) || size + world.slack_bytes <= driver_free_bytes())
-        return NULL;
-    tally(ON_driver_was_full);
-    return &full;
+    TRY(maybe_fail(full_or_refused()));
+    if (is_on_device(heap) && size + world.slack_bytes > driver_free_bytes()) {
+        tally(ON_driver_was_full);
+        return &full;
+    }
+    *out_handle = take_handle(extent_add(EXTENT_OWN, heap, size, value), false);
+    driver.created[heap]++;
+    EXPECT(driver.held_bytes[heap] <= world.heap_bytes[heap]);
+    return NULL;
 }
 
 static gpupool_error *create(struct backend *self, enum heap_kind heap, uint64_t size,
                              uint64_t *out_handle)
 {
-    TRY(find_memory(heap, size));
-    *out_handle = add_extent(heap, size, self->creates_zeroed ? 0 : GARBAGE, false);
+    EXPECT(self->is_host_memory || !self->can_keep[heap]);
+    /* On the host an extent is only a charge, and its bytes are in the pool's memfd already. */
+    if (world.is_restoring) {
+        *out_handle = take_handle(extent_add(EXTENT_OWN, heap, size, 0), false);
+        return NULL;
+    }
+    return make_extent(heap, size, self->creates_zeroed ? 0 : GARBAGE, out_handle);
+}
+
+static gpupool_error *create_keepable(struct backend *self, enum heap_kind heap, uint64_t size,
+                                      uint64_t *out_handle, int *out_descriptor)
+{
+    EXPECT(self->can_keep[heap]);
+    TRY(make_extent(heap, size, self->creates_zeroed ? 0 : GARBAGE, out_handle));
+    *out_descriptor = descriptor_open(extent_of(*out_handle));
+    return NULL;
+}
+
+static gpupool_error *import_extent(struct backend *self, enum heap_kind heap, uint64_t size,
+                                    int descriptor, uint64_t *out_handle)
+{
+    struct extent *extent = descriptor_extent(descriptor);
+    EXPECT(self->can_keep[heap] && extent && extent->kind == EXTENT_OWN);
+    EXPECT(extent->heap == heap && extent->size == size);
+    TRY(maybe_fail_to_take(extent));
+    *out_handle = take_handle(extent, true);
     return NULL;
 }
 
@@ -228,70 +209,83 @@ static gpupool_error *release(struct backend *self, enum heap_kind heap, uint64_
 {
     (void)self;
     TRY(maybe_fail_for_good());
-    EXPECT(extents[handle].size == size && extents[handle].heap == heap);
-    EXPECT(!extents[handle].address);
-    remove_extent(&extents[handle]);
+    struct extent *extent = extent_of(handle);
+    EXPECT(extent->size == size && extent->heap == heap && !extent->address);
+    drop_handle(extent);
     return NULL;
 }
 
 static gpupool_error *map(struct backend *self, struct backend_interval where, uint64_t handle)
 {
     (void)self;
-    TRY(maybe_fail(&refused));
-    set_handles(where, 0, handle);
-    if (extents[handle].was_mapped)
+    struct extent *extent = extent_of(handle);
+    driver.is_in_plan = true;
+    gpupool_error *error = maybe_fail_to_take(extent);
+    driver.is_in_plan = false;
+    TRY(error);
+    extent_map(extent, where);
+    if (extent->was_mapped)
         tally(ON_extent_moved);
-    extents[handle].was_mapped = true;
+    extent->was_mapped = true;
     return NULL;
 }
 
 static gpupool_error *unmap(struct backend *self, struct backend_interval where)
 {
-    (void)self;
     driver.memory_calls++;
     TRY(maybe_fail_for_good());
-    set_handles(where, (uint64_t)(extent_at(where.address) - extents), 0);
+    if (self->is_host_memory)
+        memory_store(where.address, where.size, 0);
+    extent_unmap(where);
     return NULL;
 }
 
-static void add_dedicated(struct backend_dedicated *dedicated, int value, bool is_imported)
+/* ---- Dedicated memory ---- */
+
+static void map_dedicated(struct backend_dedicated *dedicated)
 {
     EXPECT(world.can_map[dedicated->where.heap]);
-    dedicated->handle =
-        add_extent(dedicated->where.heap, dedicated->where.size, value, is_imported);
-    dedicated->where.address = add_region(dedicated->where.heap, dedicated->where.size, true);
-    set_handles(dedicated->where, 0, dedicated->handle);
+    dedicated->where.address = region_add(dedicated->where.heap, dedicated->where.size, true);
+    extent_map(extent_of(dedicated->handle), dedicated->where);
     driver.dedicated_count++;
 }
 
 static gpupool_error *create_dedicated(struct backend *self, struct backend_dedicated *dedicated)
 {
     (void)self;
-    TRY(find_memory(dedicated->where.heap, dedicated->where.size));
-    add_dedicated(dedicated, 0, false);
+    TRY(make_extent(dedicated->where.heap, dedicated->where.size, 0, &dedicated->handle));
+    map_dedicated(dedicated);
     return NULL;
 }
 
-/* The descriptor is the byte that the client's memory is full of. */
+int driver_share_client_memory(enum heap_kind heap, uint64_t size, int value)
+{
+    struct extent *extent = extent_add(EXTENT_WRAPPED, heap, round_up(size, GRANULE), GARBAGE);
+    runs_set(&extent->contents, 0, size, value);
+    return descriptor_open(extent);
+}
+
 static gpupool_error *import_dedicated(struct backend *self, struct backend_dedicated *dedicated,
                                        int descriptor, uint64_t used_bytes)
 {
     (void)self;
-    TRY(maybe_fail(&refused));
-    add_dedicated(dedicated, GARBAGE, true);
-    driver_store(dedicated->where.address, used_bytes, descriptor);
+    struct extent *extent = descriptor_extent(descriptor);
+    EXPECT(extent && extent->kind == (dedicated->is_wrapped ? EXTENT_WRAPPED : EXTENT_OWN));
+    EXPECT_EQUAL(round_up(used_bytes, GRANULE), extent->size);
+    TRY(maybe_fail_to_take(extent));
+    dedicated->handle = take_handle(extent, true);
+    map_dedicated(dedicated);
     return NULL;
 }
 
-/* The descriptor is the handle. */
 static gpupool_error *export_dedicated(struct backend *self, struct backend_dedicated dedicated,
                                        int *out)
 {
     (void)self;
     TRY(maybe_fail(&refused));
-    EXPECT(extents[dedicated.handle].address == dedicated.where.address &&
-           !extents[dedicated.handle].is_imported);
-    *out = (int)dedicated.handle;
+    struct extent *extent = extent_of(dedicated.handle);
+    EXPECT(extent->address == dedicated.where.address && !extent->was_imported);
+    *out = descriptor_open(extent);
     return NULL;
 }
 
@@ -299,14 +293,18 @@ static gpupool_error *release_dedicated(struct backend *self, struct backend_ded
 {
     (void)self;
     gpupool_error *error = maybe_fail(&refused);
-    if (error && !extents[dedicated.handle].is_imported && is_on_device(dedicated.where.heap))
+    struct extent *extent = extent_of(dedicated.handle);
+    if (error && extent->kind == EXTENT_OWN && is_on_device(dedicated.where.heap))
         driver_set_others(driver.others_bytes + dedicated.where.size);
-    set_handles(dedicated.where, dedicated.handle, 0);
-    remove_extent(&extents[dedicated.handle]);
-    remove_region(region_at(dedicated.where.address));
+    EXPECT(extent_at(dedicated.where.address) == extent);
+    extent_unmap(dedicated.where);
+    drop_handle(extent);
+    region_remove(region_at(dedicated.where.address));
     driver.dedicated_count--;
     return error;
 }
+
+/* ---- Moving bytes ---- */
 
 enum { LOADS = -1, COPIES = -2 };
 
@@ -318,11 +316,11 @@ static void move_interval(const struct backend_interval *intervals, size_t index
     EXPECT(region_at(address)->heap == intervals[index].heap);
     EXPECT(region_at(address)->is_dedicated == intervals[index].is_dedicated);
     if (what >= 0)
-        driver_store(address + offset, end - offset, what);
+        memory_store(address + offset, end - offset, what);
     for (uint64_t at = offset, next; what == COPIES && at < end; at = next) {
-        struct run run = driver_load(intervals[1].address + at);
+        struct run run = memory_load(intervals[1].address + at);
         next = min_u64(end, run.end - intervals[1].address);
-        driver_store(address + at, next - at, run.value);
+        memory_store(address + at, next - at, run.value);
     }
     if (thread_current() != DEVICE_THREAD)
         transfer_on_move(index, offset, end - offset, address + offset);
@@ -332,7 +330,9 @@ static void move_interval(const struct backend_interval *intervals, size_t index
 static gpupool_error *move(const struct backend_interval *intervals, size_t count, int what)
 {
     bool is_clear = thread_current() == DEVICE_THREAD;
-    if (!is_clear)
+    if (is_clear)
+        driver.is_in_clear = true;
+    else
         transfer_on_enter();
     thread_yield();
     for (size_t i = 0; i < count; i++)
@@ -344,7 +344,9 @@ static gpupool_error *move(const struct backend_interval *intervals, size_t coun
         error = maybe_fail(&refused);
     for (size_t i = 0; i < count && !error; i++)
         move_interval(intervals, i, intervals[i].size / 2, intervals[i].size, what);
-    if (!is_clear)
+    if (is_clear)
+        driver.is_in_clear = false;
+    else
         transfer_on_leave();
     return error;
 }
@@ -382,9 +384,14 @@ static gpupool_error *copy(struct backend *self, struct backend_interval target,
     return move((struct backend_interval[]){target, source}, 1, COPIES);
 }
 
+/* ---- The start and the end ---- */
+
+/* A daemon that refuses to restore leaves the memory as it is. */
 static void close_driver(struct backend *self)
 {
     size_t pools = 0;
+    if (world.is_restoring)
+        return;
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         if (heap != HEAP_DEVICE && self->has_heap[heap])
             pools++;
@@ -394,15 +401,17 @@ static void close_driver(struct backend *self)
     EXPECT_EQUAL(driver.dedicated_count, 0);
     if (!driver.has_unusable_memory && !driver.is_lost)
         EXPECT_WITHIN(driver.region_count, 0, pools);
-    for (size_t i = 0; i < SLOTS; i++) {
-        if (extents[i].size)
-            remove_extent(&extents[i]);
-        if (regions[i].size)
-            remove_region(&regions[i]);
-    }
 }
 
-struct backend *driver_open(uint64_t others_bytes, uint64_t loss_odds)
+void driver_reset(uint64_t others_bytes, uint64_t loss_odds)
+{
+    expect_no_memory();
+    driver = (struct driver){.backend.creates_zeroed = world.is_host || blunders(4),
+                             .others_bytes = others_bytes,
+                             .loss_odds = loss_odds};
+}
+
+void driver_open(void)
 {
     static const struct backend_ops ops = {
         .reserve_addresses = reserve_addresses,
@@ -416,26 +425,33 @@ struct backend *driver_open(uint64_t others_bytes, uint64_t loss_odds)
         .import_dedicated = import_dedicated,
         .export_dedicated = export_dedicated,
         .release_dedicated = release_dedicated,
+        .make_keepable = make_keepable,
+        .back_addresses = back_addresses,
+        .create_keepable = create_keepable,
+        .import_extent = import_extent,
         .write = write_bytes,
         .read = read_bytes,
         .fill = fill,
         .copy = copy,
         .close = close_driver,
     };
-    last_extent = 0;
-    last_region = 0;
-    driver = (struct driver){
-        .backend = {.ops = &ops,
-                    .properties.total_memory_bytes = world.device_bytes,
-                    .granule_bytes = GRANULE,
-                    .slack_bytes = world.slack_bytes,
-                    .creates_zeroed = blunders(4)},
-        .others_bytes = others_bytes,
-        .loss_odds = loss_odds,
+    driver.backend = (struct backend){
+        .ops = &ops,
+        .properties = {.kind = world.is_host ? DEVICE_KIND_CPU : DEVICE_KIND_CUDA,
+                       .total_memory_bytes = world.device_bytes},
+        .granule_bytes = GRANULE,
+        .slack_bytes = world.slack_bytes,
+        .creates_zeroed = driver.backend.creates_zeroed,
+        .is_host_memory = world.is_host,
     };
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         driver.backend.has_heap[heap] = world.heap_bytes[heap] > 0;
         driver.backend.can_map[heap] = world.can_map[heap];
+        driver.pool_bases[heap] = 0;
     }
-    return &driver.backend;
+    driver.dedicated_count = 0;
+    driver.has_unusable_memory = false;
+    driver.is_lost = false;
+    driver.is_in_plan = false;
+    driver.is_in_clear = false;
 }

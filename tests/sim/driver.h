@@ -1,9 +1,8 @@
-/* A backend that knows which physical memory lies under which address, and what it holds. It ends
- * the run at any call that a real driver could not make sense of. */
+/* A backend on the memory of memory.h. It ends the run at any call that a real driver could not
+ * make sense of. */
 #pragma once
 
-#include "tests/sim/runs.h"
-#include "tests/sim/sim.h"
+#include "tests/sim/memory.h"
 
 struct driver {
     struct backend backend;
@@ -12,26 +11,30 @@ struct driver {
     uint64_t pool_bases[HEAP_COUNT];
     uint64_t dedicated_count, region_count;
     uint64_t others_bytes, sampled_others_bytes; /* What other processes use. */
+    uint64_t sampled_bar1_bytes;
     uint64_t others_grown_bytes; /* All that they ever took, whatever they gave back. */
     uint64_t least_others_bytes; /* Sampled since the model last set it. */
     uint64_t changes;            /* To what any address shows. */
     uint64_t memory_calls;       /* That create, map or unmap. */
     bool has_unusable_memory;    /* A clear, an unmap or a release has failed. */
     bool is_lost;
-    uint64_t loss_odds; /* One fault in this many is the end of the device. */
+    bool is_in_plan, is_in_clear; /* Where the device's thread has stopped. */
+    uint64_t loss_odds;           /* One fault in this many is the end of the device. */
 };
 
 extern struct driver driver;
 
-struct backend *driver_open(uint64_t others_bytes, uint64_t loss_odds);
+/* For a new machine, and for each new process on that. */
+void driver_reset(uint64_t others_bytes, uint64_t loss_odds);
+void driver_open(void);
+
 uint64_t driver_free_bytes(void);
 void driver_set_others(uint64_t bytes);
 /* What is mapped in the range of addresses that starts at `base`. */
 uint64_t driver_mapped_bytes(uint64_t base);
 
-/* The run at an address, which must be backed. Its end is an address too. */
-struct run driver_load(uint64_t address);
-void driver_store(uint64_t address, uint64_t size, int value);
+/* A descriptor of a client's own memory, whose first `size` bytes have that value. */
+int driver_share_client_memory(enum heap_kind heap, uint64_t size, int value);
 
 /* A worker's calls are reported to transfers.c as the bytes move. */
 void transfer_on_enter(void);

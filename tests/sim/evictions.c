@@ -73,6 +73,7 @@ void on_eviction(const char *tenant_name, const char *text)
             tally(block->source ? ON_evicted_within_reservation : ON_evicted_after_reservation);
     }
     model.evictions++;
+    model.has_unseen_ends = true;
     call->has_evicted = true;
     tally(call->is_reserving ? ON_evicted_for_reservation : ON_evict);
     model_delete_name(name);

@@ -43,6 +43,7 @@ static void add_lease(const struct call *call, uint64_t pool_base)
         .ttl = order->ttl,
         .deadline = model.now + order->ttl,
         .limit_bytes = order->limit_bytes,
+        .created_at = wall_ns(),
         .tenant = parent ? parent->tenant : order->caller.tenant,
         .parent = parent,
         .is_live = true,
@@ -74,15 +75,22 @@ static gpupool_error *grant(struct job *job)
         return error_no_memory();
     call->is_reserving = order->reserve_bytes > 0;
     calls_watch();
-    gpupool_error *error;
-    if (call->is_reserving)
+    struct ledger *ledger = &world.device->ledger;
+    struct receipt *receipt = NULL;
+    gpupool_error *error = receipt_prepare(ledger, &call->key, &receipt);
+    if (!error && call->is_reserving)
         error = device_reserve(world.device, terms, &lease);
-    else
-        error = lease_acquire(&world.device->ledger, &terms, &lease);
+    else if (!error)
+        error = lease_acquire(ledger, &terms, &lease);
     labels_drop(terms.labels);
-    call->ids[0] = error ? 0 : lease->id;
-    call->ids[1] = !error && call->is_reserving ? lease->reservation->pool.base : 0;
-    return error;
+    if (error) {
+        receipt_discard(receipt);
+        return error;
+    }
+    receipt_issue(ledger, receipt, (struct iovec){&lease->id, sizeof lease->id});
+    call->ids[0] = lease->id;
+    call->ids[1] = call->is_reserving ? lease->reservation->pool.base : 0;
+    return NULL;
 }
 
 static void on_granted(struct job *job, gpupool_error *error)

@@ -79,7 +79,11 @@ static void simulate(const char *program, uint64_t first, uint64_t seeds, uint64
         total += world.steps;
     }
     tally_print();
-    printf("%" PRIu64 " steps over %" PRIu64 " seeds found no fault\n", total, done);
+    uint64_t crashes = tally_count(ON_crash) + tally_count(ON_crash_in_restore) +
+                       tally_count(ON_crash_in_handover);
+    printf("%" PRIu64 " steps over %" PRIu64 " seeds, with %" PRIu64 " crashes and %" PRIu64
+           " restores, found no fault\n",
+           total, done, crashes, tally_count(ON_restore));
 }
 
 struct sweep {

@@ -275,11 +275,12 @@ static void expire_name(struct model_name *name)
     if (name->exists && !name->writer && !name->is_kept && name->deadline <= model.now &&
         !model_name_is_held(name)) {
         tally(ON_linger_ran_out);
+        model.has_unseen_ends = true;
         model_delete_name(name);
     }
 }
 
-static void lose_everything(void)
+void model_lose_everything(void)
 {
     model.has_failed = true;
     EACH_LEASE (lease)
@@ -294,14 +295,16 @@ void model_advance(void)
 {
     /* The daemon learns of a loss a little after the driver. With no device it has shut down. */
     if (!world.device) {
-        lose_everything();
+        model_lose_everything();
     } else if (world.device->ledger.failure[0] && !model.has_failed) {
         EXPECT(driver.is_lost || (world.steps == 0 && faults[FAULT_DRIVER].count));
         tally(ON_device_lost);
-        lose_everything();
+        model.has_unseen_ends = true;
+        model_lose_everything();
     }
     for (struct model_lease *lease = first_to_expire(); lease; lease = first_to_expire()) {
         model.expired++;
+        model.has_unseen_ends = true;
         tally(ON_lease_expired);
         model_end_lease(lease);
     }

@@ -28,7 +28,7 @@ struct tenant_counts {
 
 /* A slot keeps the id of an ended lease until it is used again. */
 struct model_lease {
-    uint64_t id, ttl, deadline, limit_bytes;
+    uint64_t id, ttl, deadline, limit_bytes, created_at;
     size_t tenant;
     struct model_lease *parent;
     bool is_live, is_abandoned;
@@ -51,7 +51,8 @@ struct model_name {
 };
 
 struct block {
-    uint64_t id, address, size_bytes, rounded_bytes;
+    uint64_t id, address, size_bytes, rounded_bytes, alignment;
+    struct origin origin;
     size_t tenant;
     enum heap_kind heap;
     bool is_mappable, is_wrapped, is_sealed;
@@ -62,13 +63,15 @@ struct block {
     struct model_lease *source; /* The live lease whose reservation it draws on. */
     uint64_t mappings, pins, write_pins;
     struct runs contents;
+    bool is_lost, is_refused; /* Only during a restart. */
 };
 
 struct model_mapping {
     struct mapping *real; /* NULL for a free slot. */
     struct block *block;
-    uint64_t lease_id;
+    uint64_t lease_id, connection_key;
     bool is_ready; /* The client has its descriptor. */
+    bool is_lost;  /* Only during a restart. */
 };
 
 struct model_tenant {
@@ -85,6 +88,8 @@ struct model_heap {
 struct model {
     uint64_t now;
     bool has_failed;
+    /* A lease or a name has ended by itself since the journal's last commit. */
+    bool has_unseen_ends;
     struct model_tenant tenants[TENANTS];
     struct model_lease leases[LEASES];
     struct block *blocks[BLOCKS];
@@ -94,12 +99,18 @@ struct model {
     uint64_t granted, expired, writes, reads, moved_bytes, moving_time, evictions, evicted_bytes;
     /* Calls that the daemon may have counted as refused, without yet or ever saying so. */
     uint64_t unclear_refusals;
+    /* Of the tenants' quota refusals, those that a device which failed in a restore has forgotten.
+     */
+    uint64_t forgotten_refusals;
 };
 
 extern struct model model;
 
 #define EACH_LEASE(lease) \
     for (struct model_lease *lease = model.leases; lease < model.leases + LEASES; lease++)
+#define EACH_MAPPING(mapping) \
+    for (struct model_mapping *mapping = model.mappings; mapping < model.mappings + MAPPINGS; \
+         mapping++)
 #define EACH_BLOCK(name) \
     for (struct block **at_ = model.blocks, *name; \
          at_ < model.blocks + model.block_count && (name = *at_); at_++)
@@ -131,6 +142,7 @@ void model_reset(void);
 void model_advance(void);
 /* Frees what nothing holds any more. */
 void model_collect(void);
+void model_lose_everything(void);
 void model_end_lease(struct model_lease *lease);
 void model_let_go(struct model_lease *lease, struct block *block);
 void model_delete_name(struct model_name *name);

@@ -1,8 +1,12 @@
 /* One run, from opening the device to finding that nothing is left. */
 #include "tests/sim/clients.h"
 #include "tests/sim/driver.h"
+#include "tests/sim/process.h"
+#include "tests/sim/restarts.h"
+#include "tests/sim/vault.h"
 
-enum { SCRIPT_ROUNDS = 4, MOST_STEPS_TO_REST = 100000 };
+/* The script's crash comes in its second round, before anything is freed in that. */
+enum { SCRIPT_ROUNDS = 3, SCRIPT_CRASH_STEP = 52, MOST_STEPS_TO_REST = 100000 };
 
 struct world world;
 
@@ -72,16 +76,19 @@ static void begin(uint64_t seed, bool is_scripted)
 {
     chance_seed(seed);
     world = (struct world){.is_scripted = is_scripted};
+    world.has_vault = is_scripted || seed % 5 != 0;
+    world.is_host = blunders(5);
     world.heap_bytes[HEAP_DEVICE] =
         is_scripted ? 128 * MIB : (32 * MIB << below(6)) + below(8 * MIB);
     world.device_bytes = world.heap_bytes[HEAP_DEVICE];
     if (!is_scripted && seed % 4 == 3)
         world.device_bytes += below(world.device_bytes);
     for (enum heap_kind heap = HEAP_DEVICE + 1; heap < HEAP_COUNT; heap++)
-        world.heap_bytes[heap] = blunders(5) ? 0 : 8 * MIB + below(48 * MIB);
+        world.heap_bytes[heap] = world.is_host || blunders(5) ? 0 : 8 * MIB + below(48 * MIB);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
         world.can_map[heap] =
             heap == HEAP_DEVICE || (heap == HEAP_PINNED && world.heap_bytes[heap]);
+    world.can_keep_pinned = world.heap_bytes[HEAP_PINNED] && !blunders(4);
     world.headroom_bytes = one_in(2) ? below(8 * MIB) : 0;
     world.slack_bytes = one_in(2) ? GRANULE : 0;
     world.has_other_processes = one_in(3);
@@ -96,20 +103,11 @@ static void begin(uint64_t seed, bool is_scripted)
 
 static bool open_device(uint64_t loss_odds)
 {
-    struct device_config config = {.index = 1,
-                                   .id_slot = 1,
-                                   .headroom_bytes = world.headroom_bytes,
-                                   .idle_trim = world.idle_trim};
-    memcpy(config.heap_bytes, world.heap_bytes, sizeof config.heap_bytes);
-    gpupool_error *error =
-        device_open(driver_open(below(4 * MIB), loss_odds), &config, NULL, &world.device);
-    if (!error)
-        error = device_start(world.device);
-    EXPECT(!error || (error->status == STATUS_OUT_OF_HOST_MEMORY && faults[FAULT_MALLOC].count));
-    error_free(error);
-    if (world.device)
-        check_step();
-    return world.device != NULL;
+    driver_reset(below(4 * MIB), loss_odds);
+    if (!start_first_daemon())
+        return false;
+    check_step();
+    return true;
 }
 
 /* Every client dies. All memory must come back with no help but the deletion of the names. */
@@ -151,12 +149,24 @@ static void end(void)
         world.device = NULL;
     }
     model_advance();
-    for (struct model_tenant *tenant = model.tenants; tenant < model.tenants + TENANTS; tenant++) {
-        dedup_table_destroy(&tenant->real.dedup_table);
-#define EXPECT_NONE_HERE(name, limit) EXPECT_EQUAL(tenant->real.name, tenant->elsewhere.name);
-        TENANT_LIMITS(EXPECT_NONE_HERE)
-    }
-    EXPECT_EQUAL(live_mallocs, 0);
+    expect_nothing_left();
+    process_end();
+    vault_clear();
+    expect_no_memory();
+}
+
+/* Rare moments get more than their share. */
+static bool should_crash(uint64_t odds)
+{
+    if (!world.has_vault)
+        return false;
+    if (world.device->ledger.unreclaimed_count)
+        return one_in(2);
+    if (calls_have_evicted())
+        return one_in(12);
+    if (driver.is_in_plan)
+        return one_in(odds / 8);
+    return one_in(model.has_failed ? 200 : odds);
 }
 
 static void step_client(const uint64_t *weights, uint64_t total)
@@ -187,6 +197,7 @@ void run_seed(uint64_t seed, uint64_t step_count)
         total += weights[i];
     }
     bool loses_device = one_in(8);
+    uint64_t crash_odds = UINT64_C(50) << below(5);
     open_device(0);
     faults[FAULT_MALLOC].odds = one_in(4) ? 20 + below(200) : 0;
     faults[FAULT_DRIVER].odds = one_in(4) ? UINT64_C(10) << below(5) : 0;
@@ -199,7 +210,9 @@ void run_seed(uint64_t seed, uint64_t step_count)
         }
         if (one_in(300))
             stalled = below(60);
-        if (stalled || one_in(pace + 1) || !step_thread())
+        if (should_crash(crash_odds))
+            step_crash();
+        else if (stalled || one_in(pace + 1) || !step_thread())
             step_client(weights, total);
     }
     end();
@@ -212,6 +225,8 @@ void run_script(uint64_t seed, bool is_fatal)
         for (size_t i = 0; i < SCRIPT_ROUNDS * COUNT_OF(steps); i++) {
             steps[i % COUNT_OF(steps)].run();
             check_step();
+            if (i == SCRIPT_CRASH_STEP)
+                step_crash();
             run_threads_out();
         }
     }

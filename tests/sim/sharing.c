@@ -1,6 +1,9 @@
 /* The steps that share memory: holds, mappings and names. */
+#include <unistd.h>
+
 #include "tests/sim/clients.h"
 #include "tests/sim/driver.h"
+#include "tests/sim/process.h"
 
 enum { METADATA_BYTES = 8 };
 
@@ -71,10 +74,33 @@ void step_hold(void)
     judge_hold(ON_hold, caller, error, ids, count);
 }
 
+/* The vault gets it before the journal tells of the mapping. */
+static gpupool_error *keep_connection(uint64_t *out_key)
+{
+    if (!world.has_vault)
+        return NULL;
+    int connection = descriptor_open(NULL);
+    device_leave(world.device);
+    gpupool_error *error =
+        deposits_put(world.device->config.deposits, DEPOSIT_PLAIN, connection, out_key);
+    device_reenter(world.device);
+    model_advance();
+    if (error)
+        close(connection);
+    return error;
+}
+
+static void close_connection(uint64_t key)
+{
+    if (key)
+        close(deposits_take_back_later(world.device->config.deposits, key));
+}
+
 static void close_mapping(struct model_mapping *mapping)
 {
     mapping_close(device_enter(world.device), mapping->real);
     device_leave(world.device);
+    close_connection(mapping->connection_key);
     mapping->block->mappings--;
     if (mapping->block->name)
         mapping->block->name->used_at = world.steps;
@@ -93,6 +119,8 @@ static gpupool_error *run_map(struct job *job)
     if (mapping == model.mappings + MAPPINGS)
         return error_new(STATUS_CANCELLED, "the model is full");
 
+    uint64_t key = 0;
+    TRY(keep_connection(&key));
     struct block *block;
     uint64_t refusal = model_block_refusal(caller, call->order.allocation_id, &block);
     if (!refusal && !block->is_mappable)
@@ -102,14 +130,22 @@ static gpupool_error *run_map(struct job *job)
     call->passing_refusals = refusal ? refusal : IS(OK);
     struct alloc_range range = {caller.lease_id, call->order.allocation_id,
                                 .scope = scope_of(caller)};
-    TRY(mapping_open(&world.device->ledger, &range, 0, 0, &mapping->real));
+    gpupool_error *error = mapping_open(&world.device->ledger, &range, 0, key, &mapping->real);
+    if (error) {
+        close_connection(key);
+        return error;
+    }
     EXPECT(!refusal);
-    *mapping = (struct model_mapping){mapping->real, block, caller.lease_id, false};
+    *mapping = (struct model_mapping){mapping->real, block, caller.lease_id, .connection_key = key};
     block->mappings++;
 
     int descriptor;
-    gpupool_error *error =
-        device_export(world.device, mapping->real->allocation->dedicated, &descriptor);
+    error = device_export(world.device, mapping->real->allocation->dedicated, &descriptor);
+    if (!error) {
+        EXPECT(descriptor_extent(descriptor) == extent_at(block->address));
+        close(descriptor);
+    }
+    mapping_note_answer(&world.device->ledger, mapping->real);
     mapping->is_ready = true;
     return error;
 }
@@ -154,7 +190,7 @@ void step_store(void)
     struct block *block = mapping->block;
     uint64_t offset = below(block->rounded_bytes), size = below(block->rounded_bytes - offset);
     int value = (int)below(256);
-    driver_store(block->address + offset, size, value);
+    memory_store(block->address + offset, size, value);
     runs_set(&block->contents, offset, size, value);
     tally(ON_store);
 }
@@ -173,6 +209,13 @@ void close_mappings(uint64_t lease_id)
     for (size_t i = 0; i < MAPPINGS; i++)
         if (model.mappings[i].is_ready && (!lease_id || model.mappings[i].lease_id == lease_id))
             close_mapping(&model.mappings[i]);
+}
+
+void close_unanswered_mappings(void)
+{
+    EACH_MAPPING (mapping)
+        if (mapping->real && !mapping->is_ready)
+            close_mapping(mapping);
 }
 
 void open_name(struct caller caller, size_t index, bool may_create)

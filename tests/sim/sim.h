@@ -14,7 +14,9 @@ struct world {
     bool has_other_processes; /* Other processes change their use of the device. */
     bool has_floods;          /* Some batches have hundreds of blocks. */
     bool is_scripted;         /* Clients make no mistakes, so that a short run gets far. */
-    bool is_driver_hung;
+    bool is_host;             /* Its memory is kept a pool at a time, and not an extent. */
+    bool has_vault, can_keep_pinned;
+    bool is_driver_hung, is_restoring;
     size_t most_blocks; /* Clients free some when there are more. */
     uint64_t idle_trim, steps;
 };
@@ -66,12 +68,25 @@ struct faults {
 };
 
 extern struct faults faults[FAULT_SOURCES];
-extern uint64_t live_mallocs;
 extern bool faults_are_paused;
 
 /* Counts a call, and says whether it is to fail. */
 bool fault_strikes(enum fault_source source);
 void faults_stop(void);
+
+/* The linker's --wrap sends the product's calls to these names. */
+#define WRAP(type, name, parameters) \
+    type real_##name parameters __asm__("__real_" #name); \
+    type wrapped_##name parameters __asm__("__wrap_" #name); \
+    type wrapped_##name parameters
+
+/* ---- mallocs.c ---- */
+
+extern uint64_t live_mallocs;
+
+bool malloc_fails(void);
+/* Frees all that the product has. */
+void mallocs_free_all(void);
 
 /* The simulator's own memory, which is neither counted nor refused. Size 0 frees it. */
 void *own_resize(void *memory, size_t size);
@@ -114,7 +129,8 @@ void *own_resize(void *memory, size_t size);
     X(copy, RANGE_ANSWERS | IS(SEALED)) \
     X(trim, IS(OK) | IS(INTERNAL)) \
     X(reset_peaks, IS(OK)) \
-    X(set_quota, IS(OK))
+    X(set_quota, IS(OK)) \
+    X(restore, IS(OK) | IS(INVALID_ARGUMENT) | IS(OUT_OF_MEMORY) | IS(OUT_OF_HOST_MEMORY))
 
 /* These come about, in a run that is long enough. */
 #define OCCASIONS(X) \
@@ -150,7 +166,38 @@ void *own_resize(void *memory, size_t size);
     X(kept_largest_mappable, IS(OK)) \
     X(kept_reservable, IS(OK)) \
     X(kept_whole_reservation, IS(OK)) \
-    X(kept_many_in_reservation, IS(OK))
+    X(kept_many_in_reservation, IS(OK)) \
+    X(crash, IS(OK)) \
+    X(crash_in_plan, IS(OK)) \
+    X(crash_in_clear, IS(OK)) \
+    X(crash_in_transfer, IS(OK)) \
+    X(crash_in_eviction, IS(OK)) \
+    X(crash_in_reclaiming, IS(OK)) \
+    X(crash_in_restore, IS(OK)) \
+    X(crash_in_handover, IS(OK)) \
+    X(budget_raised, IS(OK)) \
+    X(budget_lowered, IS(OK)) \
+    X(reservation_restored, IS(OK)) \
+    X(host_block_restored, IS(OK)) \
+    X(wrapped_block_restored, IS(OK)) \
+    X(stranded_block_restored, IS(OK)) \
+    X(mapping_restored, IS(OK)) \
+    X(unanswered_mapping_restored, IS(OK)) \
+    X(linger_restored, IS(OK)) \
+    X(eviction_order_restored, IS(OK)) \
+    X(answer_restored, IS(OK)) \
+    X(refusal_restored, IS(OK)) \
+    X(repeat_after_restart, IS(OK)) \
+    X(lease_lost_heap, IS(OK)) \
+    X(lease_lost_descriptor, IS(OK)) \
+    X(lost_to_refused_import, IS(OK)) \
+    X(name_lost, IS(OK)) \
+    X(mapping_lost_memory, IS(OK)) \
+    X(mapping_lost_connection, IS(OK)) \
+    X(device_lost_in_restore, IS(OK)) \
+    X(failed_device_restarted, IS(OK)) \
+    X(descriptors_recounted, IS(OK)) \
+    X(journal_measured, IS(OK))
 
 #define TOPIC_MEMBER(name, answers) ON_##name,
 enum topic { OPERATIONS(TOPIC_MEMBER) OCCASIONS(TOPIC_MEMBER) TOPIC_COUNT };
@@ -161,6 +208,7 @@ bool answer(enum topic topic, gpupool_error *error, uint64_t allowed);
 /* The same for a call that did not wait, and so may have met only the latest step's faults. */
 bool answer_now(enum topic topic, gpupool_error *error, uint64_t allowed);
 void tally_begin_step(void);
+uint64_t tally_count(enum topic topic);
 void tally_clear(void);
 void tally_print(void);
 bool tally_has_every_operation(void);
@@ -178,7 +226,10 @@ uint64_t excuses_since(struct moment moment);
 
 enum { DEVICE_THREAD, THREAD_COUNT = 1 + WORKER_COUNT, CLIENTS = THREAD_COUNT };
 
+/* For a new process, whose clocks begin at 0. */
 void threads_reset(void);
+/* Each ends where it has stopped. */
+void threads_kill(void);
 void thread_start(size_t thread, void (*run)(void *), void *argument);
 bool thread_is_alive(size_t thread);
 bool thread_can_run(size_t thread);
@@ -198,6 +249,15 @@ void clock_pass(uint64_t duration, bool is_paused);
 
 /* Ends a step: brings the model up to date and compares everything. */
 void check_step(void);
+
+/* ---- leftovers.c ---- */
+
+void check_free_memory(void);
+/* For a daemon with no call open and no memory on its way back. */
+void check_descriptors(void);
+void check_journal_file(void);
+/* For a daemon that has closed its device, or failed to open it. */
+void expect_nothing_left(void);
 
 /* ---- evictions.c ---- */
 

@@ -44,7 +44,7 @@ bool answer(enum topic topic, gpupool_error *error, uint64_t allowed)
         fail("%s gave %s (%s), where the model expects %s", topics[topic].name, status_name(status),
              error ? error->message : "", status_name((enum status)__builtin_ctzll(allowed)));
     counts[topic][status]++;
-    if (status == STATUS_OUT_OF_HOST_MEMORY)
+    if (status == STATUS_OUT_OF_HOST_MEMORY && topic != ON_restore)
         model.unclear_refusals++;
     error_free(error);
     return status == STATUS_OK;
@@ -55,6 +55,11 @@ bool answer_now(enum topic topic, gpupool_error *error, uint64_t allowed)
     return answer(topic, error, allowed | excuses_since(step_start));
 }
 
+uint64_t tally_count(enum topic topic)
+{
+    return counts[topic][STATUS_OK];
+}
+
 void tally_clear(void)
 {
     memset(counts, 0, sizeof counts);
@@ -63,7 +68,7 @@ void tally_clear(void)
 void tally_print(void)
 {
     for (size_t topic = 0; topic < TOPIC_COUNT; topic++) {
-        printf("%-27s %9" PRIu64, topics[topic].name, counts[topic][STATUS_OK]);
+        printf("%-28s %9" PRIu64, topics[topic].name, counts[topic][STATUS_OK]);
         for (enum status status = STATUS_OK + 1; status < STATUS_COUNT; status++)
             if (counts[topic][status])
                 printf("  %s %" PRIu64, status_name(status), counts[topic][status]);

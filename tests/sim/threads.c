@@ -1,7 +1,7 @@
 /* What server/device takes from its surroundings: threads, locks, the clocks and the log. Each
  * thread is a coroutine that stops wherever a real one could be overtaken, so the seed decides the
  * order of everything. */
-#include <sanitizer/common_interface_defs.h>
+#include <sanitizer/asan_interface.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <ucontext.h>
@@ -37,6 +37,17 @@ void threads_reset(void)
     real_time = 0;
     lease_clock = (struct lease_clock){0};
     is_between_jobs = true;
+}
+
+void threads_kill(void)
+{
+    EXPECT(current == CLIENTS);
+    for (size_t i = 0; i < THREAD_COUNT; i++) {
+        if (threads[i].is_alive) {
+            ASAN_UNPOISON_MEMORY_REGION(stacks[i], STACK_BYTES);
+            threads[i] = (struct thread){0};
+        }
+    }
 }
 
 static void note_arrival(void *fake_stack)
