@@ -42,7 +42,7 @@ def fuzz(target: str, seconds: int) -> bool:
     flags = {
         "max_total_time": seconds,
         "max_len": 4096,
-        "len_control": 0 if target in ("direct", "requests", "ring") else 20,
+        "len_control": 0 if target in ("direct", "requests", "ring", "vault") else 20,
         "timeout": 120,
         "print_final_stats": 1,
         "print_coverage": 1,
