@@ -117,6 +117,41 @@ FAULTS = [
         INTEGRATION + "test_direct_calls.py"
         "::test_a_reload_cuts_off_the_calls_and_connections_that_lost_their_right",
     ),
+    Fault(
+        "a record that is not rewritten",
+        "server/core/names.c",
+        "record_allocation(ledger, list[i]);",
+        "",
+        "sim",
+    ),
+    Fault(
+        "holes that a restore does not clear",
+        "server/core/restore/restore.c",
+        "TRY(restore_retire_holes(restore));",
+        "",
+        "sim",
+    ),
+    Fault(
+        "a missing commit",
+        "server/device/lock.c",
+        "ledger_commit_records(&device->ledger);",
+        "",
+        "sim",
+    ),
+    Fault(
+        "a moved record that is gone for an instant",
+        "server/journal/journal.c",
+        "store_in_order(&from->stamp, death_stamp(journal->transaction));",
+        "store_in_order(&from->stamp, 0);",
+        "test_journal",
+    ),
+    Fault(
+        "a descriptor that the vault leaks",
+        "server/vault/program/vault.c",
+        "close_if_open(&descriptor);",
+        "(void)descriptor;",
+        "fuzz_vault",
+    ),
 ]
 
 
