@@ -84,6 +84,13 @@ void check_journal_file(void)
     EXPECT_WITHIN((uint64_t)file.st_blocks * 512, 0, journal_size(device->ledger.journal).bytes);
 }
 
+void expect_journal_empty(void)
+{
+    uint64_t account_bytes = sizeof(struct stored_account) + sizeof "tenant0";
+    EXPECT_WITHIN(journal_size(world.device->ledger.journal).live_bytes, 0,
+                  sizeof(struct stored_device) + sizeof "" + TENANTS * account_bytes);
+}
+
 /* ---- Host memory ---- */
 
 void expect_nothing_left(void)

@@ -92,7 +92,7 @@ static void begin(uint64_t seed, bool is_scripted)
     world.headroom_bytes = one_in(2) ? below(8 * MIB) : 0;
     world.slack_bytes = one_in(2) ? GRANULE : 0;
     world.has_other_processes = one_in(3);
-    world.has_floods = blunders(6);
+    world.has_floods = blunders(3);
     world.most_blocks = one_in(4) ? 160 : 48;
     world.idle_trim = one_in(2) ? 2 * SECOND : HOUR;
     threads_reset();
@@ -128,6 +128,8 @@ static void let_everything_end(void)
     for (enum heap_kind heap = 0;
          heap < HEAP_COUNT && !driver.has_unusable_memory && !driver.is_lost; heap++)
         EXPECT_EQUAL(driver.held_bytes[heap], 0);
+    if (world.has_vault && !driver.has_unusable_memory && !model.has_failed)
+        expect_journal_empty();
     EXPECT(model.has_failed || !driver.is_lost);
 }
 
@@ -196,7 +198,7 @@ void run_seed(uint64_t seed, uint64_t step_count)
         weights[i] = one_in(8) ? 0 : steps[i].weight << below(3);
         total += weights[i];
     }
-    bool loses_device = one_in(8);
+    bool loses_device = one_in(world.is_host ? 3 : 8);
     uint64_t crash_odds = UINT64_C(50) << below(5);
     open_device(0);
     faults[FAULT_MALLOC].odds = one_in(4) ? 20 + below(200) : 0;

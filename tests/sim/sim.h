@@ -195,7 +195,8 @@ void *own_resize(void *memory, size_t size);
     X(mapping_lost_memory, IS(OK)) \
     X(mapping_lost_connection, IS(OK)) \
     X(device_lost_in_restore, IS(OK)) \
-    X(failed_device_restarted, IS(OK)) \
+    X(failed_gpu_restarted, IS(OK)) \
+    X(failed_host_restarted, IS(OK)) \
     X(descriptors_recounted, IS(OK)) \
     X(journal_measured, IS(OK))
 
@@ -256,6 +257,8 @@ void check_free_memory(void);
 /* For a daemon with no call open and no memory on its way back. */
 void check_descriptors(void);
 void check_journal_file(void);
+/* For a daemon that has had no lease, name or call for a minute. */
+void expect_journal_empty(void);
 /* For a daemon that has closed its device, or failed to open it. */
 void expect_nothing_left(void);
 

@@ -320,7 +320,7 @@ static void adopt_failure(struct ledger *ledger)
 static void adopt_all(struct ledger *ledger, uint64_t began_at)
 {
     if (model.has_failed)
-        tally(ON_failed_device_restarted);
+        tally(world.is_host ? ON_failed_host_restarted : ON_failed_gpu_restarted);
     model.has_failed = false;
 
     uint64_t serves_at = model.now;
