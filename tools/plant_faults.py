@@ -69,8 +69,8 @@ FAULTS = [
     Fault(
         "an orphan that is forgotten",
         "server/map_socket/map_socket.c",
-        "if (!is_told)",
         "if (is_told)",
+        "if (!is_told)",
         INTEGRATION + "test_map_socket.py::test_revoke_reports_what_is_still_mapped_and_by_whom",
     ),
     Fault(
