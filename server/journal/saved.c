@@ -10,7 +10,6 @@
 #include "server/journal/checksums.h"
 
 enum { MAX_UUID_BYTES = 63 };
-#define MAX_LAYOUT_BYTES (2 * TIB)
 
 static const size_t struct_bytes[RECORD_KINDS] = {
     [RECORD_DEVICE] = sizeof(struct stored_device),
@@ -137,7 +136,7 @@ static gpupool_error *find_device(struct saved *saved)
     if (tail.is_overrun)
         return saved_damage("its device has no UUID");
     for (size_t heap = 0; heap < STORED_HEAPS; heap++)
-        if (saved->device->layout_bytes[heap] > MAX_LAYOUT_BYTES)
+        if (saved->device->layout_bytes[heap] > MAX_SAVED_BYTES)
             return saved_damage("its device has an impossible size");
     return NULL;
 }

@@ -6,6 +6,9 @@
 #include "common/error.h"
 #include "server/journal/records.h"
 
+/* No heap is larger than this, and so no allocation. */
+#define MAX_SAVED_BYTES (2 * TIB)
+
 /* It is at least as long as the struct of its kind. */
 struct saved_record {
     const void *bytes;

@@ -26,7 +26,7 @@ static gpupool_error *read_spec(const struct restore *restore, struct saved_reco
     out->element_type = record_take_text(&tail, MAX_LABEL_BYTES);
     bool is_dedicated = out->is_mappable || out->is_wrapped;
     if (tail.is_overrun || !restore_is_own_id(restore, stored->id) || out->size_bytes == 0 ||
-        out->size_bytes > MAX_ID || !is_power_of_two(out->alignment) ||
+        out->size_bytes > MAX_SAVED_BYTES || !is_power_of_two(out->alignment) ||
         (is_dedicated && !(stored->flags & STORED_SHARED)) ||
         (out->is_wrapped && (out->is_mappable || stored->reservation)))
         return saved_damage("an allocation is impossible");
@@ -41,6 +41,8 @@ static gpupool_error *take_dedicated(struct restore *restore,
 {
     struct ledger *ledger = restore->ledger;
     struct dedicated *dedicated = NULL;
+    TRY(restore_check_draw(allocation->reservation,
+                           spec_active_bytes(&allocation->spec, ledger->config.granule_bytes)));
     TRY(dedicated_new(ledger, tenant, &allocation->spec, allocation->reservation, &dedicated));
     dedicated->key = stored->start_or_key;
     dedicated->export_key = stored->export_key;

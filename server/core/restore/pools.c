@@ -22,11 +22,20 @@ gpupool_error *restore_find_place(const struct restore *restore, uint64_t heap,
     return NULL;
 }
 
+gpupool_error *restore_check_draw(const struct reservation *reservation, uint64_t bytes)
+{
+    if (reservation &&
+        !range_fits(reservation_drawn_bytes(reservation), bytes, reservation->size_bytes))
+        return saved_damage("a reservation is overdrawn");
+    return NULL;
+}
+
 static gpupool_error *restore_extent(struct restore *restore, const struct stored_extent *stored)
 {
     struct pool_place place = {0};
     struct plan plan;
     TRY(restore_find_place(restore, stored->heap, stored->reservation, stored->start, &place));
+    TRY(restore_check_draw(place.reservation, stored->size));
     TRY(plan_extent_at(place.pool, (struct interval){place.start, place.start + stored->size},
                        &plan));
     if (plan.count == 0)
@@ -91,12 +100,9 @@ gpupool_error *restore_fit_budgets(struct restore *restore)
     struct ledger *ledger = restore->ledger;
     reclaim_without_clearing(ledger);
     for (struct reservation *own = reservation_from(ledger, 0); own;
-         own = reservation_from(ledger, span_end(own->offsets))) {
-        if (reservation_drawn_bytes(own) > own->size_bytes)
-            return saved_damage("a reservation is overdrawn");
+         own = reservation_from(ledger, span_end(own->offsets)))
         if (!own->lease)
             TRY(release_excess(restore, &own->pool));
-    }
     shrink_cache_to_fit(ledger);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         TRY(release_excess(restore, &ledger->heaps[heap].pool));

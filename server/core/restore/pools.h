@@ -14,6 +14,9 @@ gpupool_error *restore_find_place(const struct restore *restore, uint64_t heap,
                                   uint64_t reservation_serial, uint64_t start,
                                   struct pool_place *out);
 
+/* Comes before each draw, since an overdrawn reservation could not even be ended. It takes NULL. */
+gpupool_error *restore_check_draw(const struct reservation *reservation, uint64_t bytes);
+
 gpupool_error *restore_extents(struct restore *restore);
 
 /* Releases the free memory and the entries that a lowered budget has no room for, and fails if that
