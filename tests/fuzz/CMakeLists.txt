@@ -6,8 +6,9 @@ option(GPUPOOL_LIBFUZZER "Link the fuzz targets with libFuzzer; needs clang" OFF
 # stand-in that defines the same functions.
 add_library(fuzzed STATIC fuzz.c
   "$<FILTER:$<TARGET_OBJECTS:gpupoold>,EXCLUDE,/main\\.c\\.o$>"
+  "$<FILTER:$<TARGET_OBJECTS:gpupool-vault>,EXCLUDE,/main\\.c\\.o$>"
   "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|or_exit)\\.c\\.o$>")
-add_dependencies(fuzzed gpupoold cli)
+add_dependencies(fuzzed gpupoold gpupool-vault cli)
 target_link_libraries(fuzzed PUBLIC device rpc PkgConfig::grpc PkgConfig::inih)
 
 add_library(rig OBJECT rig.c rig_calls.c rig_maps.c)
@@ -44,8 +45,6 @@ add_fuzzer(text 5000)
 add_fuzzer(vault 500)
 add_fuzzer(wire 25000)
 target_sources(fuzz_journal PRIVATE rich_journal.c)
-target_sources(fuzz_vault PRIVATE
-  ${PROJECT_SOURCE_DIR}/server/vault/program/vault.c ${PROJECT_SOURCE_DIR}/server/vault/program/shelf.c)
 target_link_options(fuzz_vault PRIVATE LINKER:--wrap=accept4)
 target_sources(fuzz_requests PRIVATE compose.c inspect.c)
 target_link_options(fuzz_ring PRIVATE LINKER:--wrap=ring_receive,--wrap=ring_send)

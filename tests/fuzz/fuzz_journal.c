@@ -19,7 +19,7 @@ static struct surroundings {
 
 static struct drafts drafts;
 static struct ledger ledger;
-static struct tenant tenants[RICH_TENANTS + 1]; /* The last stands for any other name. */
+static struct tenant tenants[RICH_TENANTS]; /* The last also stands for any other name. */
 
 /* ---- Edits ---- */
 
@@ -111,7 +111,7 @@ static gpupool_error *find_tenant(void *state, const char *name, bool is_needed,
                                   struct tenant **out)
 {
     (void)state;
-    *out = is_needed ? &tenants[RICH_TENANTS] : NULL;
+    *out = is_needed ? &tenants[RICH_TENANTS - 1] : NULL;
     for (size_t i = 0; i < COUNT_OF(tenants); i++)
         if (strcmp(tenants[i].name, name) == 0)
             *out = &tenants[i];
