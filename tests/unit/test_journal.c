@@ -190,11 +190,17 @@ static void die_with_parent(void)
         _exit(1);
 }
 
+/* Under ASan most instructions are its own. */
+#ifdef __SANITIZE_ADDRESS__
+enum { STEPPED_TRANSACTIONS = 2 };
+#else
+enum { STEPPED_TRANSACTIONS = 20 };
+#endif
+
 /* A writer that is stopped has left in the file just what a killed one would. */
 TEST(a_writer_that_is_stopped_after_any_instruction_leaves_some_commit)
 {
     static struct model model = {.seed = 3, .thing_count = 6, .most_bytes = 40};
-    enum { TRANSACTIONS = 20 };
     int status;
     pid_t writer = fork();
     require(writer >= 0);
@@ -202,7 +208,7 @@ TEST(a_writer_that_is_stopped_after_any_instruction_leaves_some_commit)
         die_with_parent();
         if (ptrace(PTRACE_TRACEME, 0, NULL, NULL) != 0 || raise(SIGSTOP) != 0)
             _exit(1);
-        while (model.transaction_count < TRANSACTIONS)
+        while (model.transaction_count < STEPPED_TRANSACTIONS)
             transact(&model, true);
         _exit(0);
     }
@@ -216,7 +222,7 @@ TEST(a_writer_that_is_stopped_after_any_instruction_leaves_some_commit)
         require(!WIFSTOPPED(status) || WSTOPSIG(status) == SIGTRAP);
     }
     assert_int_equal(status, 0);
-    assert_int_equal(model.transaction_count, TRANSACTIONS);
+    assert_int_equal(model.transaction_count, STEPPED_TRANSACTIONS);
 }
 
 TEST(a_writer_that_is_killed_leaves_some_commit)
