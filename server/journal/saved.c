@@ -27,11 +27,6 @@ static const size_t struct_bytes[RECORD_KINDS] = {
     [RECORD_ENTRY] = sizeof(struct stored_entry),
 };
 
-gpupool_error *saved_damage(const char *fault)
-{
-    return error_new(STATUS_INVALID_ARGUMENT, "the journal is damaged: %s", fault);
-}
-
 struct record_tail record_tail_of(struct saved_record record, size_t size)
 {
     const char *bytes = record.bytes;

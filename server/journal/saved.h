@@ -35,7 +35,7 @@ gpupool_error *saved_open(int descriptor, struct saved **out);
 void saved_close(struct saved *saved);
 
 /* For a journal whose records cannot be true. */
-gpupool_error *saved_damage(const char *fault);
+#define saved_damage(fault) error_new(STATUS_INVALID_ARGUMENT, "the journal is damaged: %s", fault)
 
 /* What follows a record's struct. Once it has been overrun, it gives only empty things. */
 struct record_tail {

@@ -152,10 +152,10 @@ static gpupool_error *restore_sealed_names(struct restore *restore, const gpupoo
     return error;
 }
 
-static gpupool_error *restore_names(struct restore *restore, const gpupool_error *why)
+/* After the sealed names. */
+static gpupool_error *restore_drafts(struct restore *restore)
 {
     const struct saved_list *names = &restore->saved->lists[RECORD_NAME];
-    TRY(restore_sealed_names(restore, why));
     for (size_t i = 0; i < names->count; i++)
         if (!((const struct stored_name *)names->items[i].bytes)->is_sealed)
             TRY(add_name(restore, names->items[i], &(struct name_contents){0},
@@ -173,5 +173,6 @@ gpupool_error *restore_owners(struct restore *restore, const gpupool_error *why)
         TRY(restore_hold(restore, holds->items[i].bytes));
     for (size_t i = 0; i < mappings->count; i++)
         TRY(restore_mapping(restore, mappings->items[i]));
-    return restore_names(restore, why);
+    TRY(restore_sealed_names(restore, why));
+    return restore_drafts(restore);
 }
