@@ -44,4 +44,6 @@ def test_the_unit_waits_for_the_network_and_keeps_trying(unit):
     for key in "Wants", "After":
         assert "network-online.target" in unit["Unit"][key].split()
     assert unit["Unit"]["StartLimitIntervalSec"] == "0"
-    assert int(unit["Service"]["RestartSec"].removesuffix("s")) >= 1
+    assert unit["Service"]["Restart"] == "on-failure"
+    # A start that fails must not be repeated without a pause.
+    assert "sleep 5" in unit["Service"]["ExecStopPost"]
