@@ -18,12 +18,14 @@ struct rpc_peer {
 
 #define SILENCE_TURN (50 * MILLISECOND)
 
-/* When a wait for the server has to look up next. */
-uint64_t peer_end_of_turn(const struct rpc_peer *peer, uint64_t deadline);
+/* When a wait for the server has to look up next. The flag is as in struct rpc_attempt. */
+uint64_t peer_end_of_turn(const struct rpc_peer *peer, const _Atomic bool *is_given_up,
+                          uint64_t deadline);
 /* For a call to that address which has heard nothing since that time. */
 bool peer_has_left(const struct rpc_peer *peer, const struct address *address,
                    uint64_t silent_since);
 #define PEER_HAS_LEFT "the server has moved to another address"
+#define CALL_GIVEN_UP "the call was cancelled"
 
 /* The name that the server's certificate must have. */
 const char *expected_server_name(const struct rpc_peer *peer);
@@ -52,14 +54,17 @@ struct rpc_unary {
     uint64_t timeout;
 };
 
-/* One sending of a call or a stream. The caller sets the first three, and the end the rest. */
+/* One sending of a call or a stream. The caller sets the first four, and the end the rest. */
 struct rpc_attempt {
     uint64_t session_id, epoch; /* Both are 0 outside a session. */
     bool is_part;               /* Of a copy that another call counts as a transfer. */
-    bool may_have_arrived;      /* False only if it surely never left. */
-    bool is_answered;           /* The result is the daemon's own, not gRPC's or a proxy's. */
-    enum status answer;         /* If it is. */
-    bool is_worth_repeating;    /* Its connection was at fault, and a new one may do better. */
+    /* Or NULL. Once it is set, a wait for the server ends within SILENCE_TURN, with CANCELLED. The
+     * call may take effect all the same. */
+    const _Atomic bool *is_given_up;
+    bool may_have_arrived;   /* False only if it surely never left. */
+    bool is_answered;        /* The result is the daemon's own, not gRPC's or a proxy's. */
+    enum status answer;      /* If it is. */
+    bool is_worth_repeating; /* Its connection was at fault, and a new one may do better. */
     size_t reply_bytes;
 };
 

@@ -40,6 +40,7 @@ struct rpc_stream {
     bool is_pending[BATCH_COUNT];
     bool is_reused, is_half_closed, has_timed_out;
     bool is_left_behind; /* The server has moved away from its connection's address. */
+    bool was_given_up;   /* A wait has ended for its attempt's flag. */
     uint64_t heard_at;   /* When a batch last ended, or else when it began. */
     uint64_t patience;   /* How long one step may take. */
     uint64_t deadline;   /* A unary call's; a stream has none. */
@@ -255,18 +256,21 @@ static uint64_t deadline_of_step(const struct rpc_stream *stream)
     return monotonic_ns() + stream->patience;
 }
 
-/* Like pluck, but it also gives up, for good, once the server has moved away. */
+/* Like pluck, but it also gives up, for good, once the server has moved away or the caller has
+ * given up. */
 static bool await_until(struct rpc_stream *stream, enum batch batch, uint64_t deadline)
 {
     const struct rpc_peer *peer = stream->channel->peer;
-    while (!stream->is_left_behind) {
-        uint64_t until = peer_end_of_turn(peer, deadline);
+    const _Atomic bool *is_given_up = stream->attempt ? stream->attempt->is_given_up : NULL;
+    while (!stream->is_left_behind && !stream->was_given_up) {
+        uint64_t until = peer_end_of_turn(peer, is_given_up, deadline);
         bool succeeded = pluck(stream, batch, until);
         if (!stream->is_pending[batch]) {
             stream->heard_at = monotonic_ns();
             return succeeded;
         }
         stream->is_left_behind = peer_has_left(peer, stream->connection->address, stream->heard_at);
+        stream->was_given_up = is_given_up && *is_given_up;
         if (until == deadline)
             break;
     }
@@ -412,7 +416,10 @@ bool rpc_stream_receive(struct rpc_stream *stream, struct rpc_buffer *out)
 
 static gpupool_error *status_of(const struct rpc_stream *stream, bool *out_is_answered)
 {
-    *out_is_answered = stream->call && !stream->has_timed_out && !stream->is_left_behind;
+    *out_is_answered =
+        stream->call && !stream->has_timed_out && !stream->is_left_behind && !stream->was_given_up;
+    if (stream->was_given_up)
+        return error_new(STATUS_CANCELLED, CALL_GIVEN_UP);
     if (stream->is_left_behind)
         return error_new(STATUS_UNAVAILABLE, PEER_HAS_LEFT);
     if (!stream->call)

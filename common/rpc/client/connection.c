@@ -40,9 +40,11 @@ bool may_send_token_to(const struct rpc_peer *peer)
     return is_safe;
 }
 
-uint64_t peer_end_of_turn(const struct rpc_peer *peer, uint64_t deadline)
+uint64_t peer_end_of_turn(const struct rpc_peer *peer, const _Atomic bool *is_given_up,
+                          uint64_t deadline)
 {
-    return peer->on_silence ? min_u64(deadline, monotonic_ns() + SILENCE_TURN) : deadline;
+    bool has_turns = peer->on_silence || is_given_up;
+    return has_turns ? min_u64(deadline, monotonic_ns() + SILENCE_TURN) : deadline;
 }
 
 bool peer_has_left(const struct rpc_peer *peer, const struct address *address,

@@ -56,6 +56,8 @@ void direct_connection_free(struct direct_connection *connection)
 
 gpupool_error *direct_explain_failure(const struct direct_connection *connection)
 {
+    if (connection->was_given_up)
+        return error_new(STATUS_CANCELLED, CALL_GIVEN_UP);
     if (connection->is_left_behind)
         return error_new(STATUS_UNAVAILABLE, PEER_HAS_LEFT);
     if (connection->has_timed_out)
@@ -79,12 +81,14 @@ static bool poll_until(struct direct_connection *connection, short events, uint6
 {
     struct pollfd socket = {.fd = connection->link.socket.fd, .events = events};
     uint64_t began_at = monotonic_ns();
-    while (!connection->is_left_behind) {
-        uint64_t left =
-            subtract_floor(peer_end_of_turn(connection->peer, deadline), monotonic_ns());
+    const _Atomic bool *is_given_up = connection->is_given_up;
+    while (!connection->is_left_behind && !connection->was_given_up) {
+        uint64_t until = peer_end_of_turn(connection->peer, is_given_up, deadline);
+        uint64_t left = subtract_floor(until, monotonic_ns());
         struct timespec time = {(time_t)(left / SECOND), (long)(left % SECOND)};
         if (ppoll(&socket, 1, &time, NULL) > 0)
             return true;
+        connection->was_given_up = is_given_up && *is_given_up;
         if (monotonic_ns() >= deadline)
             break;
         connection->is_left_behind = peer_has_left(connection->peer, connection->address, began_at);

@@ -19,7 +19,8 @@ struct direct_connection {
 
     /* Of the call under way. With no deadline, each wait may take as long as the patience. */
     uint64_t deadline, patience;
-    bool has_timed_out;
+    const _Atomic bool *is_given_up; /* As in struct rpc_attempt. */
+    bool has_timed_out, was_given_up;
     bool is_left_behind; /* The server has moved away from its address. */
 
     struct link link;
@@ -33,7 +34,8 @@ bool direct_allow_naps(struct direct_connection *connection);
 /* Takes NULL. */
 void direct_connection_free(struct direct_connection *connection);
 
-/* Each of these is false if the connection has ended, the server has moved, or time has run out. */
+/* Each of these is false if the connection has ended, the server has moved, the caller has given
+ * up, or time has run out. */
 
 bool direct_await_socket(struct direct_connection *connection, short events);
 /* The last bytes of a call need a flush. */
