@@ -3,7 +3,7 @@
 #include <ctype.h>
 #include <locale.h>
 #include <pthread.h>
-#include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <wchar.h>
@@ -141,4 +141,28 @@ struct escaped text_escaped(const char *text)
     text_copy(result.text, sizeof result.text, whole ? whole : "?");
     free(whole);
     return result;
+}
+
+bool text_is_utf8(const char *text)
+{
+    /* By the length of a character. A lower one would have had a shorter form. */
+    static const uint32_t least[] = {[2] = 0x80, [3] = 0x800, [4] = 0x10000};
+    for (const unsigned char *next = (const unsigned char *)text; *next;) {
+        unsigned char first = *next++;
+        if (first < 0x80)
+            continue;
+        if (first < 0xC0 || first > 0xF4)
+            return false;
+        size_t length = character_bytes(first);
+        uint32_t code = first & (0x7FU >> length);
+        for (size_t i = 1; i < length; i++) {
+            if ((*next & 0xC0) != 0x80)
+                return false;
+            code = code << 6 | (*next++ & 0x3FU);
+        }
+        bool is_surrogate = code >= 0xD800 && code <= 0xDFFF;
+        if (code < least[length] || code > 0x10FFFF || is_surrogate)
+            return false;
+    }
+    return true;
 }

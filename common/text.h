@@ -1,6 +1,7 @@
 /* Small jobs on text that people typed. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdio.h>
 
@@ -18,6 +19,8 @@ void text_copy(char *target, size_t size, const char *source);
 
 /* Removes a UTF-8 character that a cut has left incomplete at the end. */
 void text_drop_partial_character(char *text);
+
+bool text_is_utf8(const char *text);
 
 /* Prints text so that it cannot move the cursor, start a line or reorder what a terminal shows:
  * control characters and invalid bytes come out as escapes. */

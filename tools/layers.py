@@ -58,7 +58,7 @@ MAY_USE: dict[str, set[str]] = {
     },
     PUBLIC: set(),
     **stack(
-        "client/src", "base calls memory fleet api",
+        "client/src", "base calls memory fleet cache api",
         "common", CUDA, RPC, RPC_CLIENT, RPC_DIRECT, PUBLIC,
     ),
     **stack("client/cli", "support commands", "common", CUDA, PUBLIC),

@@ -160,3 +160,15 @@ def test_each_visible_gpu_is_limited_to_its_reservations(devices, fractions, mon
 @pytest.mark.parametrize("code", doc_examples(with_torch=True), ids=lambda _: "")
 def test_example_of_the_docs(host, tmp_path, code):
     check_example(code, host, tmp_path)
+
+
+def test_the_cache_takes_tensors_and_arrays_as_pieces(host):
+    keys, values = torch.arange(6, dtype=torch.bfloat16).view(2, 3), numpy.arange(4.0)
+    room = [torch.empty_like(keys), numpy.empty_like(values)]
+    with gpupool.connect(host.address) as client:
+        cache = client.cache("model")
+        assert cache.put_async(["a"], [[keys.clone(), values]]).result() == [True]
+        assert cache.get_into(["a"], [room]) == [True]
+        with pytest.raises(gpupool.InvalidArgumentError, match="item 0: .* contiguous"):
+            cache.put(["b"], [keys.T])
+    assert torch.equal(room[0], keys) and numpy.array_equal(room[1], values)

@@ -29,11 +29,11 @@ def package_settings():
     return {"PYTHONPATH": path} | sanitized
 
 
-def start_python(code, daemon, *arguments, **settings):
+def start_python(code, daemon, *arguments, prefix=(), **settings):
     """Starts a program that has imported gpupool, with pipes to all three of its streams."""
     source = "import gpupool, os, sys\n" + textwrap.dedent(code)
     return subprocess.Popen(
-        [sys.executable, "-u", "-c", source, *map(str, arguments)],
+        [*prefix, sys.executable, "-u", "-c", source, *map(str, arguments)],
         env=environment(**library_settings(daemon) | package_settings() | settings),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

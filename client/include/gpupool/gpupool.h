@@ -10,6 +10,7 @@
 #ifndef GPUPOOL_GPUPOOL_H
 #define GPUPOOL_GPUPOOL_H
 
+#include "cache.h"
 #include "client.h"
 #include "devices.h"
 #include "leases.h"

@@ -21,6 +21,7 @@ LIBRARY = ctypes.CDLL(_native.__file__)
 # The enums that are lower-case words in Python. For the prefix of each one's constants, this has
 # the name of the words' type, and of the table that gives the word for a number.
 WORD_ENUMS = {
+    "GPUPOOL_CACHE_": ("CacheVerb", "CACHE_VERBS"),
     "GPUPOOL_DEVICE_": ("DeviceKind", "DEVICE_KINDS"),
     "GPUPOOL_EVENT_": ("EventKind", "EVENT_KINDS"),
     "GPUPOOL_HEAP_": ("Heap", "HEAPS"),

@@ -9,6 +9,7 @@ Sizes are in bytes and times in seconds. PyTorch's helpers are in gpupool.torch.
 
 from gpupool import _abi
 from gpupool._abi import Heap, OpenMode, Status, Transport
+from gpupool._cache import Cache, CacheBatch
 from gpupool._errors import (
     DeadlineExceededError,
     Error,
@@ -57,6 +58,8 @@ from gpupool._transfer import Transfer
 __all__ = [
     "AllocationInfo",
     "Buffer",
+    "Cache",
+    "CacheBatch",
     "CalStatus",
     "ClearInfo",
     "Client",

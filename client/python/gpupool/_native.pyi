@@ -1,6 +1,7 @@
 """The extension that native/ builds. It does what ctypes cannot do safely."""
 
-from typing import Self, final
+from collections.abc import Callable, Iterable
+from typing import Any, Self, final
 
 # The kinds of handle, as in native/owner.h.
 CLIENT: int
@@ -39,6 +40,32 @@ class Handle:
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
+
+@final
+class CacheItems:
+    """A batch's list of gpupool_cache_item. It keeps the keys, and a view of each piece.
+
+    A piece that is no plain buffer goes to `adapt`, with its item's index and `to_fill`.
+    """
+
+    def __new__(
+        cls,
+        keys: Iterable[bytes | str],
+        values: Iterable[Any] = ...,
+        to_fill: bool = False,
+        adapt: Callable[[Any, int, bool], Any] = ...,
+        /,
+    ) -> Self: ...
+    @property
+    def address(self) -> int: ...
+    @property
+    def count(self) -> int: ...
+    def flags(self) -> list[bool]: ...
+    def take_values(self) -> list[bytes | None]:
+        """What a get found. It can be taken only once."""
+
+    def release_views(self) -> None:
+        """Lets go of the pieces, once the library has."""
 
 class Exporter:
     """Gives the buffer protocol to a class that has a method _export."""

@@ -18,6 +18,7 @@ from gpupool._abi import HEAPS, TRANSPORTS, Heap, OpenMode, Transport
 from gpupool._arguments import Path, choice, milliseconds, optional_text, positive, text, unsigned
 from gpupool._arrays import Array
 from gpupool._buffer import BufferBase
+from gpupool._cache import Cache
 from gpupool._calls import WAIT_STEP_MS, Function, R, call, create, get_record, list_records
 from gpupool._errors import DeadlineExceededError, InvalidArgumentError
 from gpupool._names import NameCalls
@@ -127,6 +128,10 @@ class Client(Resource):
     def read_async(self, pieces: Iterable[Piece]) -> Transfer:
         """Starts to fill each (buffer, target) or (buffer, target, offset), like `read_into`."""
         return Transfer(self, pieces, writes=False)
+
+    def cache(self, name: str) -> Cache:
+        """That namespace of the tenant's cache, over all of the servers. It calls none of them."""
+        return Cache(self, name)
 
     def fits(
         self,

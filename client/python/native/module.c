@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include "client/python/native/buffer_protocol.h"
+#include "client/python/native/cache_items.h"
 #include "client/python/native/dlpack.h"
 #include "client/python/native/handle.h"
 #include "client/python/native/owner.h"
@@ -52,7 +53,7 @@ static bool add_members(PyObject *module)
     for (size_t i = 0; i < sizeof constants / sizeof *constants; i++)
         if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value) != 0)
             return false;
-    return handle_add_type(module) && exporter_add_type(module);
+    return handle_add_type(module) && exporter_add_type(module) && cache_items_add_type(module);
 }
 
 PyMODINIT_FUNC PyInit__native(void);

@@ -6,6 +6,7 @@
 #include "client/src/base/identity.h"
 #include "client/src/base/labels.h"
 #include "client/src/base/struct_size.h"
+#include "client/src/cache/batch.h"
 #include "client/src/calls/release_all.h"
 #include "client/src/fleet/dns_names.h"
 #include "client/src/fleet/server_list.h"
@@ -58,6 +59,7 @@ static gpupool_error *configure(gpupool_client *client, const char *servers,
     TRY(spin_read_setting(&client->may_spin));
     TRY(own_labels_new(&client->labels));
     TRY(identity_read(&options, &client->credentials));
+    TRY(cache_create(client));
     client_lock(client);
     gpupool_error *error = server_list_read(client, servers);
     client_unlock(client);
@@ -90,6 +92,7 @@ void gpupool_disconnect(gpupool_client *client)
     servers_stop(client);
     client_unlock(client);
 
+    cache_destroy(client);
     release_all_leases(client, client->timeout);
     servers_destroy(client);
     dns_names_destroy(client);

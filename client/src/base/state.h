@@ -100,8 +100,8 @@ struct server {
     /* fleet/dns_names.c and calls/transport/moves.c, under the lock. */
     bool has_left; /* Its dns: entry no longer has this address. */
 
-    /* fleet/fanout.c, under the lock. */
-    size_t fanout_count; /* The fan-outs that point to it. */
+    /* fleet/fanout.c and cache/survey.c, under the lock. */
+    size_t fanout_count; /* The fan-outs that point to it. The cache's survey counts as one. */
 
     /* fleet/ordinals.c, under the lock. */
     bool has_ordinal; /* It has had one, so pointers to this struct may be anywhere. */
@@ -139,6 +139,9 @@ struct gpupool_client {
     /* fleet/ordinals.c, under the lock. */
     struct known_device *devices;
     size_t device_count;
+
+    /* cache/batch.c. The pointer never changes. */
+    struct cache *cache;
 };
 
 struct gpupool_lease {

@@ -17,12 +17,12 @@ static size_t count_cpus(void)
     return (size_t)CPU_COUNT(&cpus);
 }
 
-size_t parts_choose_count(struct server *server, uint64_t size_bytes)
+size_t parts_count_for(gpupool_transport transport, uint64_t size_bytes)
 {
     size_t most = min_u64(size_bytes / MIN_PART_BYTES, MAX_PARTS);
     if (most <= 1)
         return 1;
-    switch (channels_find_transport(server)) {
+    switch (transport) {
     case GPUPOOL_TRANSPORT_DIRECT:
         return min_u64(most, count_cpus());
     case GPUPOOL_TRANSPORT_SHARED_MEMORY:
@@ -31,6 +31,13 @@ size_t parts_choose_count(struct server *server, uint64_t size_bytes)
     default:
         return 1;
     }
+}
+
+size_t parts_choose_count(struct server *server, uint64_t size_bytes)
+{
+    if (size_bytes < 2 * MIN_PART_BYTES)
+        return 1;
+    return parts_count_for(channels_find_transport(server), size_bytes);
 }
 
 struct remote_range part_of(struct remote_range whole, const struct part *part)

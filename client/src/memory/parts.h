@@ -7,6 +7,8 @@ enum { MAX_PARTS = 4 };
 
 /* How many parts suit a copy of that size on that server. */
 size_t parts_choose_count(struct server *server, uint64_t size_bytes);
+/* The same for a transport that is known. */
+size_t parts_count_for(gpupool_transport transport, uint64_t size_bytes);
 
 struct part {
     size_t index, count;

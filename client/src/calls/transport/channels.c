@@ -43,6 +43,11 @@ void channels_hang_up(struct server *server)
     direct_pool_close_idle(&server->channels->direct);
 }
 
+void channels_note_return(struct server *server)
+{
+    direct_pool_end_pause(&server->channels->direct);
+}
+
 const struct rpc_peer *channels_peer(const struct server *server)
 {
     return &server->channels->peer;

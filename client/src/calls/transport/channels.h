@@ -22,6 +22,9 @@ void channels_destroy(struct server *server);
 /* Closes the connections once their calls have ended. A later call makes a new one. */
 void channels_hang_up(struct server *server);
 
+/* For a server that was away and answers again: the next call tries the direct protocol. */
+void channels_note_return(struct server *server);
+
 /* Sends a call just once. The attempt tells what became of it. */
 gpupool_error *channel_call_once(struct server *server, enum channel channel,
                                  const struct rpc_unary *call, uint64_t deadline,

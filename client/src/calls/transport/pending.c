@@ -70,3 +70,11 @@ gpupool_error *pending_call_end(struct pending_call *pending, void *out)
         wire_free(pending->reply);
     return pending->error;
 }
+
+void pending_call_abandon(struct pending_call *pending)
+{
+    if (pending->stream)
+        rpc_stream_cancel(pending->stream);
+    pending->is_over = true;
+    error_free(pending_call_end(pending, NULL));
+}

@@ -33,6 +33,9 @@ bool pending_call_wait(struct pending_call *pending, uint64_t until);
 /* Once it is. */
 gpupool_error *pending_call_end(struct pending_call *pending, void *out);
 
+/* Ends it at once, over or not. */
+void pending_call_abandon(struct pending_call *pending);
+
 static inline bool pending_call_is_under_way(const struct pending_call *pending)
 {
     return pending->server != NULL;

@@ -1,12 +1,7 @@
 #include "client/src/calls/transport/direct/calls.h"
 
-#include <stdlib.h>
-
 #include "client/src/calls/transport/direct/exchange.h"
 #include "common/rpc/direct/flat_stats.h"
-
-/* A request of up to this size needs no malloc. */
-enum { SMALL_REQUEST_BYTES = 1024 };
 
 /* False if the protocol has no such call. */
 static bool find_call(const ProtobufCMessage *request, enum direct_call *out)
@@ -31,17 +26,8 @@ static gpupool_error *decode_flat_stats(const void *bytes, size_t size,
 static gpupool_error *run(struct exchange *exchange, struct frame frame,
                           const struct rpc_unary *call, void *out)
 {
-    uint8_t small[SMALL_REQUEST_BYTES];
-    uint8_t *packed = frame.size <= sizeof small ? small : malloc(frame.size);
-    if (!packed)
-        return exchange_abandon(exchange, error_no_memory());
-    protobuf_c_message_pack(call->request, packed);
-    bool is_sent = exchange_send_call(exchange, frame) &&
-                   direct_send(exchange->connection, packed, frame.size, true) &&
-                   direct_flush(exchange->connection);
-    if (packed != small)
-        free(packed);
-    if (!is_sent || !exchange_receive_frame(exchange))
+    TRY(exchange_send_request(exchange, frame, call->request, true));
+    if (!direct_flush(exchange->connection) || !exchange_receive_frame(exchange))
         return exchange_fail(exchange);
     return exchange_finish(exchange,
                            frame.code == DIRECT_flat_stats ? decode_flat_stats : wire_unpack_flat,
@@ -56,7 +42,7 @@ bool direct_call_once(struct direct_pool *pool, const struct rpc_unary *call, ui
         return false;
     size_t size = protobuf_c_message_get_packed_size(call->request);
     struct exchange exchange;
-    if (size > MAX_DIRECT_REQUEST_BYTES ||
+    if (size > direct_request_limit(code) ||
         !exchange_begin(&exchange, pool, code, call->timeout, deadline, attempt))
         return false;
     *out_error =

@@ -52,20 +52,12 @@ static bool send_all_data(struct exchange *exchange, const struct bulk_copy *cop
     return send_data(exchange, &cursor, cursor.left_bytes, true);
 }
 
-static bool await_answer(struct exchange *exchange)
-{
-    while (exchange_receive_frame(exchange))
-        if (exchange->frame.kind != FRAME_PROGRESS)
-            return true;
-    return false;
-}
-
 /* Even when it stops early it waits for the server's answer, so that no byte lands afterwards. */
 static gpupool_error *run_write(struct exchange *exchange, const struct bulk_copy *copy)
 {
     struct range_cursor start = range_cursor_start(copy->ranges, copy->count);
     if (!send_request(exchange, DIRECT_write, copy) || !send_all_data(exchange, copy, start) ||
-        !direct_flush(exchange->connection) || !await_answer(exchange))
+        !direct_flush(exchange->connection) || !exchange_await_answer(exchange))
         return exchange_fail(exchange);
     PbWriteResponse *reply = NULL;
     TRY(exchange_finish(exchange, wire_unpack_flat, PB_TYPE(write_response), &reply));

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-/* A reply of up to this size needs no malloc. */
-enum { SMALL_REPLY_BYTES = 1024 };
+/* A request or a reply of up to this size needs no malloc. */
+enum { SMALL_MESSAGE_BYTES = 1024 };
 
 bool exchange_begin(struct exchange *exchange, struct direct_pool *pool, enum direct_call call,
                     uint64_t timeout, uint64_t deadline, struct rpc_attempt *attempt)
@@ -14,7 +14,10 @@ bool exchange_begin(struct exchange *exchange, struct direct_pool *pool, enum di
         return false;
     connection->deadline = deadline;
     connection->patience = timeout;
-    *attempt = (struct rpc_attempt){.session_id = attempt->session_id, .epoch = attempt->epoch};
+    connection->is_given_up = attempt->is_given_up;
+    *attempt = (struct rpc_attempt){.session_id = attempt->session_id,
+                                    .epoch = attempt->epoch,
+                                    .is_given_up = attempt->is_given_up};
     *exchange = (struct exchange){.pool = pool, .connection = connection, .attempt = attempt};
     return true;
 }
@@ -26,6 +29,21 @@ bool exchange_send_call(struct exchange *exchange, struct frame frame)
     frame.epoch = exchange->attempt->epoch;
     exchange->attempt->may_have_arrived = true;
     return direct_send(exchange->connection, &frame, sizeof frame, false);
+}
+
+gpupool_error *exchange_send_request(struct exchange *exchange, struct frame frame,
+                                     const void *request, bool is_last)
+{
+    uint8_t small[SMALL_MESSAGE_BYTES];
+    uint8_t *packed = frame.size <= sizeof small ? small : malloc(frame.size);
+    if (!packed)
+        return exchange_abandon(exchange, error_no_memory());
+    protobuf_c_message_pack(request, packed);
+    bool is_sent = exchange_send_call(exchange, frame) &&
+                   direct_send(exchange->connection, packed, frame.size, is_last);
+    if (packed != small)
+        free(packed);
+    return is_sent ? NULL : exchange_fail(exchange);
 }
 
 bool exchange_has_answer(struct exchange *exchange)
@@ -50,6 +68,14 @@ bool exchange_receive_frame(struct exchange *exchange)
                           sizeof exchange->frame - have);
 }
 
+bool exchange_await_answer(struct exchange *exchange)
+{
+    while (exchange_receive_frame(exchange))
+        if (exchange->frame.kind != FRAME_PROGRESS)
+            return true;
+    return false;
+}
+
 /* ---- The end ---- */
 
 static gpupool_error *name_server(const struct exchange *exchange, gpupool_error *error)
@@ -69,7 +95,8 @@ gpupool_error *exchange_fail(struct exchange *exchange)
     /* The daemon may close even a new connection, to make room for one of gRPC's. */
     exchange->attempt->is_worth_repeating = error_is(error, STATUS_UNAVAILABLE);
     /* Whatever has happened to this one has most likely happened to the others. */
-    direct_pool_close_idle(exchange->pool);
+    if (!exchange->connection->was_given_up)
+        direct_pool_close_idle(exchange->pool);
     return exchange_abandon(exchange, name_server(exchange, error));
 }
 
@@ -113,7 +140,7 @@ gpupool_error *exchange_finish(struct exchange *exchange, reply_decoder *decode,
         gpupool_error *error = error_new(STATUS_PROTOCOL_ERROR, "the server sent a bad frame");
         return exchange_abandon(exchange, name_server(exchange, error));
     }
-    char small[SMALL_REPLY_BYTES];
+    char small[SMALL_MESSAGE_BYTES];
     char *body = size <= sizeof small ? small : malloc(size);
     if (!body)
         return exchange_abandon(exchange, error_no_memory());

@@ -19,8 +19,14 @@ bool exchange_begin(struct exchange *exchange, struct direct_pool *pool, enum di
  */
 bool exchange_send_call(struct exchange *exchange, struct frame frame);
 bool exchange_receive_frame(struct exchange *exchange);
+/* Receives frames up to the first that is not PROGRESS. */
+bool exchange_await_answer(struct exchange *exchange);
 /* Without waiting: whether a frame other than PROGRESS has come. It is still to be received. */
 bool exchange_has_answer(struct exchange *exchange);
+
+/* Sends the CALL frame and a message of the frame's size. A failure ends the exchange. */
+gpupool_error *exchange_send_request(struct exchange *exchange, struct frame frame,
+                                     const void *request, bool is_last);
 
 /* Makes a message of a reply's bytes. */
 typedef gpupool_error *reply_decoder(const void *bytes, size_t size,
