@@ -166,10 +166,10 @@ def definition_facts(name: str, node: ast.stmt, private: dict[str, ast.stmt]) ->
         yield from function_facts(name, node)
     elif isinstance(node, ast.ClassDef):
         yield f"python {name}"
-        for base in map(ast.unparse, node.bases):
+        for base in (ast.unparse(each).partition("[")[0] for each in node.bases):
             if base in private:
                 yield from definition_facts(name, private[base], private)
-            elif not base.startswith("_"):
+            elif not base.startswith("_") and base not in ("abc.ABC", "Generic"):
                 yield f"python {name} is a {base}"
         for member, statement in definitions(node.body).items():
             # The library makes the objects, so constructors are not public.

@@ -165,7 +165,8 @@ def test_guide(page, shell, tmp_path):
 def test_the_reference_is_complete(pattern, page):
     names = re.findall(f"^{pattern}", (ROOT / "tests/project/interface.txt").read_text(), re.M)
     text = (ROOT / "docs" / page).read_text()
-    assert names and [name for name in names if not re.search(rf"[` ]{name}\b", text)] == []
+    missing = [name for name in names if not re.search(rf"[` ](GPUPOOL_)?{name}\b", text)]
+    assert names and missing == []
 
 
 def test_the_table_of_commands_is_complete():

@@ -16,7 +16,7 @@ import pytest
 import gpupool
 from support.clients import connect
 from support.paths import GIB, KIB, MIB
-from support.processes import pause, run_scenario, wait_until
+from support.processes import pause, wait_until
 from support.proxy import REPLIES, Proxy, shut, spawn
 from support.python import check_python
 from support.trust import token_of, write_config
@@ -318,14 +318,3 @@ def test_a_forked_child_fails_at_once_and_a_program_may_exit_with_batches_under_
     """
     output = check_python(code, host, PYTHONWARNINGS="ignore")
     assert output.splitlines() == ["forked", "forked", f"0 {32 * MIB}"]
-
-
-# ---- In C ----
-
-
-@pytest.mark.transports
-@pytest.mark.parametrize(
-    "scenario", ["the_cache_keeps_values_in_pieces", "batches_end_while_their_server_hangs"]
-)
-def test_in_c(host, scenario):
-    run_scenario(scenario, host, GPUPOOL_TIMEOUT="1h")

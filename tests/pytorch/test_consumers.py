@@ -169,6 +169,6 @@ def test_the_cache_takes_tensors_and_arrays_as_pieces(host):
         cache = client.cache("model")
         assert cache.put_async(["a"], [[keys.clone(), values]]).result() == [True]
         assert cache.get_into(["a"], [room]) == [True]
-        with pytest.raises(gpupool.InvalidArgumentError, match="item 0: .* contiguous"):
+        with pytest.raises(gpupool.InvalidArgumentError, match=r"item 0: .* contiguous"):
             cache.put(["b"], [keys.T])
     assert torch.equal(room[0], keys) and numpy.array_equal(room[1], values)
