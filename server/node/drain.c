@@ -48,6 +48,9 @@ gpupool_error *node_drain(const struct caller *caller, uint64_t duration, bool i
     *out_left = node_count_holdings(node);
     if (is_forced || holdings_are_empty(*out_left)) {
         node_begin_drain(node);
+        /* Before the answer, or a crash would bring back what the admin is told has gone. */
+        if (node->deposits)
+            deposits_discard(node->deposits);
         node->is_drained = true;
         log_drain(caller, "drained", *out_left);
     } else if (duration && !was_draining) {

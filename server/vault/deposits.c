@@ -185,15 +185,22 @@ static void flush(struct deposits *deposits)
     uv_mutex_unlock(&deposits->conversation);
 }
 
-/* For a request that is the last. One that a stalled vault has yet to read still counts. */
-static void say_last(struct deposits *deposits, enum vault_message_type type)
+/* For a request without a key. One that a stalled vault has yet to read still counts. */
+static void say(struct deposits *deposits, enum vault_message_type type)
 {
-    uv_mutex_lock(&deposits->conversation);
-    deposits->is_ending = true;
+    INVARIANT(holds_mutex(&deposits->conversation));
     if (deposits->socket >= 0 && vault_send(deposits->socket, type, 0, 0, -1)) {
         deposits->awaited_key = 0;
         (void)take_answer(deposits);
     }
+}
+
+static void say_last(struct deposits *deposits, enum vault_message_type type)
+{
+    uv_mutex_lock(&deposits->conversation);
+    if (!deposits->is_ending)
+        say(deposits, type);
+    deposits->is_ending = true;
     uv_mutex_unlock(&deposits->conversation);
 }
 

@@ -310,6 +310,15 @@ def test_a_drain_empties_the_vault(launch, vault):
     assert not daemon.start().api.ListNames().names
 
 
+def test_what_a_drain_has_discarded_stays_away_after_a_crash(launch, vault):
+    daemon = launch(*HOST, *vault.flags)
+    store(daemon.api)
+    assert daemon.api.Drain(force=True).stopping
+    daemon.kill()
+    assert vault.memfd_count() == 0
+    assert not daemon.start().api.leases()
+
+
 def test_systemd_is_told_whether_the_vault_holds_all(launch, vault, folder):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(folder / "notify"))
