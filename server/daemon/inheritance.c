@@ -5,6 +5,7 @@
 #include "common/text.h"
 #include "server/base/log.h"
 #include "server/daemon/keepable.h"
+#include "server/daemon/ulimits.h"
 #include "server/device/descriptors.h"
 #include "server/node/lifecycle.h"
 
@@ -69,10 +70,15 @@ gpupool_error *inheritance_open(struct inheritance *inheritance, struct daemon *
     TRY(deposits_open(daemon->options.vault.path, &daemon->node.deposits));
     struct deposits *deposits = daemon->node.deposits;
     daemon->found_descriptors = deposits_status(deposits).count;
+    size_t held_count = daemon->found_descriptors + deposits_missed_count(deposits);
     if (daemon->options.discards_state) {
-        log_warning("discarding the %zu descriptors that the vault holds, as asked",
-                    daemon->found_descriptors);
-        deposits_drop_unclaimed(deposits);
+        log_warning("discarding the %zu descriptors that the vault holds, as asked", held_count);
+        deposits_discard_found(deposits);
+    } else if (held_count > daemon->found_descriptors) {
+        return inheritance_refuse(
+            daemon, error_new(STATUS_INVALID_ARGUMENT,
+                              "it has %zu descriptors, and the daemon's ulimit -n is only %zu",
+                              held_count, ulimits_descriptors()));
     }
     for (uint64_t key = deposits_journal_after(deposits, 0); key;
          key = deposits_journal_after(deposits, key))

@@ -55,11 +55,6 @@ static gpupool_error *explain_errno(const struct claim *claim)
                          "the vault at unix:%s did not answer within %s; it is stopped, or the "
                          "last daemon's process has yet to exit",
                          claim->path, format_duration(claim->timeout).text);
-    if (errno == EMFILE)
-        return error_new(STATUS_LIMIT_EXCEEDED,
-                         "the vault at unix:%s has more descriptors than the daemon's ulimit -n "
-                         "allows",
-                         claim->path);
     return error_new(STATUS_UNAVAILABLE, "cannot talk to the vault at unix:%s: %s", claim->path,
                      strerror(errno));
 }
@@ -103,8 +98,12 @@ static gpupool_error *converse(struct claim *claim)
     for (;;) {
         struct vault_message answer;
         int descriptor;
-        if (!vault_await(claim->socket, claim->timeout, &answer, &descriptor))
-            return explain_errno(claim);
+        if (!vault_await(claim->socket, claim->timeout, &answer, &descriptor)) {
+            if (errno != EMFILE)
+                return explain_errno(claim);
+            claim->missed_count++;
+            continue;
+        }
         if (answer.type == VAULT_ITEM && claim->take_item && descriptor >= 0) {
             TRY(claim->take_item(claim->state, answer.key, answer.number, descriptor));
             continue;

@@ -13,7 +13,8 @@ struct claim {
 
     /* The result. */
     int socket;
-    uint64_t room; /* How many descriptors the vault can keep. */
+    uint64_t room;         /* How many descriptors the vault can keep. */
+    uint64_t missed_count; /* Those that it has, and this process has no room for. */
 };
 
 /* NOT_FOUND if no vault listens there. */

@@ -33,7 +33,7 @@ struct deposit {
 
 struct deposits {
     const char *path;
-    uint64_t needed_room;
+    uint64_t needed_room, missed_count;
     uv_thread_t thread;
     int wake_signal;
     _Atomic bool is_started, is_ending;
@@ -306,6 +306,13 @@ static gpupool_error *add_found(void *state, uint64_t key, uint64_t number, int 
     return NULL;
 }
 
+/* For a vault that no longer has them. */
+static void forget_found(struct deposits *deposits)
+{
+    deposits_drop_unclaimed(deposits);
+    begin_fill(deposits);
+}
+
 static gpupool_error *take_copies(struct deposits *deposits)
 {
     struct claim claim = {.path = deposits->path,
@@ -316,11 +323,11 @@ static gpupool_error *take_copies(struct deposits *deposits)
     if (error && !error_is(error, STATUS_NOT_FOUND))
         return error;
     set_vault(deposits, claim.socket, claim.room, error ? error->message : "");
-    if (error) {
-        /* A vault that went half-way through its list has left too little to restore. */
-        deposits_drop_unclaimed(deposits);
-        begin_fill(deposits);
-    }
+    /* A vault that went half-way through its list has left too little to restore. */
+    if (error)
+        forget_found(deposits);
+    else
+        deposits->missed_count = claim.missed_count;
     error_free(error);
     return NULL;
 }
@@ -342,6 +349,19 @@ gpupool_error *deposits_open(const char *path, struct deposits **out)
     else
         *out = deposits;
     return error;
+}
+
+uint64_t deposits_missed_count(const struct deposits *deposits)
+{
+    return deposits->missed_count;
+}
+
+void deposits_discard_found(struct deposits *deposits)
+{
+    forget_found(deposits);
+    uv_mutex_lock(&deposits->conversation);
+    say(deposits, VAULT_CLEAR);
+    uv_mutex_unlock(&deposits->conversation);
 }
 
 uint64_t deposits_journal_after(struct deposits *deposits, uint64_t key)

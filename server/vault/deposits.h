@@ -19,8 +19,13 @@ enum deposit_kind { DEPOSIT_PLAIN, DEPOSIT_JOURNAL };
 /* ---- The start ---- */
 
 /* Takes a copy of all that the vault has, once the last daemon has exited. It is no error if no
- * vault listens yet. Nothing in the vault changes before deposits_start. */
+ * vault listens yet. Only deposits_discard_found changes the vault before deposits_start. */
 gpupool_error *deposits_open(const char *path, struct deposits **out);
+
+/* How many of the vault's descriptors ulimit -n left no room for. */
+uint64_t deposits_missed_count(const struct deposits *deposits);
+/* Empties the vault at once, and forgets all that was found. */
+void deposits_discard_found(struct deposits *deposits);
 
 /* The next key of a journal that was found there, or 0. */
 uint64_t deposits_journal_after(struct deposits *deposits, uint64_t key);

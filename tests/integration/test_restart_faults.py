@@ -163,6 +163,24 @@ def test_too_few_descriptors_for_what_the_vault_holds_is_refused(gpus):
     assert daemon.start().api.read(block, 0, 8) == b"precious"
 
 
+def test_more_descriptors_than_the_daemon_may_open_are_kept_until_discarded(launch, vault):
+    daemon = launch(*HOST, *vault.flags)
+    lease = daemon.api.lease()
+    for _ in range(200):
+        daemon.api.allocate(lease, 1, mappable=True)
+    daemon.kill()
+    limited = ("prlimit", "--nofile=180")
+    result = run(*limited, *daemon.command)
+    assert result.returncode == 2, result.stderr
+    assert "it has 202 descriptors, and the daemon's ulimit -n is only 180" in result.stderr
+    wait_until(lambda: "stay until one does" in vault.log)
+    assert len(daemon.start().api.allocations()) == 200
+
+    daemon.kill()
+    fresh = launch(*HOST, *vault.flags, "--discard-state", prefix=limited)
+    assert not fresh.api.leases() and vault.memfd_count() == 2
+
+
 def test_a_budget_that_is_too_small_suspends_keep(launch, folder):
     vault = Vault(folder / "vault", "--keep", "3s").start()
     try:
