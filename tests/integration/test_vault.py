@@ -1,5 +1,6 @@
 """gpupool-vault by itself, through an independent client of its protocol."""
 
+import contextlib
 import os
 import select
 import shutil
@@ -10,7 +11,7 @@ import subprocess
 import pytest
 
 from support.paths import DAEMON, VAULT
-from support.processes import check, run, wait_until
+from support.processes import check, pause, run, wait_until
 from support.vault import (
     BUSY,
     CLAIM,
@@ -125,6 +126,35 @@ def test_daemons_that_come_and_change_nothing_do_not_put_keep_off(folder):
         wait_until(visit)
     finally:
         vault.stop()
+
+
+@pytest.mark.parametrize("delay", ["the vault is stopped", "the last daemon is slow to exit"])
+def test_keep_does_not_run_out_on_a_daemon_that_waits(folder, delay):
+    def leave_a_pipe(vault, process=None):
+        with Visitor(vault) as visitor:
+            visitor.claim(process)
+            pipe = put_pipe(visitor, 1)
+        wait_until(lambda: "the daemon has gone" in vault.log)
+        return pipe
+
+    with contextlib.ExitStack() as stack:
+        vault, clock = (Vault(folder / name, "--keep", "2s").start() for name in "ab")
+        stack.callback(vault.stop)
+        stack.callback(clock.stop)
+        last = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        stack.callback(os.close, pidfd := os.pidfd_open(last.pid))
+        leave_a_pipe(vault, pidfd if "slow" in delay else None).close()
+        if "stopped" in delay:
+            pause(vault.process)
+        heir = stack.enter_context(Visitor(vault))
+        heir.send(CLAIM)
+
+        with leave_a_pipe(clock) as pipe:
+            wait_until(lambda: is_closed(pipe))
+        vault.process.send_signal(signal.SIGCONT)
+        last.stdin.close()
+        close_all(items := heir.take_list())
+        assert list(items) == [1]
 
 
 def test_it_takes_over_a_dead_ones_socket_but_not_a_live_ones(vault):

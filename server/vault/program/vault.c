@@ -176,20 +176,17 @@ static void admit_newcomer(struct vault *vault)
 
 /* ---- The whole ---- */
 
+/* A daemon that waits for the last one's process to exit has come in time. */
 static bool is_abandoned(const struct vault *vault)
 {
-    return vault->daemon.socket < 0 && vault->shelf.count > 0;
+    bool has_heir = vault->newcomer.socket >= 0 && !vault->newcomer_deadline;
+    return vault->daemon.socket < 0 && !has_heir && vault->shelf.count > 0;
 }
 
 void vault_step(struct vault *vault, uint64_t now)
 {
     if (!vault->is_listing)
         serve_daemon(vault, now);
-    if (is_abandoned(vault) && now >= vault->frees_at) {
-        log_warning("freeing %" PRIu64 " descriptors, since no daemon has come for %s",
-                    vault->shelf.count, format_duration(vault->keep).text);
-        shelf_clear(&vault->shelf);
-    }
     if (vault->daemon.socket < 0 &&
         (vault->shelf.count == 0 || has_event(vault->daemon.process, POLLIN)))
         close_if_open(&vault->daemon.process);
@@ -202,6 +199,12 @@ void vault_step(struct vault *vault, uint64_t now)
         admit_newcomer(vault);
     if (vault->is_listing)
         continue_list(vault, now);
+
+    if (is_abandoned(vault) && now >= vault->frees_at) {
+        log_warning("freeing %" PRIu64 " descriptors, since no daemon has come for %s",
+                    vault->shelf.count, format_duration(vault->keep).text);
+        shelf_clear(&vault->shelf);
+    }
 }
 
 uint64_t vault_watch(const struct vault *vault, struct pollfd out[VAULT_WATCHED])
