@@ -1,5 +1,6 @@
 #include "server/daemon/inheritance.h"
 
+#include <signal.h>
 #include <string.h>
 
 #include "common/text.h"
@@ -63,11 +64,23 @@ static gpupool_error *read_journal(struct inheritance *inheritance, struct daemo
     return NULL;
 }
 
+/* Signals are blocked until the daemon serves, and this wait may be long. */
+static gpupool_error *on_vault_silence(uint64_t silence)
+{
+    sigset_t pending;
+    if (silence == SILENCE_STEP)
+        log_warning("waiting for the vault; it is stopped, or the last daemon's process has yet to exit");
+    sigpending(&pending);
+    if (sigismember(&pending, SIGTERM) || sigismember(&pending, SIGINT))
+        return error_new(STATUS_CANCELLED, "stopping on a signal, and leaving the vault as it is");
+    return NULL;
+}
+
 gpupool_error *inheritance_open(struct inheritance *inheritance, struct daemon *daemon)
 {
     if (!daemon->options.vault.text[0])
         return NULL;
-    TRY(deposits_open(daemon->options.vault.path, &daemon->node.deposits));
+    TRY(deposits_open(daemon->options.vault.path, on_vault_silence, &daemon->node.deposits));
     struct deposits *deposits = daemon->node.deposits;
     daemon->found_descriptors = deposits_status(deposits).count;
     size_t held_count = daemon->found_descriptors + deposits_missed_count(deposits);

@@ -46,6 +46,11 @@ static int serve(struct daemon *daemon)
     error = daemon_start(daemon);
     if (!error)
         error = main_loop_run(daemon);
+    if (error_is(error, STATUS_CANCELLED)) {
+        log_info("%s", error->message);
+        error_free(error);
+        error = NULL;
+    }
     if (error)
         log_error("%s", error->message);
     int status = exit_status_of(error);

@@ -90,6 +90,24 @@ static bool send_claim(const struct claim *claim)
     return is_sent;
 }
 
+static gpupool_error *await_answer(struct claim *claim, struct vault_message *out,
+                                   int *out_descriptor)
+{
+    uint64_t silence = 0;
+    while (!vault_await(claim->socket, SILENCE_STEP, out, out_descriptor)) {
+        if (errno == EMFILE) {
+            claim->missed_count++;
+            continue;
+        }
+        silence += SILENCE_STEP;
+        if (errno != ETIMEDOUT || silence >= claim->timeout)
+            return explain_errno(claim);
+        if (claim->on_silence)
+            TRY(claim->on_silence(silence));
+    }
+    return NULL;
+}
+
 static gpupool_error *converse(struct claim *claim)
 {
     TRY(connect_to(claim));
@@ -98,12 +116,7 @@ static gpupool_error *converse(struct claim *claim)
     for (;;) {
         struct vault_message answer;
         int descriptor;
-        if (!vault_await(claim->socket, claim->timeout, &answer, &descriptor)) {
-            if (errno != EMFILE)
-                return explain_errno(claim);
-            claim->missed_count++;
-            continue;
-        }
+        TRY(await_answer(claim, &answer, &descriptor));
         if (answer.type == VAULT_ITEM && claim->take_item && descriptor >= 0) {
             TRY(claim->take_item(claim->state, answer.key, answer.number, descriptor));
             continue;

@@ -1,8 +1,14 @@
 /* How a daemon connects to a vault, and becomes the one daemon that it serves. */
 #pragma once
 
+#include "common/base.h"
 #include "common/error.h"
 #include "server/vault/protocol.h"
+
+#define SILENCE_STEP SECOND
+
+/* Called after each step for which the vault is silent. An error ends the wait. */
+typedef gpupool_error *silence_hook(uint64_t silence);
 
 struct claim {
     const char *path;
@@ -10,6 +16,7 @@ struct claim {
     gpupool_error *(*take_item)(void *state, uint64_t key, uint64_t number, int descriptor);
     void *state;
     uint64_t timeout;
+    silence_hook *on_silence; /* Or NULL. */
 
     /* The result. */
     int socket;

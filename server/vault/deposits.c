@@ -15,7 +15,6 @@
 #include "common/random.h"
 #include "common/text.h"
 #include "common/tree.h"
-#include "server/vault/claim.h"
 
 /* The last daemon's process may take long to give a large GPU back. */
 #define FIRST_CLAIM_TIMEOUT (60 * SECOND)
@@ -313,12 +312,13 @@ static void forget_found(struct deposits *deposits)
     begin_fill(deposits);
 }
 
-static gpupool_error *take_copies(struct deposits *deposits)
+static gpupool_error *take_copies(struct deposits *deposits, silence_hook *on_silence)
 {
     struct claim claim = {.path = deposits->path,
                           .take_item = add_found,
                           .state = deposits,
-                          .timeout = FIRST_CLAIM_TIMEOUT};
+                          .timeout = FIRST_CLAIM_TIMEOUT,
+ .on_silence = on_silence};
     gpupool_error *error = vault_claim(&claim);
     if (error && !error_is(error, STATUS_NOT_FOUND))
         return error;
@@ -332,7 +332,7 @@ static gpupool_error *take_copies(struct deposits *deposits)
     return NULL;
 }
 
-gpupool_error *deposits_open(const char *path, struct deposits **out)
+gpupool_error *deposits_open(const char *path, silence_hook *on_silence, struct deposits **out)
 {
     struct deposits *deposits = calloc(1, sizeof *deposits);
     if (!deposits)
@@ -343,7 +343,7 @@ gpupool_error *deposits_open(const char *path, struct deposits **out)
     TAILQ_INIT(&deposits->unsent);
     uv_mutex_init(&deposits->conversation);
     uv_mutex_init(&deposits->lock);
-    gpupool_error *error = deposits->wake_signal < 0 ? error_no_memory() : take_copies(deposits);
+    gpupool_error *error = deposits->wake_signal < 0 ? error_no_memory() : take_copies(deposits, on_silence);
     if (error)
         deposits_close(deposits);
     else

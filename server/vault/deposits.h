@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "common/error.h"
+#include "server/vault/claim.h"
 
 struct deposits;
 
@@ -20,7 +21,7 @@ enum deposit_kind { DEPOSIT_PLAIN, DEPOSIT_JOURNAL };
 
 /* Takes a copy of all that the vault has, once the last daemon has exited. It is no error if no
  * vault listens yet. Only deposits_discard_found changes the vault before deposits_start. */
-gpupool_error *deposits_open(const char *path, struct deposits **out);
+gpupool_error *deposits_open(const char *path, silence_hook *on_silence, struct deposits **out);
 
 /* How many of the vault's descriptors ulimit -n left no room for. */
 uint64_t deposits_missed_count(const struct deposits *deposits);

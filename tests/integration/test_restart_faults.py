@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import struct
+import subprocess
 
 import pytest
 
@@ -278,6 +279,20 @@ def test_a_stopped_vault_holds_nobody_up_and_catches_up(gpus, vault):
     vault.process.send_signal(signal.SIGCONT)
     await_whole(daemon)
     assert daemon.restart().api.read(block, 100 * MIB - 3) == b"end"
+
+
+def test_a_daemon_that_waits_for_its_vault_says_so_and_can_be_stopped(launch, vault):
+    daemon = launch(*HOST, *vault.flags)
+    block = store(daemon.api)
+    daemon.kill()
+    pause(vault.process)
+    with subprocess.Popen(daemon.command, stderr=subprocess.PIPE, text=True) as waiting:
+        assert any("waiting for the vault" in line for line in waiting.stderr)
+        waiting.terminate()
+        assert "leaving the vault as it is" in waiting.stderr.read()
+    assert waiting.returncode == 0
+    vault.process.send_signal(signal.SIGCONT)
+    assert daemon.start().api.read(block, 0, 8) == b"precious"
 
 
 def test_what_a_stopped_vault_never_got_is_lost(gpus, vault):
