@@ -7,7 +7,7 @@ import pytest
 
 from support.fleet import Network, Puppet, outlive_ttl
 from support.paths import CLI, MIB
-from support.processes import pause
+from support.processes import check, pause
 from support.trust import Authority, token_of, write_config
 
 NAME = "gpus.test"
@@ -223,3 +223,18 @@ def test_a_job_that_starts_between_two_addresses_draws_on_its_reservation(networ
         waiting.result()
         assert {each.parent_lease_id for each in daemon.api.leases()} == {0, reservation.id}
     assert not daemon.api.leases()
+
+
+@pytest.mark.parametrize("servers", [ENTRY, at(B)])
+def test_a_jobs_doctor_uses_its_reservation_at_the_new_address(network, pod, servers):
+    daemon = pod(A)
+    reservation = daemon.api.lease(reserve_bytes=64 * MIB)
+    job = {
+        "GPUPOOL_SERVERS": servers,
+        "GPUPOOL_LEASES": f"{reservation}@{at(A)}",
+        "GPUPOOL_VAULTS": f"{daemon.api.ListDevices().instance_id}@{at(A)}",
+    }
+    daemon.kill()
+    pod(B)
+    network.name(NAME, B)
+    assert "new memory is zero" in check(*network.prefix, CLI, "doctor", **job)

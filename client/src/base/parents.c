@@ -108,8 +108,7 @@ struct lease_query {
 static bool was_at(const struct server *server, const struct address *address)
 {
     return strcmp(address->text, server->address->text) == 0 ||
-           (server->dns_name && server->instance_id &&
-            parents_vault_at(address) == server->instance_id);
+           (server->instance_id && parents_vault_at(address) == server->instance_id);
 }
 
 static gpupool_error *add_parent(uint64_t id, const struct address *address, void *state)
