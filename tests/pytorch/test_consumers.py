@@ -157,6 +157,19 @@ def test_each_visible_gpu_is_limited_to_its_reservations(devices, fractions, mon
         gpupool.torch.limit_to_reservation()
 
 
+def test_a_reservation_is_found_after_its_daemon_has_moved(devices, fractions, folder, monkeypatch):
+    (server,) = devices[0].client.servers()
+    former = f"unix:{folder}/former"
+    lease = devices[0].lease(reserve_bytes=GIB, external=True)
+    monkeypatch.setenv("GPUPOOL_SERVERS", f"unix:{folder}/dead,{server.server}")
+    monkeypatch.setenv("GPUPOOL_LEASES", f"{lease.id}@{former}")
+    monkeypatch.setenv("GPUPOOL_VAULTS", f"{server.instance_id}@{former}")
+    assert gpupool.torch.limit_to_reservation() == {1: GIB}
+    lease.close()
+    with pytest.raises(gpupool.LeaseLostError, match=str(lease.id)):
+        gpupool.torch.limit_to_reservation()
+
+
 @pytest.mark.parametrize("code", doc_examples(with_torch=True), ids=lambda _: "")
 def test_example_of_the_docs(host, tmp_path, code):
     check_example(code, host, tmp_path)

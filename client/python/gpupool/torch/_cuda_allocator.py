@@ -3,9 +3,7 @@
 import collections
 import contextlib
 import functools
-import os
 import resource
-from collections.abc import Iterator
 
 import torch
 
@@ -13,6 +11,7 @@ import gpupool
 from gpupool._allocator import Allocator
 from gpupool._arguments import unsigned
 from gpupool.torch._devices import cuda_ordinal
+from gpupool.torch._job import reservations
 
 
 # Each is kept for ever, since PyTorch frees segments through it even after the pool has gone.
@@ -53,32 +52,6 @@ def mem_pool(lease: gpupool.Lease) -> torch.cuda.MemPool:
     return pool
 
 
-def _parents() -> dict[str, set[int]]:
-    """The ids in GPUPOOL_LEASES, by server."""
-    parents = collections.defaultdict(set)
-    for entry in filter(str.strip, os.environ.get("GPUPOOL_LEASES", "").split(",")):
-        number, _, server = (part.strip() for part in entry.partition("@"))
-        if not (number.isascii() and number.isdigit() and server):
-            raise gpupool.InvalidArgumentError(f"GPUPOOL_LEASES: {entry!r} is not ID@ADDRESS")
-        parents[server].add(int(number))
-    return parents
-
-
-def _reservations(server: str, ids: set[int]) -> Iterator[tuple[gpupool.DeviceProperties, int]]:
-    missing = set(ids)
-    with gpupool.connect(server) as client:
-        for found in client.servers():
-            if found.error:
-                raise found.error
-            for info in found.devices:
-                for lease in gpupool.Device(client, info.device).leases():
-                    if lease.id in missing:
-                        missing.remove(lease.id)
-                        yield info.properties, lease.reserve_bytes
-    if missing:
-        raise gpupool.LeaseLostError(f"GPUPOOL_LEASES: lease {min(missing)} on {server} has ended")
-
-
 def limit_to_reservation(*, spare_bytes: int = 0) -> dict[int, int]:
     """Caps PyTorch's allocator, on each GPU, at what `gpupool run` has reserved there.
 
@@ -87,13 +60,12 @@ def limit_to_reservation(*, spare_bytes: int = 0) -> dict[int, int]:
     """
     spare = unsigned("spare_bytes", spare_bytes)
     reserved: collections.Counter[int] = collections.Counter()
-    for server, ids in _parents().items():
-        for properties, size in _reservations(server, ids):
-            if size == 0:
-                continue
-            ordinal = cuda_ordinal(properties)
-            if ordinal is not None:
-                reserved[ordinal] += size
+    for properties, size in reservations():
+        if size == 0:
+            continue
+        ordinal = cuda_ordinal(properties)
+        if ordinal is not None:
+            reserved[ordinal] += size
     if reserved and spare >= min(reserved.values()):
         raise gpupool.InvalidArgumentError(
             f"spare_bytes leaves nothing of a reservation of {min(reserved.values())} bytes"
