@@ -69,7 +69,8 @@ static gpupool_error *on_vault_silence(uint64_t silence)
 {
     sigset_t pending;
     if (silence == SILENCE_STEP)
-        log_warning("waiting for the vault; it is stopped, or the last daemon's process has yet to exit");
+        log_warning(
+            "waiting for the vault; it is stopped, or the last daemon's process has yet to exit");
     sigpending(&pending);
     if (sigismember(&pending, SIGTERM) || sigismember(&pending, SIGINT))
         return error_new(STATUS_CANCELLED, "stopping on a signal, and leaving the vault as it is");

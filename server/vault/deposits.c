@@ -305,10 +305,23 @@ static gpupool_error *add_found(void *state, uint64_t key, uint64_t number, int 
     return NULL;
 }
 
+static void drop_unclaimed(struct deposits *deposits)
+{
+    uv_mutex_lock(&deposits->lock);
+    struct deposit *deposit = RB_MIN(deposits_by_key, &deposits->by_key);
+    while (deposit) {
+        struct deposit *next = RB_NEXT(deposits_by_key, NULL, deposit);
+        if (!deposit->is_claimed && deposit->descriptor >= 0)
+            close(take_back(deposits, deposit));
+        deposit = next;
+    }
+    uv_mutex_unlock(&deposits->lock);
+}
+
 /* For a vault that no longer has them. */
 static void forget_found(struct deposits *deposits)
 {
-    deposits_drop_unclaimed(deposits);
+    drop_unclaimed(deposits);
     begin_fill(deposits);
 }
 
@@ -318,7 +331,7 @@ static gpupool_error *take_copies(struct deposits *deposits, silence_hook *on_si
                           .take_item = add_found,
                           .state = deposits,
                           .timeout = FIRST_CLAIM_TIMEOUT,
- .on_silence = on_silence};
+                          .on_silence = on_silence};
     gpupool_error *error = vault_claim(&claim);
     if (error && !error_is(error, STATUS_NOT_FOUND))
         return error;
@@ -343,7 +356,8 @@ gpupool_error *deposits_open(const char *path, silence_hook *on_silence, struct 
     TAILQ_INIT(&deposits->unsent);
     uv_mutex_init(&deposits->conversation);
     uv_mutex_init(&deposits->lock);
-    gpupool_error *error = deposits->wake_signal < 0 ? error_no_memory() : take_copies(deposits, on_silence);
+    gpupool_error *error =
+        deposits->wake_signal < 0 ? error_no_memory() : take_copies(deposits, on_silence);
     if (error)
         deposits_close(deposits);
     else
@@ -397,19 +411,6 @@ int deposits_claim(struct deposits *deposits, uint64_t key)
     return look_up(deposits, key, true);
 }
 
-void deposits_drop_unclaimed(struct deposits *deposits)
-{
-    uv_mutex_lock(&deposits->lock);
-    struct deposit *deposit = RB_MIN(deposits_by_key, &deposits->by_key);
-    while (deposit) {
-        struct deposit *next = RB_NEXT(deposits_by_key, NULL, deposit);
-        if (!deposit->is_claimed && deposit->descriptor >= 0)
-            close(take_back(deposits, deposit));
-        deposit = next;
-    }
-    uv_mutex_unlock(&deposits->lock);
-}
-
 void deposits_suspend_keep(struct deposits *deposits)
 {
     say_last(deposits, VAULT_SUSPEND);
@@ -418,7 +419,7 @@ void deposits_suspend_keep(struct deposits *deposits)
 gpupool_error *deposits_start(struct deposits *deposits, uint64_t needed_room)
 {
     deposits->needed_room = needed_room;
-    deposits_drop_unclaimed(deposits);
+    drop_unclaimed(deposits);
     deposits->is_started = true;
     if (uv_thread_create(&deposits->thread, keep_vault_filled, deposits) != 0) {
         deposits->is_started = false;

@@ -35,8 +35,6 @@ int deposits_find(struct deposits *deposits, uint64_t key);
 /* The same, and it stays in the vault. All else that was found there goes with deposits_start. */
 int deposits_claim(struct deposits *deposits, uint64_t key);
 
-/* Forgets all that was found, as if the vault had been empty. */
-void deposits_drop_unclaimed(struct deposits *deposits);
 /* Instead of starting: has the vault keep all that it has, for however long. */
 void deposits_suspend_keep(struct deposits *deposits);
 
