@@ -59,6 +59,8 @@ static _Noreturn void leave_state(struct daemon *daemon, int exit_status)
 
 static void stop_parts(struct daemon *daemon, int exit_status)
 {
+    if (daemon->node.deposits)
+        deposits_catch_up(daemon->node.deposits);
     if (leaves_state(daemon, exit_status))
         leave_state(daemon, exit_status);
     if (daemon->node.deposits)

@@ -19,6 +19,7 @@
 /* The last daemon's process may take long to give a large GPU back. */
 #define FIRST_CLAIM_TIMEOUT (60 * SECOND)
 #define ANSWER_TIMEOUT SECOND
+#define VAULT_GONE "the vault has gone"
 enum { RETRY_MS = 50 };
 
 struct deposit {
@@ -36,6 +37,7 @@ struct deposits {
     uv_thread_t thread;
     int wake_signal;
     _Atomic bool is_started, is_ending;
+    _Atomic uint64_t round_count; /* How often the thread has tried to bring a vault up to date. */
 
     /* Whoever talks to the vault holds this, and it guards the next three. */
     uv_mutex_t conversation;
@@ -269,6 +271,7 @@ static void keep_vault_filled(void *argument)
         if (deposits->socket < 0)
             find_vault(deposits);
         flush(deposits);
+        deposits->round_count++;
 
         /* Nothing tells of a new socket file, so it looks again and again. */
         struct pollfd watched[] = {{deposits->socket, POLLRDHUP, 0},
@@ -276,7 +279,7 @@ static void keep_vault_filled(void *argument)
         (void)poll(watched, COUNT_OF(watched), has_shortfall(deposits) ? RETRY_MS : -1);
         (void)eventfd_read(deposits->wake_signal, &(eventfd_t){0});
         if (watched[0].revents) {
-            set_vault(deposits, -1, 0, "the vault has gone");
+            set_vault(deposits, -1, 0, VAULT_GONE);
             begin_fill(deposits);
         }
     }
@@ -489,6 +492,11 @@ struct deposits_status deposits_status(struct deposits *deposits)
 {
     uv_mutex_lock(&deposits->lock);
     struct deposits_status status = deposits->status;
+    /* The thread may have yet to notice. */
+    if (poll(&(struct pollfd){deposits->socket, POLLRDHUP, 0}, 1, 0) > 0) {
+        status.has_vault = false;
+        text_copy(status.shortfall, sizeof status.shortfall, VAULT_GONE);
+    }
     if (!status.shortfall[0] && deposits->room < deposits->needed_room)
         (void)snprintf(status.shortfall, sizeof status.shortfall,
                        "the vault can keep %" PRIu64
@@ -499,6 +507,17 @@ struct deposits_status deposits_status(struct deposits *deposits)
 }
 
 /* ---- The end ---- */
+
+void deposits_catch_up(struct deposits *deposits)
+{
+    /* The round that is under way may have begun before the vault came. */
+    uint64_t enough = deposits->round_count + 2;
+    while (deposits->is_started && !deposits->is_ending && deposits->round_count < enough &&
+           deposits_status(deposits).shortfall[0]) {
+        wake_thread(deposits);
+        uv_sleep(1);
+    }
+}
 
 void deposits_discard(struct deposits *deposits)
 {

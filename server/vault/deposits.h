@@ -66,6 +66,8 @@ struct deposits_status deposits_status(struct deposits *deposits);
 
 /* ---- The end ---- */
 
+/* Returns once a vault that listens by now has been found and filled, as far as it can be. */
+void deposits_catch_up(struct deposits *deposits);
 /* Empties the vault, and tells it nothing more. */
 void deposits_discard(struct deposits *deposits);
 /* Closes the daemon's copies, and leaves the vault's. Takes NULL. */

@@ -308,6 +308,24 @@ def test_what_a_stopped_vault_never_got_is_lost(gpus, vault):
         api.read(after)
 
 
+@pytest.mark.parametrize("drain_timeout", ["0s", "1h"])
+def test_sigterm_fills_a_vault_that_has_only_just_come(launch, vault, drain_timeout):
+    daemon = launch(*HOST, *vault.flags, "--drain-timeout", drain_timeout)
+    block = store(daemon.api)
+    for _ in range(100):
+        daemon.api.allocate(block.lease_ids[0], 1, mappable=True)
+    for _ in range(5):
+        pause(daemon.process)
+        vault.kill()
+        vault.start()
+        daemon.process.terminate()
+        daemon.process.send_signal(signal.SIGCONT)
+        assert daemon.process.wait(timeout=60) == 0
+        daemon.kill()
+        assert daemon.start().api.read(block, 0, 8) == b"precious"
+    daemon.kill()
+
+
 def test_a_vault_with_too_few_descriptors_is_a_shortfall(launch, folder):
     vault = Vault(folder / "small", prefix=("prlimit", "--nofile=90")).start()
     try:
