@@ -194,12 +194,21 @@ static bool take_answers(struct client *client)
     return has_any;
 }
 
+/* No answer shows whether the vault has read a claim that waits, so either outcome may be right. */
+static bool is_kept_for_heir(void)
+{
+    for (size_t i = 0; i < CLIENTS; i++)
+        if (clients[i].socket >= 0 && clients[i].claim == VAULT_CLAIM)
+            return vault.shelf.count > 0;
+    return false;
+}
+
 static void settle(void)
 {
     for (size_t quiet_steps = 0; quiet_steps <= backlog_count && quiet_steps <= CLIENTS;) {
         vault_step(&vault, model.now);
         bool has_answers = model.daemon && take_answers(model.daemon);
-        if (!model.daemon && model.now >= model.frees_at)
+        if (!model.daemon && model.now >= model.frees_at && !is_kept_for_heir())
             memset(model.shelf, 0, sizeof model.shelf);
         if (shelved_count() == 0)
             close_if_open(&model.last_process);
