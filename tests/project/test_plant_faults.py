@@ -21,4 +21,5 @@ def test_the_test_that_must_catch_it_exists(fault):
         path, function = fault.test.split("::")
         assert f"def {function}(" in (ROOT / path).read_text()
     else:
-        assert fault.test == "sim" or (ROOT / f"tests/unit/{fault.test}.c").exists()
+        sources = [ROOT / "tests" / folder / f"{fault.test}.c" for folder in ("unit", "fuzz")]
+        assert fault.test == "sim" or any(source.exists() for source in sources)
