@@ -12,8 +12,8 @@
     X(MemoryService, Write, write, USER, UPLOAD) \
     X(MemoryService, Read, read, USER, STREAM) \
     X(MemoryService, Fill, fill, USER, UNARY) \
-    X(MemoryService, Copy, copy, USER, STREAM) /* It may hold a buffer. */ \
-    X(CacheService, FindKeys, find_keys, USER, STREAM) /* It may queue with many keys. */ \
+    X(MemoryService, Copy, copy, USER, STREAM)         /* It may hold a buffer. */ \
+    X(CacheService, FindKeys, find_keys, USER, STREAM) /* It may queue for long. */ \
     X(CacheService, GetValues, get_values, USER, STREAM) \
     X(CacheService, PutValues, put_values, USER, UPLOAD) \
     X(CacheService, DeleteKeys, delete_keys, USER, STREAM) \

@@ -257,7 +257,6 @@ def test_every_rpc_that_changes_something_has_a_story():
         "Fence": "it is the mechanism",
         "PutValues": "a key stands for its content, so a late one stores nothing wrong",
         "DeleteKeys": "a late one costs a miss, as an eviction would",
-        "ClearNamespace": "the same",
     }
     changing = {
         name

@@ -89,7 +89,9 @@ def await_master(master):
 def serve():
     answers = contender.divert_output(LOG)
     program = Path(mooncake.__file__).with_name("mooncake_master")
-    children = [subprocess.Popen([program, f"--rpc_port={MASTER[1]}", *EVICTING], stdin=subprocess.DEVNULL)]
+    children = [
+        subprocess.Popen([program, f"--rpc_port={MASTER[1]}", *EVICTING], stdin=subprocess.DEVNULL)
+    ]
     try:
         await_master(children[0])
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
