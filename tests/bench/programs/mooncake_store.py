@@ -46,8 +46,7 @@ class Client:
     def resize(self, size):
         self.size, self.count = size, 1
         self.memory.bytes[:size] = contents = os.urandom(size)
-        while self.put(1)[1] == 0:
-            time.sleep(0.1)
+        self.put(1)
         self.memory.bytes[:size] = bytes(size)
         assert self.get(1)[1] == 1 and self.memory.bytes[:size] == contents
         return []
@@ -56,22 +55,26 @@ class Client:
         self.count = count
         return []
 
-    def time_batches(self, act, batch_count):
-        """Of the newest keys."""
+    def time_batches(self, act, batch_count, must_succeed=False):
+        """Of the newest keys. The wait for a full store to evict is not counted."""
         addresses = [self.memory.address + i * self.size for i in range(self.count)]
         sizes = [self.size] * self.count
         elapsed = successes = 0
         for first in range(self.put_count - batch_count * self.count, self.put_count, self.count):
             keys = [f"model@1@0@{first + i:054x}" for i in range(self.count)]
-            began = time.monotonic_ns()
-            codes = act(keys, addresses, sizes)
-            elapsed += time.monotonic_ns() - began
-            successes += sum(code >= 0 for code in codes)
+            while keys:
+                began = time.monotonic_ns()
+                codes = act(keys, addresses[: len(keys)], sizes[: len(keys)])
+                elapsed += time.monotonic_ns() - began
+                failed = [key for key, code in zip(keys, codes, strict=True) if code < 0]
+                successes += len(keys) - len(failed)
+                if keys := failed if must_succeed else []:
+                    time.sleep(0.05)
         return elapsed, successes
 
     def put(self, batch_count):
         self.put_count += batch_count * self.count
-        return self.time_batches(self.store.batch_put_from, batch_count)
+        return self.time_batches(self.store.batch_put_from, batch_count, must_succeed=True)
 
     def get(self, batch_count):
         return self.time_batches(self.store.batch_get_into, batch_count)
