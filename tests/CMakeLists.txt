@@ -32,7 +32,8 @@ sources_in(sim_sources sim)
 add_executable(sim ${sim_sources})
 target_link_libraries(sim PRIVATE device)
 foreach(name malloc calloc reallocarray strdup open_memstream free clock_gettime gettid pthread_self
-    close fcntl getrlimit ledger_check journal_create journal_close journal_commit journal_trim)
+    close fcntl getrlimit ledger_check journal_create journal_close journal_commit journal_trim
+    entry_evict cache_give_up_page device_shrink_cache)
   target_link_options(sim PRIVATE LINKER:--wrap=${name})
 endforeach()
 add_test(NAME sim COMMAND sim --seeds 30 --steps 10000 --cover)

@@ -146,7 +146,11 @@ bool call_close(struct call *call, gpupool_error *error, uint64_t allowed)
         if (error)
             fail("a promise was broken: %s", error->message);
         tally(call->order.promise);
+        if (call->has_shrunk_cache)
+            tally(ON_promise_kept_by_cache);
     }
+    if (call->has_emptied_cache)
+        EXPECT_EQUAL(world.device->ledger.activity.cache_reserved_bytes, 0);
     if (call->order.must_fail && !error)
         fail("more was granted than the counters had offered");
     if (call->order.is_alone && error && !call_excuses(call) && !driver.is_lost) {

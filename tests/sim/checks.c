@@ -1,5 +1,5 @@
 /* Compares the ledger and the driver with the model. */
-#include "tests/sim/clients.h"
+#include "tests/sim/cache.h"
 #include "tests/sim/driver.h"
 
 /* The core's own recount costs as much as many steps. */
@@ -298,7 +298,10 @@ static void check_capacity(const struct counters *real, const struct sums *sums)
         driver.held_bytes[HEAP_DEVICE] + undrawn_bytes(sums, false) + undrawn_bytes(sums, true);
     EXPECT_WITHIN(taken, 0, world.heap_bytes[HEAP_DEVICE]);
     uint64_t in_budget = world.heap_bytes[HEAP_DEVICE] - taken;
-    uint64_t room = round_down(min_u64(subtract_floor(free_bytes, kept), in_budget), GRANULE);
+    /* The cache's pages count as if the driver had them back. */
+    uint64_t lent = real->cache_reserved_bytes;
+    uint64_t room =
+        round_down(min_u64(subtract_floor(free_bytes + lent, kept), in_budget + lent), GRANULE);
     EXPECT_EQUAL(real->device_free_bytes, free_bytes);
     EXPECT_EQUAL(real->bar1_free_bytes, driver.sampled_bar1_bytes);
     EXPECT_EQUAL(real->promised_bytes, promised);
@@ -334,6 +337,7 @@ static void check_counters(struct ledger *ledger, const struct sums *sums)
         leases += sums->tenants[i].leases;
         refusals += model.tenants[i].quota_refusals;
     }
+    check_cache_counters(&real);
     EXPECT_EQUAL(real.device_total_bytes, world.device_bytes);
     EXPECT_EQUAL(real.wrapped_bytes, sums->wrapped_bytes);
     EXPECT_EQUAL(real.wrapped_allocs, sums->wrapped_count);
@@ -385,6 +389,7 @@ void check_step(void)
         const char *fault = ledger_check(ledger);
         if (fault)
             fail("ledger_check: %s", fault);
+        check_cache_entries(ledger);
         check_lists(ledger, sums.tenants[world.steps % TENANTS], world.steps % TENANTS);
         if (is_all_reclaimed(ledger) && !calls_open_count() && !driver.has_unusable_memory &&
             !driver.is_lost && world.steps % 4 == 0)

@@ -44,7 +44,8 @@ struct call {
     struct origin origin;                      /* Of its allocations. */
     uint64_t others_grown_bytes, memory_calls; /* The driver's, when it began. */
     uint64_t passing_refusals; /* Those that were justified at some time while it was open. */
-    bool is_open, is_reserving, has_evicted;
+    bool is_open, is_reserving, has_evicted, has_shrunk_cache;
+    bool has_emptied_cache; /* As it must, once it has evicted a name for the device's memory. */
     struct memo *memo;
     struct call_key key; /* For its receipt. It has a request id if it has a memo. */
 };
@@ -127,6 +128,9 @@ void seal_name(struct caller caller, size_t index, struct model_name wanted);
 void delete_name(size_t tenant, size_t index);
 
 /* ---- evictions.c ---- */
+
+/* In whole granules, for a reservation or one plain block on the device heap. Otherwise 0. */
+uint64_t order_whole_bytes(const struct order *order);
 
 void step_publish(void);
 void step_press(void);

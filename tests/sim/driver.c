@@ -351,11 +351,28 @@ static gpupool_error *move(const struct backend_interval *intervals, size_t coun
     return error;
 }
 
-/* Every byte of a source is the same. */
+/* The same for a piece of the cache's values, in either direction. */
+static gpupool_error *move_values(const struct backend_interval *intervals, size_t count)
+{
+    stream_on_enter();
+    thread_yield();
+    for (uint64_t i = 0, start = 0; i < count; start += intervals[i++].size)
+        stream_on_move(start, intervals[i].size / 2, intervals[i].address);
+    TRY(maybe_fail(&refused));
+    for (uint64_t i = 0, start = 0; i < count; start += intervals[i++].size) {
+        uint64_t half = intervals[i].size / 2;
+        stream_on_move(start + half, intervals[i].size - half, intervals[i].address + half);
+    }
+    return NULL;
+}
+
+/* Every byte of a transfer's source is the same. */
 static gpupool_error *write_bytes(struct backend *self, const struct backend_interval *targets,
                                   size_t count, struct iov_reader *source)
 {
     (void)self;
+    if (stream_is_moving())
+        return move_values(targets, count);
     return move(targets, count, *(const uint8_t *)source->iov->iov_base);
 }
 
@@ -364,6 +381,8 @@ static gpupool_error *read_bytes(struct backend *self, void *target,
 {
     (void)self;
     (void)target;
+    if (stream_is_moving())
+        return move_values(sources, count);
     return move(sources, count, LOADS);
 }
 

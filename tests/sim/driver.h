@@ -40,3 +40,7 @@ int driver_share_client_memory(enum heap_kind heap, uint64_t size, int value);
 void transfer_on_enter(void);
 void transfer_on_move(size_t range, uint64_t offset, uint64_t size, uint64_t address);
 void transfer_on_leave(void);
+/* Unless it moves the values of the cache, and then they go to cache_streams.c. */
+bool stream_is_moving(void);
+void stream_on_enter(void);
+void stream_on_move(uint64_t offset_in_piece, uint64_t size, uint64_t address);

@@ -1,5 +1,5 @@
 /* The steps that get names evicted, and the rules for each eviction. */
-#include "tests/sim/clients.h"
+#include "tests/sim/cache.h"
 #include "tests/sim/driver.h"
 
 /* The heaps, as bits, in which its blocks could be evicted for anyone. */
@@ -32,17 +32,21 @@ static void check_order(const struct model_name *victim, size_t owner, size_t as
     }
 }
 
-/* A reservation or a single block on the device heap must still lack memory, or the owner's quota.
- */
+uint64_t order_whole_bytes(const struct order *order)
+{
+    if (order->reserve_bytes)
+        return round_up(order->reserve_bytes, GRANULE);
+    if (order->count > 1 || order->specs[0].heap != HEAP_DEVICE || order->specs[0].alignment > 256)
+        return 0;
+    return round_up(order->specs[0].size_bytes, GRANULE);
+}
+
+/* Such an order must still lack memory, even with all of the cache's, or the owner's quota. */
 static void check_need(const struct order *order, size_t owner, size_t asker)
 {
-    uint64_t bytes = order->reserve_bytes;
-    if (!bytes && (order->count > 1 || order->specs[0].heap != HEAP_DEVICE ||
-                   order->specs[0].alignment > 256))
-        return;
+    uint64_t bytes = order_whole_bytes(order);
     if (bytes == 0)
-        bytes = order->specs[0].size_bytes;
-    bytes = round_up(bytes, GRANULE);
+        return;
     if (owner == asker && model_is_over_quota(asker, bytes + model_most_stranded(asker)))
         tally(ON_evicted_for_quota);
     else
@@ -57,6 +61,8 @@ void on_eviction(const char *tenant_name, const char *text)
     while (strcmp(name_texts[index], text) != 0)
         index++;
     struct model_name *name = &model.tenants[owner].names[index];
+    if (put_at_work().exists)
+        fail("a put has evicted a name");
     struct call *call = call_of(world.device->running_job);
     const struct model_lease *lease = model_lease_of(call->order.caller);
     size_t asker = lease ? lease->tenant : call->order.caller.tenant;
@@ -65,6 +71,11 @@ void on_eviction(const char *tenant_name, const char *text)
     check_order(name, owner, asker);
     if (call->order.is_alone && !call_excuses(call))
         check_need(&call->order, owner, asker);
+    if (owner != asker && heaps_gained(name, &(bool){false}) == 1U << HEAP_DEVICE) {
+        call->has_emptied_cache = true;
+        if (world.device->ledger.activity.cache_entries)
+            tally(ON_entries_went_before_name);
+    }
     EACH_BLOCK (block) {
         if (block->name != name)
             continue;

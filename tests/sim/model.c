@@ -15,6 +15,7 @@ void model_reset(void)
         (void)snprintf(tenant->real.name, sizeof tenant->real.name, "tenant%zu", i);
         tenant->quota_bytes = NO_QUOTA;
         tenant->real.quota_bytes = NO_QUOTA;
+        tenant->real.is_configured = true;
     }
 }
 

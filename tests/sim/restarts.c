@@ -20,11 +20,20 @@ struct start {
     bool must_finish; /* The model could not tell what a crash would leave from here. */
 };
 
+uint64_t pick_cache_bytes(void)
+{
+    if (blunders(6))
+        return 0;
+    return blunders(3) ? below(96 * MIB) : UINT64_MAX;
+}
+
 static struct device_config configure(void)
 {
     struct device_config config = {.index = 1,
                                    .id_slot = 1,
                                    .headroom_bytes = world.headroom_bytes,
+                                   .cache_bytes = world.cache_bytes,
+                                   .cache_index_bytes = world.has_small_index ? 4 * KIB : GIB,
                                    .idle_trim = world.idle_trim,
                                    .instance_id = 1};
     memcpy(config.heap_bytes, world.heap_bytes, sizeof config.heap_bytes);
@@ -179,7 +188,7 @@ static uint64_t pick_budget(enum heap_kind heap)
 
 static void restart(void)
 {
-    uint64_t known_bytes[HEAP_COUNT];
+    uint64_t known_bytes[HEAP_COUNT], known_cache_bytes = world.cache_bytes;
     memcpy(known_bytes, world.heap_bytes, sizeof known_bytes);
     for (size_t tries = 1;; tries++) {
         bool is_last = tries == MOST_TRIES;
@@ -187,6 +196,7 @@ static void restart(void)
         enum heap_kind heap = one_in(2) ? HEAP_DEVICE : (enum heap_kind)below(HEAP_COUNT);
         if (!is_last && known_bytes[heap] && blunders(4))
             world.heap_bytes[heap] = pick_budget(heap);
+        world.cache_bytes = blunders(12) ? pick_cache_bytes() : known_cache_bytes;
         if (blunders(16))
             vault_lose_one();
 

@@ -1,12 +1,12 @@
 /* One run, from opening the device to finding that nothing is left. */
-#include "tests/sim/clients.h"
+#include "tests/sim/cache.h"
 #include "tests/sim/driver.h"
 #include "tests/sim/process.h"
 #include "tests/sim/restarts.h"
 #include "tests/sim/vault.h"
 
 /* The script's crash comes in its second round, before anything is freed in that. */
-enum { SCRIPT_ROUNDS = 3, SCRIPT_CRASH_STEP = 52, MOST_STEPS_TO_REST = 100000 };
+enum { SCRIPT_ROUNDS = 3, SCRIPT_CRASH_STEP = 63, MOST_STEPS_TO_REST = 100000 };
 
 struct world world;
 
@@ -27,6 +27,9 @@ static const struct {
     {step_fill, 6},
     {step_copy, 5},
     {step_read, 3},
+    {step_put, 12},
+    {step_get, 10},
+    {step_find_keys, 2},
     {step_hold, 8},
     {step_map, 5},
     {step_store, 2},
@@ -38,8 +41,13 @@ static const struct {
     {step_renew, 6},
     {step_time, 12},
     {step_free, 36},
+    {step_resume_stream, 6},
+    {step_delete_keys, 2},
+    {step_put_alone, 2},
     {step_other_processes, 6},
     {step_set_quota, 1},
+    {step_settle_cache, 1},
+    {step_clear_namespace, 1},
     {step_release, 2},
     {step_unmap, 4},
     {step_revoke, 1},
@@ -95,8 +103,11 @@ static void begin(uint64_t seed, bool is_scripted)
     world.has_floods = blunders(3);
     world.most_blocks = one_in(4) ? 160 : 48;
     world.idle_trim = one_in(2) ? 2 * SECOND : HOUR;
+    world.cache_bytes = pick_cache_bytes();
+    world.has_small_index = blunders(8);
     threads_reset();
     model_reset();
+    cache_model_reset();
     calls_reset();
     tally_begin_step();
 }
@@ -110,7 +121,8 @@ static bool open_device(uint64_t loss_odds)
     return true;
 }
 
-/* Every client dies. All memory must come back with no help but the deletion of the names. */
+/* Every client dies. All memory must come back with no help but the deletion of the names and
+ * the clearing of the cache. */
 static void let_everything_end(void)
 {
     pass_time(world.is_scripted ? HOUR + SECOND : MINUTE);
@@ -119,7 +131,12 @@ static void let_everything_end(void)
         delete_name(i / NAMES, i % NAMES);
         check_step();
     }
+    for (size_t first = 0; first < CACHE_SLOTS; first += KEYS)
+        clear_namespace(first);
+    check_step();
     EXPECT_EQUAL(model.block_count, 0);
+    run_threads_out();
+    pass_time(MINUTE);
     run_threads_out();
     pass_time(MINUTE);
     if (world.idle_trim > MINUTE)
@@ -137,6 +154,7 @@ static void end(void)
 {
     if (world.device) {
         run_threads_out();
+        streams_abandon();
         close_mappings(0);
         check_step();
         faults_stop();

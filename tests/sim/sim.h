@@ -10,6 +10,8 @@
 struct world {
     struct device *device;
     uint64_t device_bytes, heap_bytes[HEAP_COUNT], headroom_bytes, slack_bytes;
+    uint64_t cache_bytes; /* As the flag gives it. */
+    bool has_small_index; /* The host has memory for only a few of the cache's keys. */
     bool can_map[HEAP_COUNT];
     bool has_other_processes; /* Other processes change their use of the device. */
     bool has_floods;          /* Some batches have hundreds of blocks. */
@@ -127,6 +129,11 @@ void *own_resize(void *memory, size_t size);
     X(read, RANGE_ANSWERS) \
     X(fill, RANGE_ANSWERS | IS(SEALED)) \
     X(copy, RANGE_ANSWERS | IS(SEALED)) \
+    X(put, IS(OK)) \
+    X(get, IS(OK)) \
+    X(find_key, IS(OK)) \
+    X(delete_key, IS(OK)) \
+    X(clear_namespace, IS(OK)) \
     X(trim, IS(OK) | IS(INTERNAL)) \
     X(reset_peaks, IS(OK)) \
     X(set_quota, IS(OK)) \
@@ -197,6 +204,31 @@ void *own_resize(void *memory, size_t size);
     X(device_lost_in_restore, IS(OK)) \
     X(failed_gpu_restarted, IS(OK)) \
     X(failed_host_restarted, IS(OK)) \
+    X(put_of_present_key, IS(OK)) \
+    X(put_overtaken, IS(OK)) \
+    X(put_found_no_room, IS(OK)) \
+    X(putter_died, IS(OK)) \
+    X(cleared_during_put, IS(OK)) \
+    X(evicted_during_put, IS(OK)) \
+    X(kept_room_for_put, IS(OK)) \
+    X(kept_put_by_evicting, IS(OK)) \
+    X(kept_equal_share, IS(OK)) \
+    X(get_of_other_size, IS(OK)) \
+    X(value_went_during_get, IS(OK)) \
+    X(entry_gave_way_to_put, IS(OK)) \
+    X(entry_gave_way_to_tenant, IS(OK)) \
+    X(entry_gave_way_to_allocation, IS(OK)) \
+    X(entry_gave_way_to_reservation, IS(OK)) \
+    X(entry_gave_way_to_neighbour, IS(OK)) \
+    X(entry_gave_way_to_quota, IS(OK)) \
+    X(entry_gave_way_to_index, IS(OK)) \
+    X(entry_gave_way_to_budget, IS(OK)) \
+    X(entry_went_with_device, IS(OK)) \
+    X(entries_went_before_name, IS(OK)) \
+    X(promise_kept_by_cache, IS(OK)) \
+    X(crash_in_put, IS(OK)) \
+    X(entries_restored, IS(OK)) \
+    X(entry_lost_memory, IS(OK)) \
     X(descriptors_recounted, IS(OK)) \
     X(journal_measured, IS(OK))
 
@@ -234,6 +266,8 @@ void threads_kill(void);
 void thread_start(size_t thread, void (*run)(void *), void *argument);
 bool thread_is_alive(size_t thread);
 bool thread_can_run(size_t thread);
+/* CLIENTS if all are busy. */
+size_t thread_find_idle_worker(void);
 /* Runs it until it next calls the driver, takes the lock or waits. */
 void thread_run(size_t thread);
 void thread_yield(void);

@@ -1,6 +1,6 @@
 #include "tests/sim/survivors.h"
 
-#include "tests/sim/clients.h"
+#include "tests/sim/cache.h"
 #include "tests/sim/driver.h"
 
 /* Figures that the model cannot work out, and that change while nobody looks. A restart brings
@@ -83,6 +83,7 @@ void survivors_before_crash(void)
         device_leave(world.device);
     }
     memory_note_addresses();
+    cache_before_crash();
     EACH_BLOCK (block) {
         block->pins = 0;
         block->write_pins = 0;
@@ -105,6 +106,7 @@ void survivors_lose_memory(struct interval served_at)
     EACH_BLOCK (block)
         if (lies_in(block, served_at))
             block->is_lost = true;
+    cache_lose_memory(served_at);
 }
 
 void survivors_lose_connection(uint64_t key)
@@ -119,6 +121,7 @@ void survivors_forget_refusals(void)
     has_refusals = false;
     EACH_BLOCK (block)
         block->is_refused = false;
+    cache_forget_restore();
 }
 
 void survivors_note_refusal(struct interval served_at)
@@ -127,6 +130,7 @@ void survivors_note_refusal(struct interval served_at)
     EACH_BLOCK (block)
         if (lies_in(block, served_at))
             block->is_refused = true;
+    cache_note_refused_import(served_at);
 }
 
 bool survivors_lose_refused(void)
@@ -137,7 +141,7 @@ bool survivors_lose_refused(void)
             tally(ON_lost_to_refused_import);
         }
     }
-    return has_refusals;
+    return cache_commit_losses() || has_refusals;
 }
 
 uint64_t survivors_needed_bytes(enum heap_kind heap)
@@ -357,5 +361,6 @@ void survivors_after_restore(uint64_t began_at)
         adopt_failure(ledger);
     else
         adopt_all(ledger, began_at);
+    cache_after_restore(ledger);
     note_commit(ledger, began_at);
 }

@@ -110,6 +110,14 @@ bool thread_can_run(size_t thread)
     return threads[thread].is_alive && threads[thread].wakes_at <= real_time;
 }
 
+size_t thread_find_idle_worker(void)
+{
+    size_t thread = DEVICE_THREAD + 1;
+    while (thread < THREAD_COUNT && thread_is_alive(thread))
+        thread++;
+    return thread;
+}
+
 void thread_run(size_t thread)
 {
     if (thread == DEVICE_THREAD)

@@ -154,10 +154,8 @@ static void work(void *argument)
 
 static void start(enum topic topic, size_t count)
 {
-    size_t thread = DEVICE_THREAD + 1;
-    while (thread < THREAD_COUNT && thread_is_alive(thread))
-        thread++;
-    if (thread == THREAD_COUNT)
+    size_t thread = thread_find_idle_worker();
+    if (thread == CLIENTS)
         return;
     struct transfer *transfer = &transfers[thread];
     *transfer = (struct transfer){topic, .caller = pick_holder(), .count = count};
