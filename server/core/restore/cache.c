@@ -40,10 +40,11 @@ static gpupool_error *place_fragments(struct restore *restore, struct cache_entr
         left_bytes -= stored[i].size;
         TRY(restore_find_place(restore, HEAP_DEVICE, 0, stored[i].start, &place));
         TRY(require_page(restore->ledger, entry->name_space->owner, place.start));
-        TRY(error_restate(entry_extend(entry, last,
-                                       (struct interval){place.start, place.start + stored[i].size},
-                                       &last),
-                          STATUS_INVALID_ARGUMENT, "the journal is damaged"));
+        gpupool_error *error = entry_extend(
+            entry, last, (struct interval){place.start, place.start + stored[i].size}, &last);
+        if (error_is(error, STATUS_OUT_OF_HOST_MEMORY))
+            return error;
+        TRY(error_restate(error, STATUS_INVALID_ARGUMENT, "the journal is damaged"));
     }
     return left_bytes ? saved_damage("an entry lacks some of its fragments") : NULL;
 }
