@@ -360,7 +360,9 @@ static void check_heap(struct recount *recount, enum heap_kind kind)
            "a heap's totals differ from its allocations");
     expect(recount, count->pooled_bytes == 0 && outer == heap->outer_reserved_bytes,
            "memory is out of the pools that nobody holds");
-    expect(recount, reserved <= recount->ledger->config.heap_bytes[kind],
+    /* A device that fails during its restore cannot fit itself to a lowered budget. */
+    expect(recount,
+           reserved <= recount->ledger->config.heap_bytes[kind] || recount->ledger->failure[0],
            "a heap is over its budget");
     expect(recount,
            count->live.active_bytes <= heap->peak_active_bytes &&

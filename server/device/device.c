@@ -140,8 +140,9 @@ static void take_first_sample(struct device *device)
 gpupool_error *device_start(struct device *device)
 {
     take_first_sample(device);
-    device->cache_weight = device->ledger.activity.cache_limit_bytes;
     TRY(device_deposit_journal(device));
+    TRY(device_release_excess(device));
+    device->cache_weight = device->ledger.activity.cache_limit_bytes;
     /* A long restore is not to count against a short TTL. */
     ledger_renew_all(&device->ledger, lease_clock_now());
     return device_thread_start(device);
@@ -154,6 +155,8 @@ void device_close(struct device *device)
     device_thread_stop(device);
     device_close_journal(device);
     struct ledger *ledger = &device->ledger;
+    if (device->excess.count)
+        plan_commit(&device->excess, ledger->now);
     const struct pool *pool = &ledger->heaps[HEAP_DEVICE].pool;
     if (pool->base && pool->reserved_bytes == 0)
         error_free(pool_addresses_free(device, pool->base,

@@ -125,7 +125,20 @@ gpupool_error *device_restore(struct device *device, struct device_past *past)
 {
     const struct memory_hooks memory = {device,          adopt_addresses, adopt_extent,
                                         release_extents, adopt_dedicated, adopt_connection};
-    return ledger_restore(&device->ledger, past->saved, past->tenants, memory, &past->losses);
+    return ledger_restore(&device->ledger, past->saved, past->tenants, memory, &past->losses,
+                          &device->excess);
+}
+
+gpupool_error *device_release_excess(struct device *device)
+{
+    if (device->excess.count == 0)
+        return NULL;
+    gpupool_error *error = plan_run_alone(device, &device->excess);
+    if (!error_is(error, STATUS_DEVICE_FAILED))
+        return error;
+    ledger_fail(&device->ledger, error->message);
+    error_free(error);
+    return NULL;
 }
 
 /* ---- Its status ---- */

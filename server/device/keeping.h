@@ -22,6 +22,8 @@ gpupool_error *device_create_journal(struct device *device);
 gpupool_error *device_restore(struct device *device, struct device_past *past);
 /* Gives the vault the journal, in place of the one that was restored. */
 gpupool_error *device_deposit_journal(struct device *device);
+/* Gives back the extents that a lowered budget has no room for. */
+gpupool_error *device_release_excess(struct device *device);
 void device_close_journal(struct device *device);
 
 /* ---- For anyone. It takes the lock. ---- */

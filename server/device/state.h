@@ -54,6 +54,7 @@ struct device {
     _Atomic uint64_t cache_weight; /* Its cache_limit_bytes. */
     int journal_descriptor;        /* Until the vault has it. Otherwise -1. */
     uint64_t journal_key;
+    struct plan excess;              /* From its restore until its start. See ledger_restore. */
     struct workers workers;          /* For transfers. */
     struct workers slow_call_worker; /* For lists and large batches, which hold the lock long. */
     uv_thread_t thread;

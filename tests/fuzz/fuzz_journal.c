@@ -238,13 +238,16 @@ static void close_ledger(void)
 static gpupool_error *restore(const struct saved *saved, struct losses *out_losses,
                               int *out_descriptor)
 {
+    struct plan excess;
     open_ledger(saved);
     REQUIRE_OK(journal_create(&ledger.journal, out_descriptor));
     gpupool_error *error =
         ledger_restore(&ledger, saved, (struct tenant_hooks){NULL, find_tenant, remember},
                        (struct memory_hooks){NULL, adopt_addresses, adopt_extent, release_extents,
                                              adopt_dedicated, find_key},
-                       out_losses);
+                       out_losses, &excess);
+    if (excess.count)
+        REQUIRE_OK(release_extents(NULL, &excess));
     commit_and_close_journal();
     if (!error) {
         ledger_set_driver_free(&ledger, GIB / 2);

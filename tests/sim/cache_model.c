@@ -123,12 +123,13 @@ uint64_t cache_share_bytes(size_t tenant)
 static void check_quota(size_t tenant)
 {
     uint64_t quota_bytes = model.tenants[tenant].quota_bytes;
-    if (cache_charged_bytes(tenant) <= cache_allowed_bytes(tenant))
+    uint64_t bytes = cache_charged_bytes(tenant), allowed_bytes = cache_allowed_bytes(tenant);
+    if (bytes + streams_unfinished_bytes(tenant) <= allowed_bytes)
         cache_model.kept_quotas[tenant] = quota_bytes;
-    else if (cache_model.kept_quotas[tenant] == quota_bytes)
-        fail("the entries of tenant%zu have taken it past its quota", tenant);
-    else
+    else if (cache_model.kept_quotas[tenant] != quota_bytes)
         cache_model.kept_quotas[tenant] = NO_QUOTA;
+    else if (bytes > allowed_bytes)
+        fail("the entries of tenant%zu have taken it past its quota", tenant);
 }
 
 void check_cache_counters(const struct counters *real)

@@ -238,7 +238,9 @@ static void check_heap(const struct heap_counters *real, const struct sums *sums
     EXPECT_WITHIN(real->num_oom, heap->ooms, heap->ooms + unclear_refusals());
     EXPECT_WITHIN(real->pool_hits, heap->sure_hits, heap->allocs - heap->sure_misses);
     EXPECT_EQUAL(real->pool_misses, heap->allocs - real->pool_hits);
-    EXPECT_WITHIN(real->reserved_bytes, real->active_bytes, world.heap_bytes[kind]);
+    /* A device that fails as it starts keeps what it had over a lowered budget. */
+    EXPECT_WITHIN(real->reserved_bytes, real->active_bytes,
+                  model.has_failed ? driver.peak_bytes[kind] : world.heap_bytes[kind]);
     EXPECT_EQUAL(real->cached_bytes, real->reserved_bytes - real->active_bytes);
     EXPECT_WITHIN(real->peak_reserved_bytes, real->reserved_bytes, driver.peak_bytes[kind]);
     EXPECT_WITHIN(real->available_bytes, 0,

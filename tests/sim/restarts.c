@@ -133,12 +133,14 @@ static void judge_refusal(struct start *start, struct moment began)
         allowed |= IS(INVALID_ARGUMENT);
     if (strstr(start->error->message, "damaged"))
         fail("a sound journal was refused: %s", start->error->message);
-    EXPECT(!start->has_opened && allowed);
+    /* Once it has changed the vault, only giving back what is over its budget can fail. */
+    EXPECT(start->has_opened ? allowed & IS(INTERNAL) : allowed);
     answer(ON_restore, start->error, allowed);
 
     saved_close(start->saved);
     start->saved = NULL;
-    expect_nothing_left();
+    if (!start->has_opened)
+        expect_nothing_left();
 }
 
 /* False if it was killed or refused, and then its process has ended. */

@@ -63,14 +63,18 @@ static uint64_t taken_bytes(const struct ledger *ledger, enum heap_kind heap)
            (heap == HEAP_DEVICE ? ledger->unbacked_bytes : 0);
 }
 
-static gpupool_error *release_excess(struct restore *restore, struct pool *pool)
+static gpupool_error *plan_excess(const struct ledger *ledger, struct pool *pool, struct plan *out)
 {
-    const struct ledger *ledger = restore->ledger;
-    struct plan plan;
-    TRY(plan_release(
+    return plan_release(
         pool,
         subtract_floor(taken_bytes(ledger, pool->heap), ledger->config.heap_bytes[pool->heap]),
-        &plan));
+        out);
+}
+
+static gpupool_error *release_excess(struct restore *restore, struct pool *pool)
+{
+    struct plan plan;
+    TRY(plan_excess(restore->ledger, pool, &plan));
     if (plan.count == 0)
         return NULL;
     return restore->memory.release_extents(restore->memory.state, &plan);
@@ -95,6 +99,20 @@ static void shrink_cache_to_fit(struct ledger *ledger)
     reclaim_without_clearing(ledger);
 }
 
+static gpupool_error *check_budget(const struct restore *restore, enum heap_kind heap)
+{
+    uint64_t bytes = taken_bytes(restore->ledger, heap);
+    uint64_t budget_bytes = restore->ledger->config.heap_bytes[heap];
+    for (size_t i = 0; heap == HEAP_DEVICE && i < restore->excess.count; i++)
+        SUBTRACT(bytes, restore->excess.steps[i].from->size);
+    if (bytes <= budget_bytes)
+        return NULL;
+    return error_new(STATUS_INVALID_ARGUMENT,
+                     "its allocations and reservations take %s of the %s heap, whose budget is now "
+                     "only %s",
+                     format_size(bytes).text, heap_name(heap), format_size(budget_bytes).text);
+}
+
 gpupool_error *restore_fit_budgets(struct restore *restore)
 {
     struct ledger *ledger = restore->ledger;
@@ -105,14 +123,10 @@ gpupool_error *restore_fit_budgets(struct restore *restore)
             TRY(release_excess(restore, &own->pool));
     shrink_cache_to_fit(ledger);
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
-        TRY(release_excess(restore, &ledger->heaps[heap].pool));
-        if (taken_bytes(ledger, heap) > ledger->config.heap_bytes[heap])
-            return error_new(
-                STATUS_INVALID_ARGUMENT,
-                "its allocations and reservations take %s of the %s heap, whose budget "
-                "is now only %s",
-                format_size(taken_bytes(ledger, heap)).text, heap_name(heap),
-                format_size(ledger->config.heap_bytes[heap]).text);
+        struct pool *pool = &ledger->heaps[heap].pool;
+        TRY(heap == HEAP_DEVICE ? plan_excess(ledger, pool, &restore->excess)
+                                : release_excess(restore, pool));
+        TRY(check_budget(restore, heap));
     }
     return NULL;
 }

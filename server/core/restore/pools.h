@@ -20,7 +20,7 @@ gpupool_error *restore_check_draw(const struct reservation *reservation, uint64_
 gpupool_error *restore_extents(struct restore *restore);
 
 /* Releases the free memory and the entries that a lowered budget has no room for, and fails if that
- * is not enough. */
+ * is not enough. For the device heap's shared pool, it leaves the plan in `excess`. */
 gpupool_error *restore_fit_budgets(struct restore *restore);
 
 /* Nobody knows what the last daemon had yet to clear, so all that is free is cleared again. */

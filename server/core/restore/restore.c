@@ -144,15 +144,18 @@ static gpupool_error *restore_all(struct restore *restore)
 
 gpupool_error *ledger_restore(struct ledger *ledger, const struct saved *saved,
                               struct tenant_hooks tenants, struct memory_hooks memory,
-                              struct losses *out)
+                              struct losses *out, struct plan *out_excess)
 {
     struct restore restore = {
         .ledger = ledger, .saved = saved, .tenants = tenants, .memory = memory};
     gpupool_error *error = restore_all(&restore);
     while (error && !LIST_EMPTY(&ledger->mappings))
         mapping_close(ledger, LIST_FIRST(&ledger->mappings));
+    if (error && restore.excess.count)
+        plan_commit(&restore.excess, ledger->now);
     free(restore.references);
     free(restore.shared);
     *out = restore.losses;
+    *out_excess = restore.excess;
     return error;
 }

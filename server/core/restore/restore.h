@@ -41,7 +41,11 @@ struct losses {
 
 /* The ledger must be new, with its shared pools' addresses, and with former_heap_bytes from the
  * journal. The error is INVALID_ARGUMENT if the journal is damaged or a budget is too small. After
- * any error the ledger is fit only for ledger_fail or ledger_destroy. */
+ * any error the ledger is fit only for ledger_fail or ledger_destroy.
+ *
+ * *out_excess is an open plan, which releases what the device heap's shared pool has over a lowered
+ * budget. The old journal's entries may lie on those extents, and a host's lose their bytes as they
+ * go. So the caller runs it only once the new journal has taken the old one's place. */
 gpupool_error *ledger_restore(struct ledger *ledger, const struct saved *saved,
                               struct tenant_hooks tenants, struct memory_hooks memory,
-                              struct losses *out);
+                              struct losses *out, struct plan *out_excess);

@@ -17,6 +17,7 @@ struct restore {
     struct tenant_hooks tenants;
     struct memory_hooks memory;
     struct losses losses;
+    struct plan excess;
 
     struct reference *references; /* By serial, and so in the order in which things were made. */
     size_t reference_count;
