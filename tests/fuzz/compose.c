@@ -140,6 +140,10 @@ static uint64_t pick_number(struct draft *draft, const ProtobufCMessageDescripto
     }
     if (type == PB_TYPE(range) && is(field, "size_bytes"))
         return pick_range_size(draft, choice);
+    if (is(field, "sizes")) {
+        draft->unsent_value_bytes += sizes[choice % COUNT_OF(sizes)];
+        return sizes[choice % COUNT_OF(sizes)];
+    }
     if (strstr(field->name, "_bytes") || is(field, "offset"))
         return sizes[choice % COUNT_OF(sizes)];
     if (is(field, "alignment"))
@@ -190,12 +194,29 @@ static void put_text(struct draft *draft, const ProtobufCFieldDescriptor *field,
     memcpy(put_run(out, field, text.left), text.bytes, text.left);
 }
 
+/* All that is left of them, or half. */
+static void put_values(struct draft *draft, const ProtobufCFieldDescriptor *field,
+                       struct bytes *out)
+{
+    uint8_t choice = take_byte(draft->input);
+    size_t size =
+        min_u64(draft->unsent_value_bytes / (choice < SELDOM / 2 ? 1 : 2), MAX_DATA_BYTES);
+    draft->unsent_value_bytes -= size;
+    size += choice >= HARDLY_EVER;
+    memset(put_run(out, field, size), value_byte_of(draft->who), size);
+    draft->has_sent_keys = true;
+}
+
 static void put_data(struct draft *draft, const ProtobufCFieldDescriptor *field, struct bytes *out)
 {
     uint8_t choice = take_byte(draft->input);
     size_t size = choice;
     if (is(field, "data") && choice < RARELY)
         size = min_u64(draft->total_range_bytes, MAX_DATA_BYTES);
+    if (is(field, "keys")) {
+        size = choice < RARELY ? choice % 8 + 1U : (choice - RARELY) * (MAX_CACHE_KEY_BYTES / 8U);
+        draft->key_count++;
+    }
     memset(put_run(out, field, size), 0xA5, size);
 }
 
@@ -209,6 +230,10 @@ static size_t pick_count(struct draft *draft, const ProtobufCFieldDescriptor *fi
     char word[80];
     (void)snprintf(word, sizeof word, " %s ", field->name);
     uint8_t choice = take_byte(draft->input);
+    if (draft->has_sent_keys && !is(field, "data"))
+        return choice >= RARELY;
+    if (is(field, "sizes") && choice < SELDOM)
+        return draft->key_count;
     if (strstr(seldom, word) || field->flags & PROTOBUF_C_FIELD_FLAG_ONEOF)
         return choice >= SELDOM;
     if (field->label == PROTOBUF_C_LABEL_REPEATED && choice >= SELDOM)
@@ -230,6 +255,8 @@ static void put_message(struct draft *draft, const ProtobufCMessageDescriptor *t
                 free(inner.data);
             } else if (field->type == PROTOBUF_C_TYPE_STRING) {
                 put_text(draft, field, out);
+            } else if (type == PB_TYPE(put_values_request) && is(field, "data")) {
+                put_values(draft, field, out);
             } else if (field->type == PROTOBUF_C_TYPE_BYTES) {
                 put_data(draft, field, out);
             } else {

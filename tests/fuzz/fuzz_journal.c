@@ -190,6 +190,8 @@ static void open_ledger(const struct saved *saved)
 {
     struct ledger_config config = {.device_bytes = GIB,
                                    .can_map = {[HEAP_DEVICE] = true, [HEAP_PINNED] = true},
+                                   .cache_bytes = surroundings.heap_bytes[HEAP_DEVICE],
+                                   .cache_index_bytes = MIB,
                                    .granule_bytes = RICH_GRANULE_BYTES,
                                    .id_slot = RICH_ID_SLOT,
                                    .random = next_number};
@@ -200,7 +202,8 @@ static void open_ledger(const struct saved *saved)
     memset(extent_records, 0, sizeof extent_records);
     extent_count = 0;
     for (size_t i = 0; i < COUNT_OF(tenants); i++)
-        tenants[i] = (struct tenant){.name = {(char)('a' + i)}, .quota_bytes = NO_QUOTA};
+        tenants[i] = (struct tenant){
+            .name = {(char)('a' + i)}, .quota_bytes = NO_QUOTA, .is_configured = true};
 }
 
 static void require_sound(void)
@@ -250,6 +253,7 @@ static gpupool_error *restore(const struct saved *saved, struct losses *out_loss
         REQUIRE_OK(release_extents(NULL, &excess));
     commit_and_close_journal();
     if (!error) {
+        REQUIRE(!surroundings.is_unchanged || ledger.activity.cache_entries == RICH_ENTRIES);
         ledger_set_driver_free(&ledger, GIB / 2);
         require_sound();
         ledger_advance(&ledger, 2 * MINUTE, HOUR);

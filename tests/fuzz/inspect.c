@@ -105,6 +105,23 @@ static void note_allocations(const PbAllocateResponse *reply)
     }
 }
 
+/* A damaged request may have put a few bytes of any kind. */
+static void inspect_values(enum who who, ProtobufCBinaryData data)
+{
+    uint8_t others[512];
+    for (enum who other = ALICE; data.len && other <= ADMIN; other++) {
+        memset(others, value_byte_of(other), sizeof others);
+        REQUIRE_OF(name_of(other),
+                   other == who || !memmem(data.data, data.len, others, sizeof others));
+    }
+}
+
+static void inspect_namespaces(enum who who, const PbListNamespacesResponse *reply)
+{
+    for (size_t i = 0; i < reply->n_namespaces; i++)
+        REQUIRE(who == ADMIN || strcmp(reply->namespaces[i]->tenant, name_of(who)) == 0);
+}
+
 void inspect_reply(const struct script *script, struct rpc_buffer *reply)
 {
     const ProtobufCMessageDescriptor *type = types_of(script->method).reply;
@@ -120,6 +137,10 @@ void inspect_reply(const struct script *script, struct rpc_buffer *reply)
                                 .owner = script->who});
     if (type == PB_TYPE(read_response))
         memory.read_bytes += ((PbReadResponse *)message)->data.len;
+    if (type == PB_TYPE(get_values_response))
+        inspect_values(script->who, ((PbGetValuesResponse *)message)->data);
+    if (type == PB_TYPE(list_namespaces_response))
+        inspect_namespaces(script->who, message);
     if (type == PB_TYPE(create_map_ticket_response)) {
         ProtobufCBinaryData ticket = ((PbCreateMapTicketResponse *)message)->ticket;
         REQUIRE(ticket.len == TICKET_BYTES);

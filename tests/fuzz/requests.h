@@ -23,6 +23,12 @@ extern struct memory {
     uint64_t read_bytes;
 } memory;
 
+/* Every byte of a caller's values in the cache. */
+static inline uint8_t value_byte_of(enum who who)
+{
+    return (uint8_t)(0xC0 + who);
+}
+
 /* ---- compose.c ---- */
 
 /* One call's requests, and what is known of them. */
@@ -33,6 +39,9 @@ struct draft {
     struct thing *session;
     uint64_t epoch;
     uint64_t range_bytes, total_range_bytes;
+    size_t key_count;
+    uint64_t unsent_value_bytes;
+    bool has_sent_keys; /* So a put's further messages have only data. */
     bool names_foreign_lease, has_request_id, is_damaged;
 };
 

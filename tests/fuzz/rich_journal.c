@@ -25,6 +25,10 @@ enum {
     ANSWER,
     REFUSAL,
     ENDED_LEASE, /* It has no record. */
+    NAMESPACE_OF_A,
+    NAMESPACE_OF_B,
+    CLEARED_NAMESPACE, /* Nor has this. */
+    FIRST_ENTRY,
 };
 
 /* The allocations. */
@@ -155,6 +159,34 @@ static void add_names(void)
     APPEND_TEXTS("draft");
 }
 
+/* One entry lies on two pages, and one was cleared. */
+static void add_cache(void)
+{
+    uint64_t page = large_arena(RICH_BUDGET_BYTES) + 32 * MIB, small_page = page + 8 * MIB;
+    uint64_t others_page = small_page + 2 * MIB;
+    ADD(RECORD_EXTENT, stored_extent, 0, HEAP_DEVICE, page, 8 * MIB, 17);
+    ADD(RECORD_EXTENT, stored_extent, 0, HEAP_DEVICE, small_page, 2 * MIB, 18);
+    ADD(RECORD_EXTENT, stored_extent, 0, HEAP_DEVICE, others_page, 2 * MIB, 19);
+    ADD(RECORD_NAMESPACE, stored_namespace, NAMESPACE_OF_A, TENANT_A);
+    APPEND_TEXTS("llama");
+    ADD(RECORD_NAMESPACE, stored_namespace, NAMESPACE_OF_B, TENANT_B);
+    APPEND_TEXTS("llama");
+
+    ADD(RECORD_ENTRY, stored_entry, FIRST_ENTRY, NAMESPACE_OF_A, 100, 1);
+    append(&(struct stored_fragment){page, 128}, sizeof(struct stored_fragment));
+    APPEND_TEXTS("key");
+    ADD(RECORD_ENTRY, stored_entry, FIRST_ENTRY + 1, NAMESPACE_OF_A, 3 * MIB, 2);
+    append((struct stored_fragment[]){{page + 6 * MIB, 2 * MIB}, {small_page, MIB}},
+           2 * sizeof(struct stored_fragment));
+    APPEND_TEXTS("cut");
+    ADD(RECORD_ENTRY, stored_entry, FIRST_ENTRY + 2, NAMESPACE_OF_B, 2 * MIB, 1);
+    append(&(struct stored_fragment){others_page, 2 * MIB}, sizeof(struct stored_fragment));
+    APPEND_TEXTS("key");
+    ADD(RECORD_ENTRY, stored_entry, FIRST_ENTRY + 3, CLEARED_NAMESPACE, 64, 1);
+    append(&(struct stored_fragment){page + 128, 64}, sizeof(struct stored_fragment));
+    APPEND_TEXTS("old");
+}
+
 void rich_journal_draft(struct drafts *out)
 {
     memset(out, 0, sizeof *out);
@@ -178,4 +210,5 @@ void rich_journal_draft(struct drafts *out)
     ADD(RECORD_RECEIPT, stored_receipt, REFUSAL, IDLE_TENANT, MINUTE,
         .status = STATUS_OUT_OF_MEMORY, .answer_bytes = 4);
     APPEND_TEXTS("fullrequest-2");
+    add_cache();
 }

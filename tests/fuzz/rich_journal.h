@@ -11,6 +11,8 @@ enum { MAX_DRAFTS = 96, DRAFT_WORDS = 48, RICH_ID_SLOT = 1 };
 
 /* The tenants' names are "a", "b" and so on. */
 enum { RICH_TENANTS = 3 };
+/* Of the cache, without those that were cleared. */
+enum { RICH_ENTRIES = 3 };
 
 struct draft {
     enum record_kind kind;

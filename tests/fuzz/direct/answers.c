@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "common/rpc/direct/flat_stats.h"
-#include "tests/fuzz/direct/client.h"
+#include "tests/fuzz/direct/values.h"
 
 static bool changes_bytes(const struct open_call *call)
 {
@@ -55,7 +55,10 @@ static void *unpack_reply(enum direct_call code, struct input body)
 {
 #define REPLY_TYPE(number, rpc) [number] = PB_TYPE(rpc##_response),
     static const ProtobufCMessageDescriptor *const types[DIRECT_CALL_COUNT] = {
-        [DIRECT_write] = PB_TYPE(write_response), DIRECT_RPCS(REPLY_TYPE)};
+        [DIRECT_write] = PB_TYPE(write_response),
+        [DIRECT_put_values] = PB_TYPE(put_values_response),
+        [DIRECT_get_values] = PB_TYPE(get_values_response),
+        DIRECT_RPCS(REPLY_TYPE)};
     void *reply = NULL;
     if (types[code])
         REQUIRE_OK(wire_unpack_flat(body.bytes, body.left, types[code], &reply));
@@ -64,8 +67,9 @@ static void *unpack_reply(enum direct_call code, struct input body)
     return reply;
 }
 
-static void follow_success(const struct open_call *call, struct input body)
+static void follow_success(struct client *client, struct input body)
 {
+    const struct open_call *call = &client->call;
     const struct target *first = &call->targets[0];
     void *reply = unpack_reply(call->code, body);
     if (call->code == DIRECT_write)
@@ -81,6 +85,7 @@ static void follow_success(const struct open_call *call, struct input body)
         if (first->holding->presence != BLOCK_IS_GONE)
             holding_replace(first->holding, made->allocation_ids[0], first->size_bytes);
     }
+    values_follow_reply(client, reply);
     wire_free(reply);
 }
 
@@ -109,7 +114,7 @@ static void take_answer(struct client *client, enum status status, struct input 
         REQUIRE_OF(text, call->code);
         if (status == STATUS_OK) {
             REQUIRE(!call->must_fail);
-            follow_success(call, body);
+            follow_success(client, body);
         } else {
             follow_failure(client, status, text);
         }
@@ -124,7 +129,7 @@ static void take_data(struct client *client, struct input body)
     REQUIRE(body.left > 0);
     if (!client->is_honest)
         return;
-    REQUIRE(client->call.code == DIRECT_read);
+    REQUIRE(client->call.code == DIRECT_read || client->call.code == DIRECT_get_values);
     queue_add(&client->call.bytes, body.bytes, body.left);
 }
 

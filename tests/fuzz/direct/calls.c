@@ -1,5 +1,5 @@
 /* Makes calls that keep to the protocol, and notes what must come of them. */
-#include "tests/fuzz/direct/client.h"
+#include "tests/fuzz/direct/values.h"
 
 /* A choice is one byte. The higher it is, the odder is what it stands for. */
 enum { SELDOM = 192, RARELY = 240 };
@@ -101,13 +101,12 @@ static void queue_ranges(struct draft *draft)
     memcpy(queue_call(draft, size), ranges, size);
 }
 
-/* The first few frames have sizes from the input, and may be empty. */
+/* Sends the call's bytes. The first few frames have sizes from the input, and may be empty. */
 static void queue_data(struct draft *draft)
 {
     struct queue *unsent = &draft->client->unsent;
-    uint64_t left = total_bytes(draft->call);
-    uint8_t *bytes = queue_extend(&draft->call->bytes, left);
-    secrets_fill(draft->client->estate.owner, bytes, left);
+    uint64_t left = draft->call->bytes.end;
+    const uint8_t *bytes = queue_extend(&draft->call->bytes, 0) - left;
     for (bool is_last = false; !is_last;) {
         uint64_t choice = take_byte(draft->input);
         uint64_t wanted = choice == 0 ? PIECE_BYTES : (choice - 1) * (choice - 1);
@@ -126,6 +125,8 @@ static void queue_data(struct draft *draft)
 static void compose_write(struct draft *draft)
 {
     queue_ranges(draft);
+    uint64_t size = total_bytes(draft->call);
+    secrets_fill(draft->client->estate.owner, queue_extend(&draft->call->bytes, size), size);
     queue_data(draft);
 }
 
@@ -213,6 +214,52 @@ static void compose_renewal(struct draft *draft)
     queue_message(draft, &request);
 }
 
+/* All four requests of the cache begin with the fields of a get's. */
+static void queue_keys(struct draft *draft, bool has_sizes)
+{
+    struct open_call *call = draft->call;
+    ProtobufCBinaryData keys[MAX_CALL_KEYS];
+    uint64_t sizes[MAX_CALL_KEYS];
+    call->key_count = (take_byte(draft->input) + 1U) % (MAX_CALL_KEYS + 1);
+    for (size_t i = 0; i < call->key_count; i++) {
+        uint8_t choice = take_byte(draft->input);
+        call->keys[i] = choice % VALUE_KEYS;
+        call->must_fail |= choice >= RARELY;
+        keys[i] = (ProtobufCBinaryData){choice < RARELY, &call->keys[i]};
+        sizes[i] = value_size(call->keys[i]) + call->asks_for_other_sizes;
+    }
+    PbGetValuesRequest request = pb_get_values_request();
+    request.name_space = VALUES_NAMESPACE;
+    request.n_keys = call->key_count;
+    request.keys = keys;
+    request.n_sizes = has_sizes ? call->key_count : 0;
+    request.sizes = sizes;
+    queue_message(draft, &request);
+}
+
+static void compose_keys(struct draft *draft)
+{
+    queue_keys(draft, false);
+}
+
+static void compose_get(struct draft *draft)
+{
+    uint8_t choice = take_byte(draft->input);
+    draft->call->asks_for_other_sizes = choice >= SELDOM;
+    queue_keys(draft, choice >= SELDOM / 2);
+}
+
+static void compose_put(struct draft *draft)
+{
+    struct open_call *call = draft->call;
+    queue_keys(draft, true);
+    for (size_t i = 0; i < call->key_count; i++) {
+        value_append(&call->bytes, draft->client->estate.owner, call->keys[i]);
+        draft->client->estate.put_keys |= UINT32_C(1) << call->keys[i];
+    }
+    queue_data(draft);
+}
+
 static void compose_nothing(struct draft *draft)
 {
     (void)queue_call(draft, 0);
@@ -250,6 +297,10 @@ void client_compose_call(struct client *client, struct input *input)
         {DIRECT_open_session, compose_nothing},
         {DIRECT_write, compose_write},
         {DIRECT_read, queue_ranges},
+        {DIRECT_put_values, compose_put},
+        {DIRECT_get_values, compose_get},
+        {DIRECT_find_keys, compose_keys},
+        {DIRECT_delete_keys, compose_keys},
     };
     const struct kind *kind = &TAKE_ONE_OF(input, kinds);
     struct open_call *call = &client->call;

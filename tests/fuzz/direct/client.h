@@ -8,7 +8,7 @@
 #include "tests/fuzz/direct/estate.h"
 #include "tests/fuzz/direct/slots.h"
 
-enum { CLIENT_COUNT = 2, MAX_TARGETS = 4 };
+enum { CLIENT_COUNT = 2, MAX_TARGETS = 4, MAX_CALL_KEYS = 4 };
 
 /* Bytes from malloc, of which those before `start` have been used. */
 struct queue {
@@ -30,6 +30,9 @@ struct open_call {
     bool is_over; /* A fence has said so, and none of its bytes may land any more. */
     struct target targets[MAX_TARGETS]; /* What it writes or reads, allocates or frees. */
     size_t target_count;
+    uint8_t keys[MAX_CALL_KEYS]; /* For a call of the cache. */
+    size_t key_count;
+    bool asks_for_other_sizes;
     struct queue bytes; /* What it writes, or has read. */
 };
 

@@ -5,6 +5,8 @@
 
 /* ---- Secrets ---- */
 
+enum { PERIOD_WORDS = 63 };
+
 static uint8_t secrets[SHA256_DIGEST_LENGTH / SECRET_BYTES][SECRET_BYTES];
 static uint64_t word_count;
 
@@ -14,16 +16,22 @@ void secrets_choose(struct input input)
     word_count = 0;
 }
 
-void secrets_fill(enum who owner, uint8_t *bytes, size_t size)
+void secrets_fill_from(enum who owner, uint64_t first_word, uint8_t *bytes, size_t size)
 {
     /* Its length divides no size that a copy goes by, so a piece in the wrong place shows. */
-    uint8_t period[63][SECRET_BYTES + sizeof word_count];
+    uint8_t period[PERIOD_WORDS][SECRET_BYTES + sizeof first_word];
     for (size_t i = 0; i < COUNT_OF(period); i++) {
-        word_count++;
-        memcpy(mempcpy(period[i], secrets[owner], SECRET_BYTES), &word_count, sizeof word_count);
+        uint64_t word = first_word + i;
+        memcpy(mempcpy(period[i], secrets[owner], SECRET_BYTES), &word, sizeof word);
     }
     for (size_t at = 0; at < size; at += sizeof period)
         memcpy(bytes + at, period, min_u64(sizeof period, size - at));
+}
+
+void secrets_fill(enum who owner, uint8_t *bytes, size_t size)
+{
+    secrets_fill_from(owner, word_count, bytes, size);
+    word_count += PERIOD_WORDS;
 }
 
 void secrets_require_none_but(enum who owner, const uint8_t *bytes, size_t size)
@@ -143,6 +151,9 @@ void estate_open(struct estate *estate, enum who owner, struct input *input)
     PbOpenSessionRequest request = pb_open_session_request();
     *estate = (struct estate){.owner = owner};
     REQUIRE(estate->session_id = ask(owner, path_open_session, &request));
+    PbClearNamespaceRequest clear = pb_clear_namespace_request();
+    clear.name_space = VALUES_NAMESPACE;
+    (void)ask(owner, path_clear_namespace, &clear);
     for (size_t i = 0; i < RIG_DEVICES; i++)
         open_holding(&estate->holdings[i], owner, (char[]){(char)('0' + i), '\0'},
                      take_size(input));

@@ -5,6 +5,8 @@
 
 enum { SECRET_BYTES = 8 };
 
+#define VALUES_NAMESPACE "values"
+
 /* Unless it is certain, a call that names the block may fail or not. */
 enum presence { BLOCK_IS_GONE, BLOCK_IS_THERE, BLOCK_IS_UNCERTAIN };
 
@@ -18,17 +20,21 @@ struct estate {
     enum who owner;
     uint64_t session_id, closed_epoch;
     struct holding holdings[RIG_DEVICES]; /* A lease and a block on each device. */
+    uint32_t put_keys; /* A bit for each key that it has tried to put, and not deleted since. */
 };
 
 /* Gives each tenant a secret that follows from the whole input, which thus cannot contain it. */
 void secrets_choose(struct input input);
 /* New bytes each time, with the owner's secret all over them. */
 void secrets_fill(enum who owner, uint8_t *bytes, size_t size);
+/* The same, but the bytes follow from `first_word`. */
+void secrets_fill_from(enum who owner, uint64_t first_word, uint8_t *bytes, size_t size);
 void secrets_require_none_but(enum who owner, const uint8_t *bytes, size_t size);
 
 uint64_t take_size(struct input *input);
 
-/* Through the gRPC handlers. The blocks are filled with the owner's secret. */
+/* Through the gRPC handlers. The blocks are filled with the owner's secret, and its
+ * namespace is empty. */
 void estate_open(struct estate *estate, enum who owner, struct input *input);
 void estate_close(struct estate *estate);
 void estate_release_lease(struct holding *holding);
