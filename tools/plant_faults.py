@@ -152,6 +152,27 @@ FAULTS = [
         "(void)descriptor;",
         "fuzz_vault",
     ),
+    Fault(
+        "a value that the next owner can read",
+        "server/core/cache/pages.c",
+        "(struct interval){fragment->offset, fragment->offset + size}",
+        "(struct interval){fragment->offset, fragment->offset + size / 2 + 1}",
+        "sim",
+    ),
+    Fault(
+        "a cleared namespace that a restart brings back",
+        "server/core/cache/namespaces.c",
+        "journal_erase(ledger->journal, &name_space->record);",
+        "if (name_space->references == 0) journal_erase(ledger->journal, &name_space->record);",
+        "sim",
+    ),
+    Fault(
+        "a restore that releases the old journal's entries",
+        "server/core/restore/pools.c",
+        "heap == HEAP_DEVICE ? plan_excess(",
+        "heap == HEAP_COUNT ? plan_excess(",
+        "sim",
+    ),
 ]
 
 
