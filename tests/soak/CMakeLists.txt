@@ -3,7 +3,7 @@ add_library(soak_support OBJECT ../programs/scenario.c ../programs/gpu.c)
 target_link_libraries(soak_support PUBLIC settings)
 target_include_directories(soak_support PUBLIC ${PROJECT_SOURCE_DIR}/client/include)
 
-add_executable(soak_clients holder.c worker.c worker_steps.c)
+add_executable(soak_clients holder.c worker.c worker_cache.c worker_steps.c)
 target_link_libraries(soak_clients PRIVATE soak_support gpupool)
 
 # The product's own objects, linked again so that their allocations pass through tripwire.c.

@@ -392,8 +392,9 @@ def main() -> int:
     print(f"faults: {soak.listed(run.faults)}")
     print(f"{run.steps.total():,} checked steps: {soak.listed(run.steps)}")
     print(f"errors, each with its cause: {soak.listed(run.errors)}")
+    assert run.steps["cache-hit"], "no get found a value"
     print(f"no crash, hang, wrong byte, leak or drift, on {cores:.2f} of a core")
-    return int(not run.steps)
+    return 0
 
 
 if __name__ == "__main__":

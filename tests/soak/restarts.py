@@ -166,8 +166,9 @@ def main() -> int:
         run.go(options.kills)
     print(f"faults: {soak.listed(run.faults)}")
     print(f"{run.steps.total():,} checked steps: {soak.listed(run.steps)}")
+    assert run.steps["cache-hit"], "no get found a value"
     print("no error, crash, wrong byte or leak")
-    return int(not run.steps)
+    return 0
 
 
 if __name__ == "__main__":

@@ -199,6 +199,7 @@ class Case:
             api.ReleaseLease(lease_id=lease.id)
         for name in api.ListNames().names:
             api.DeleteName(device=name.device, name=name.name)
+        soak.empty_cache(api)
 
     def audit(self) -> None:
         api = self.daemon.api

@@ -265,11 +265,46 @@ static bool connect_by(const char *setting)
     return DID(gpupool_lease_acquire(client, 0, NULL, &lease));
 }
 
+static void note_misses(const char *verb, const gpupool_cache_item *items, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (!items[i].ok)
+            printf("missed %s %zu\n", verb, i);
+}
+
+/* A fault makes a miss rather than an error. The second value takes two pieces of a transfer. */
+static void use_cache(void)
+{
+    const gpupool_cache_piece values[] = {{pattern + 1, SMALL}, {pattern, sizeof pattern}};
+    const gpupool_cache_piece room = {found, sizeof found};
+    gpupool_cache_item items[] = {{.key = "a", .key_size = 1, &values[0], .piece_count = 1},
+                                  {.key = "b", .key_size = 1, &values[1], .piece_count = 1}};
+    if (DID(gpupool_cache_put(client, "tour", items, COUNT_OF(items))))
+        note_misses("put", items, COUNT_OF(items));
+    if (DID(gpupool_cache_contains(client, "tour", items, COUNT_OF(items))))
+        note_misses("contains", items, COUNT_OF(items));
+    if (DID(gpupool_cache_get(client, "tour", items, COUNT_OF(items))))
+        note_misses("get", items, COUNT_OF(items));
+    for (size_t i = 0; i < COUNT_OF(items); i++) {
+        CHECK(!items[i].ok || (items[i].value_size == values[i].size &&
+                               memcmp(items[i].value, values[i].data, values[i].size) == 0));
+        free(items[i].value);
+    }
+    memset(found, 0, sizeof found);
+    items[1].pieces = &room;
+    if (DID(gpupool_cache_get_into(client, "tour", &items[1], 1)))
+        note_misses("get_into", &items[1], 1);
+    CHECK(!items[1].ok || memcmp(found, pattern, sizeof pattern) == 0);
+    if (DID(gpupool_cache_delete(client, "tour", items, COUNT_OF(items))))
+        note_misses("delete", items, COUNT_OF(items));
+}
+
 static void use_what_can_go_direct(void)
 {
     gpupool_memory_stats counters = {.struct_size = sizeof counters};
     move_extents();
     copy();
+    use_cache();
     DID(gpupool_get_memory_stats(client, 0, &counters));
 }
 

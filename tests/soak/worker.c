@@ -4,7 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
-enum { HANG_SECONDS = 120, STEPS_PER_LEASE = 150 };
+enum { HANG_SECONDS = 120, STEPS_PER_LEASE = 150, STEPS_PER_CACHE_STEP = 5 };
 
 struct site sites[DEVICES];
 static uint64_t random_state, step_began_at;
@@ -83,7 +83,9 @@ SCENARIO(worker)
         struct site *site = &sites[random_below(DEVICES)];
         alarm(HANG_SECONDS);
         step_began_at = monotonic_ns();
-        if (!site->lease)
+        if (random_below(STEPS_PER_CACHE_STEP) == 0)
+            take_cache_step();
+        else if (!site->lease)
             settle(site);
         else if (site->is_lost || !succeeded(site, gpupool_lease_check(site->lease)) ||
                  !succeeded(site, gpupool_lease_check(site->guest)) ||

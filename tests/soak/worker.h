@@ -39,3 +39,7 @@ bool succeeded_unless(struct site *site, gpupool_status refusal, gpupool_error *
 
 void take_step(struct site *site);
 void forget_block(struct block *block);
+
+/* ---- worker_cache.c ---- */
+
+void take_cache_step(void);

@@ -69,11 +69,22 @@ def descriptor_count(pid: int) -> int:
 
 def check_sums(stats: Any) -> None:
     """What holds in every snapshot of a device."""
+    assert stats.cache_bytes <= stats.cache_reserved_bytes <= stats.cached_bytes, stats
     for heap in stats.heaps:
         assert heap.requested_bytes <= heap.active_bytes <= heap.peak_active_bytes, stats
         assert heap.active_bytes + heap.cached_bytes == heap.reserved_bytes, stats
         assert heap.num_frees <= heap.num_allocs == heap.pool_hits + heap.pool_misses, stats
         assert heap.largest_block_bytes <= heap.available_bytes <= heap.total_bytes, stats
+
+
+def empty_cache(api: Any, device: str = "0") -> None:
+    """Clears every namespace, and has the cache give up its pages without waiting for them."""
+    for name in {entry.name for entry in api.ListNamespaces().namespaces}:
+        api.ClearNamespace(name_space=name)
+    stats = api.stats(device)
+    assert stats.cache_entries == stats.cache_bytes == 0, stats
+    if stats.cache_reserved_bytes and stats.reservable_bytes:
+        api.ReleaseLease(lease_id=api.lease(device=device, reserve_bytes=stats.reservable_bytes))
 
 
 def check_empty(api: Any, device: str = "0", timeout: float = 60) -> None:
@@ -96,7 +107,8 @@ def is_empty(stats: Any) -> bool:
 
 
 def audit(daemon: Daemon, idle_descriptors: int) -> None:
-    """With every client gone, the daemon holds nothing, and all that it has cached is zero."""
+    """With every client gone, the daemon holds nothing, and all that it gives out is zero,
+    the cache's memory too."""
     api = daemon.api
     check_empty(api)
     assert not api.ListNames().names
@@ -108,6 +120,8 @@ def audit(daemon: Daemon, idle_descriptors: int) -> None:
         api.free(block)
         api.TrimPool()
     api.ReleaseLease(lease_id=lease)
+    empty_cache(api)
+    api.TrimPool()
     assert not any(heap.reserved_bytes for heap in api.stats().heaps), api.stats()
     # This script's connection has up to three. Keepalives end those that a partition has left.
     wait_until(
