@@ -241,9 +241,11 @@ static uint64_t read_offers(struct ledger *ledger, struct heap_counters heaps[HE
             from_device += device_offer.spare_bytes;
         }
         heaps[kind].available_bytes = available_bytes(ledger, kind, device, own);
-        heaps[kind].largest_block_bytes =
+        uint64_t largest_bytes =
             pool_largest_block(&ledger->heaps[kind].pool, offer,
                                room_after(ledger, kind, from_device, own.leaving_bytes));
+        /* A hole is not on offer while other processes have taken what is promised. */
+        heaps[kind].largest_block_bytes = min_u64(largest_bytes, heaps[kind].available_bytes);
         if (ledger->config.can_map[kind])
             heaps[kind].largest_mappable_bytes =
                 whole_bytes(ledger, kind, offer.spare_bytes + own.leaving_bytes);

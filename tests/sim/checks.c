@@ -245,6 +245,7 @@ static void check_heap(const struct heap_counters *real, const struct sums *sums
     EXPECT_WITHIN(real->peak_reserved_bytes, real->reserved_bytes, driver.peak_bytes[kind]);
     EXPECT_WITHIN(real->available_bytes, 0,
                   world.heap_bytes[kind] - real->active_bytes + sums->gain_bytes[kind]);
+    EXPECT_WITHIN(real->largest_block_bytes, 0, real->available_bytes);
     if (!device_is_between_jobs())
         return;
     EXPECT_EQUAL(real->reserved_bytes, driver.held_bytes[kind]);
