@@ -42,3 +42,6 @@ uint64_t credentials_pem_version(struct credentials *credentials);
 /* False without memory. The caller clears them either way. */
 bool credentials_copy_pems(struct credentials *credentials, struct pems *out);
 void pems_clear(struct pems *pems);
+
+/* A token as it is sent, from one as it was typed. */
+gpupool_error *token_read(const char *text, char out[MAX_TOKEN_BYTES + 1]);

@@ -29,6 +29,8 @@ json_t *lease_json(const gpupool_device_properties *device, const gpupool_lease_
     set_flag(item, "measured", lease->measured);
     set_number(item, "used_bytes", lease->used_bytes);
     set_number(item, "uncertain_bytes", lease->uncertain_bytes);
+    set_text(item, "key", lease->key);
+    set_flag(item, "has_token", lease->has_token);
     return item;
 }
 

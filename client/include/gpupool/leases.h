@@ -27,7 +27,16 @@ typedef struct gpupool_lease_options {
     /* A child draws on its parent's reservation and ends with it. Default, for a lease with no
      * reservation: the parent that GPUPOOL_LEASES gives for this device, if any. */
     uint64_t parent_lease_id;
-    const char *tenant; /* For an admin: whose lease it is. */
+    /* For an admin: whose lease it is. A name with a slash in it creates a dynamic tenant. */
+    const char *tenant;
+    /* With a key, the lease outlasts its client and its process, until its TTL runs out. If the
+     * tenant has one with this key on the device, that one is adopted. That fails with
+     * GPUPOOL_WRONG_STATE if its terms differ in more than the labels and the TTL, or if this
+     * client has a handle of it already. */
+    const char *key;
+    /* For an admin. Whoever shows this token is the lease's guest, and can use its reservation and
+     * no other memory. It needs reserve_bytes, which is then also the limit. */
+    const char *token;
 } gpupool_lease_options;
 
 /* Takes a lease on a device. The library renews it in the background until it is released. If the
@@ -44,8 +53,16 @@ GPUPOOL_FALLIBLE gpupool_lease_release(gpupool_lease *lease);
  * An error means that the server has not been told yet. */
 GPUPOOL_FALLIBLE gpupool_lease_end(gpupool_lease *lease);
 
+/* Destroys the handle of a lease that has a key, and its pointers, but leaves the lease and its
+ * memory on the server, where nobody renews it until it is adopted. One without a key is
+ * GPUPOOL_WRONG_STATE, and its handle stays. */
+GPUPOOL_FALLIBLE gpupool_lease_detach(gpupool_lease *lease);
+
 /* The lease's id on its server, as `gpupool leases` prints it. */
 GPUPOOL_API uint64_t gpupool_lease_id(const gpupool_lease *lease);
+
+/* NULL if it has none. It lasts as long as the handle. */
+GPUPOOL_API const char *gpupool_lease_key(const gpupool_lease *lease);
 
 /* The ordinal of its device. */
 GPUPOOL_API size_t gpupool_lease_device(const gpupool_lease *lease);

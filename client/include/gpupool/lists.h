@@ -64,6 +64,8 @@ typedef struct gpupool_lease_info {
     uint64_t measured;        /* Not 0: its use has been reported in the last 10 s. */
     uint64_t used_bytes;      /* Then, what it surely uses of its reservation, or beyond it. */
     uint64_t uncertain_bytes; /* What it may use besides. */
+    const char *key;          /* Empty if it has none. */
+    uint64_t has_token;       /* Not 0: it has guests. */
 } gpupool_lease_info;
 
 /* Another process on a GPU. */

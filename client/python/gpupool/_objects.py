@@ -211,13 +211,17 @@ class Device:
         limit_bytes: int | None = None,
         parent: Lease | int | None = None,
         tenant: str | None = None,
+        key: str | None = None,
+        token: str | None = None,
     ) -> Lease:
         """Takes a lease, which is renewed in the background until it is closed.
 
         `reserve_bytes` is kept free for it and its children; with `external`, for a program that
         allocates through CUDA itself. `limit_bytes` caps what they hold. A lease with a `parent`,
         given as a lease or an id, draws on that one's reservation and ends with it. An admin may
-        name the `tenant` whose lease it is.
+        name the `tenant` whose lease it is, and a `token` with which others can use its
+        reservation alone. One with a `key` lasts until `end()` or its TTL, even once it is closed,
+        and the same call adopts it again.
         """
         reserve_bytes = unsigned("reserve_bytes", reserve_bytes)
         if isinstance(parent, Lease):
@@ -227,6 +231,7 @@ class Device:
         options = lease_options(
             ttl, labels, external, limit_bytes, tenant,
             reserve_bytes=reserve_bytes, parent_lease_id=parent_id,
+            key=optional_text("key", key), token=optional_text("token", token),
         )  # fmt: skip
         with contextlib.ExitStack() as pins:
             parent_pin = None
@@ -360,7 +365,7 @@ class Lease(Resource):
         return f"<gpupool.Lease {self.id} on device {self.device.ordinal}{closed}>"
 
     def close(self) -> None:
-        """Closes its buffers and its child leases, and releases it.
+        """Closes its buffers and its child leases, and releases it unless it has a key.
 
         While a tensor or a memoryview uses its mapped memory, that memory and the lease stay.
         """

@@ -20,7 +20,7 @@ def lease_options(
     external: bool,
     limit_bytes: int | None,
     tenant: str | None,
-    **more: int,
+    **more: object,
 ) -> Any:
     pairs = [
         _abi.gpupool_label(text("a label's key", key), text(f"the label {key}", value))

@@ -95,7 +95,9 @@ static void destroy_object(const struct owner *owner)
         gpupool_watch_close(owner->object);
         break;
     case OWNER_LEASE:
-        if (!owner->is_left_to_parent)
+        if (gpupool_lease_key(owner->object))
+            gpupool_error_free(gpupool_lease_detach(owner->object));
+        else if (!owner->is_left_to_parent)
             gpupool_error_free(gpupool_lease_release(owner->object));
         break;
     case OWNER_BLOCK:

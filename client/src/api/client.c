@@ -7,6 +7,7 @@
 #include "client/src/base/labels.h"
 #include "client/src/base/struct_size.h"
 #include "client/src/cache/batch.h"
+#include "client/src/calls/frees.h"
 #include "client/src/calls/release_all.h"
 #include "client/src/fleet/dns_names.h"
 #include "client/src/fleet/server_list.h"
@@ -82,12 +83,25 @@ gpupool_error *gpupool_connect(const char *servers, const gpupool_options *optio
     return error;
 }
 
+/* The other leases' frees need no call, since those leases end. */
+static void send_lasting_frees(struct server *server)
+{
+    const gpupool_lease *lease;
+    LIST_FOREACH (lease, &server->leases, in_server)
+        if (*lease->key && lease->id == server->frees.lease_id)
+            break;
+    if (lease)
+        error_free(frees_send(server));
+}
+
 void gpupool_disconnect(gpupool_client *client)
 {
     /* In a forked child the leases are still the parent's, and the threads do not exist. */
     if (!client || rpc_is_forked())
         return;
     client_lock(client);
+    for (size_t i = 0; i < client->server_count; i++)
+        send_lasting_frees(client->servers[i]);
     client->is_closing = true;
     servers_stop(client);
     client_unlock(client);

@@ -1,5 +1,7 @@
 /* Taking, ending and revoking leases. */
+#include <openssl/sha.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/src/api/enter.h"
 #include "client/src/base/decode.h"
@@ -10,9 +12,31 @@
 #include "client/src/calls/call.h"
 #include "client/src/fleet/ordinals.h"
 #include "client/src/memory/leases.h"
+#include "common/rpc/credentials.h"
 
 /* After this, a newer report is of more use than the answer to an old one. */
 #define REPORT_TIMEOUT (2 * SECOND)
+
+static gpupool_error *hash_token(const char *text, uint8_t out[SHA256_DIGEST_LENGTH])
+{
+    char token[MAX_TOKEN_BYTES + 1];
+    TRY(token_read(text, token));
+    SHA256((const uint8_t *)token, strlen(token), out);
+    explicit_bzero(token, sizeof token);
+    return NULL;
+}
+
+/* An older daemon passes over the fields that it does not know. */
+static gpupool_error *check_understood(const struct server *server,
+                                       const PbAcquireLeaseRequest *request, const PbLease *lease)
+{
+    bool lacks_key = request->key && *request->key && !*lease->key;
+    if (lacks_key || (request->token_sha256.len && !lease->has_token))
+        return error_new(STATUS_UNSUPPORTED,
+                         "the server at %s is too old for a lease with a key or a token",
+                         server->address->text);
+    return NULL;
+}
 
 gpupool_error *gpupool_lease_acquire(gpupool_client *client, size_t device,
                                      const gpupool_lease_options *options, gpupool_lease **out)
@@ -25,7 +49,7 @@ gpupool_error *gpupool_lease_acquire(gpupool_client *client, size_t device,
     TRY(labels_merge(client->labels, settings.labels, settings.label_count, &labels));
     TRY(device_resolve(client, device, &name));
     struct parents parents = {.count = 0};
-    if (!settings.reserve_bytes && !settings.parent_lease_id)
+    if (!settings.reserve_bytes && !settings.parent_lease_id && !settings.key)
         TRY(parents_on(name.server, &parents));
 
     PbDuration ttl = pb_duration(milliseconds_or(settings.ttl_ms, client->ttl));
@@ -41,11 +65,21 @@ gpupool_error *gpupool_lease_acquire(gpupool_client *client, size_t device,
     request.tenant = (char *)settings.tenant;
     request.possible_parent_ids = parents.ids;
     request.n_possible_parent_ids = parents.count;
+    request.key = (char *)settings.key;
+    uint8_t hash[SHA256_DIGEST_LENGTH];
+    if (settings.token) {
+        TRY(hash_token(settings.token, hash));
+        request.token_sha256 = (ProtobufCBinaryData){sizeof hash, hash};
+    }
 
     PbAcquireLeaseResponse *reply = NULL;
     uint64_t asked_at = monotonic_ns();
     TRY(CALL(name.server, acquire_lease, &request, &reply));
-    gpupool_error *error = lease_adopt(name.server, device, reply, asked_at, out);
+    gpupool_error *error = NULL;
+    if (reply->lease)
+        error = check_understood(name.server, &request, reply->lease);
+    if (!error)
+        error = lease_adopt(name.server, device, reply, asked_at, out);
     if (error)
         server_undo(name.server, &request, reply);
     wire_free(reply);
@@ -64,6 +98,17 @@ gpupool_error *gpupool_lease_end(gpupool_lease *lease)
 {
     ENTER(lease, true);
     return lease_end(lease);
+}
+
+gpupool_error *gpupool_lease_detach(gpupool_lease *lease)
+{
+    ENTER(lease, true);
+    return lease_detach(lease);
+}
+
+const char *gpupool_lease_key(const gpupool_lease *lease)
+{
+    return lease && *lease->key ? lease->key : NULL;
 }
 
 uint64_t gpupool_lease_id(const gpupool_lease *lease)

@@ -81,6 +81,8 @@ const gpupool_lease_info *view_lease(struct lease_view *view, const PbLease *lea
         .measured = lease->measured != 0,
         .used_bytes = lease->used_bytes,
         .uncertain_bytes = lease->uncertain_bytes,
+        .key = lease->key,
+        .has_token = lease->has_token != 0,
     };
     return &view->info;
 }

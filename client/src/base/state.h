@@ -161,6 +161,8 @@ struct gpupool_lease {
     LIST_HEAD(, block) blocks;
     LIST_HEAD(, claim) claims;
     LIST_HEAD(, draft) drafts;
+
+    char key[]; /* It never changes. Unless it is empty, the lease outlasts its handle. */
 };
 
 /* Whether this thread holds the lock. It is for invariants only. A forked child, whose thread has

@@ -48,7 +48,7 @@ static void collect(struct server *server, struct last_calls *last)
             last->calls[last->left++].lease_id = change->targets.leases.items[0];
     }
     LIST_FOREACH (lease, &server->leases, in_server) {
-        if (lease->loss)
+        if (lease->loss || *lease->key)
             continue;
         lease->loss = error_new(STATUS_LEASE_LOST, "the lease was released as the process exited");
         last->calls[last->left++].lease_id = lease->id;
@@ -70,14 +70,14 @@ static void begin_next(struct last_calls *last, uint64_t timeout)
         pending_call_begin(last->server, &last->call, monotonic_ns() + timeout, GAP_AWAITED_ONCE);
 }
 
-/* 0 if the fenced call got none. */
+/* 0 if the fenced call got none, or one that is to last. */
 static uint64_t lease_granted(const PbFenceResponse *fence)
 {
     PbAcquireLeaseResponse *reply = NULL;
     if (fence->outcome == CALL_OUTCOME(SUCCEEDED))
         error_free(wire_unpack_flat(fence->reply.data, fence->reply.len,
                                     PB_TYPE(acquire_lease_response), &reply));
-    uint64_t id = reply && reply->lease ? reply->lease->id : 0;
+    uint64_t id = reply && reply->lease && !*reply->lease->key ? reply->lease->id : 0;
     wire_free(reply);
     return id;
 }

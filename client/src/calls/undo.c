@@ -51,7 +51,8 @@ static gpupool_error *owe_free_of_allocations(gpupool_lease *lease,
 
 static gpupool_error *undo_acquire(struct server *server, const PbAcquireLeaseResponse *reply)
 {
-    if (!reply->lease || !reply->lease->id)
+    /* One with a key may be older than the call, and whoever has the key can find it again. */
+    if (!reply->lease || !reply->lease->id || *reply->lease->key)
         return NULL;
     return owe(server, &(struct targets){EFFECT_RELEASE, .leases = {&reply->lease->id, 1}});
 }

@@ -1,12 +1,14 @@
 #include "client/src/memory/leases.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "client/src/base/drafts.h"
 #include "client/src/calls/call.h"
 #include "client/src/calls/frees.h"
 #include "client/src/calls/renew.h"
 #include "client/src/memory/blocks.h"
+#include "common/text.h"
 
 void lease_destroy(gpupool_lease *lease)
 {
@@ -34,6 +36,32 @@ void lease_destroy(gpupool_lease *lease)
     client_lock(client);
 }
 
+/* Two handles would each free the other's blocks. */
+static gpupool_error *require_no_handle(const struct server *server, const PbLease *adopted)
+{
+    const gpupool_lease *lease;
+    LIST_FOREACH (lease, &server->leases, in_server)
+        if (lease->id == adopted->id && !lease->loss)
+            return error_new(STATUS_WRONG_STATE, "this client already has the lease \"%s\"",
+                             text_escaped(adopted->key).text);
+    return NULL;
+}
+
+/* It takes the handle. */
+static gpupool_error *add_handle(gpupool_lease *lease, const PbLease *granted)
+{
+    gpupool_error *error = *lease->key ? require_no_handle(lease->server, granted) : NULL;
+    if (error) {
+        free(lease);
+        return error;
+    }
+    LIST_INSERT_HEAD(&lease->server->leases, lease, in_server);
+    error = renew_start(lease);
+    if (error)
+        lease_destroy(lease);
+    return error;
+}
+
 gpupool_error *lease_adopt(struct server *server, size_t device,
                            const PbAcquireLeaseResponse *reply, uint64_t asked_at,
                            gpupool_lease **out)
@@ -41,7 +69,8 @@ gpupool_error *lease_adopt(struct server *server, size_t device,
     uint64_t ttl = reply->lease ? PB_NANOSECONDS(reply->lease->ttl) : 0;
     if (ttl < MIN_TTL || ttl == UINT64_MAX)
         return bad_reply(server, "has no usable lease");
-    gpupool_lease *lease = malloc(sizeof *lease);
+    size_t key_bytes = strlen(reply->lease->key) + 1;
+    gpupool_lease *lease = malloc(sizeof *lease + key_bytes);
     if (!lease)
         return error_no_memory();
     *lease = (gpupool_lease){.server = server,
@@ -50,13 +79,11 @@ gpupool_error *lease_adopt(struct server *server, size_t device,
                              .instance_id = reply->instance_id,
                              .ttl = ttl,
                              .renewed_at = asked_at};
+    memcpy(lease->key, reply->lease->key, key_bytes);
     server_note_daemon(server, reply->instance_id, reply->has_vault);
     client_lock(server->client);
-    LIST_INSERT_HEAD(&server->leases, lease, in_server);
-    gpupool_error *error = renew_start(lease);
-    if (error)
-        lease_destroy(lease);
-    else
+    gpupool_error *error = add_handle(lease, reply->lease);
+    if (!error)
         *out = lease;
     client_unlock(server->client);
     return error;
@@ -105,4 +132,19 @@ gpupool_error *lease_release(gpupool_lease *lease)
 gpupool_error *lease_end(gpupool_lease *lease)
 {
     return give_back(lease, mark_ended);
+}
+
+gpupool_error *lease_detach(gpupool_lease *lease)
+{
+    struct server *server = lease->server;
+    if (!*lease->key)
+        return error_new(STATUS_WRONG_STATE,
+                         "the lease has no key, so nobody could adopt it; release it instead");
+    mappings_finish_closing();
+    /* If that fails they are owed, and so still reach the server. */
+    error_free(server_flush_frees(server));
+    client_lock(server->client);
+    lease_destroy(lease);
+    client_unlock(server->client);
+    return NULL;
 }

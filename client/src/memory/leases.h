@@ -16,6 +16,8 @@ gpupool_error *lease_check(const gpupool_lease *lease);
 /* Both tell the server. The first destroys the handle, and the second only marks it lost. */
 gpupool_error *lease_release(gpupool_lease *lease);
 gpupool_error *lease_end(gpupool_lease *lease);
+/* Destroys the handle of one that has a key, and leaves the lease as it is. */
+gpupool_error *lease_detach(gpupool_lease *lease);
 
 /* ---- With the lock held, which it drops while it unmaps ---- */
 

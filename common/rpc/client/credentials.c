@@ -105,7 +105,7 @@ static gpupool_error *read_text(struct credential_file *file, enum status status
 }
 
 /* gRPC would print a value that it cannot send, so it must never see one. This cuts up `text`. */
-static gpupool_error *set_token(struct credentials *credentials, char *text)
+static gpupool_error *take_token(char *text, char out[MAX_TOKEN_BYTES + 1])
 {
     text = text_trim(text_skip_byte_order_mark(text));
     if (!*text)
@@ -116,8 +116,16 @@ static gpupool_error *set_token(struct credentials *credentials, char *text)
         if (*at <= ' ' || *at > '~')
             return error_new(STATUS_INVALID_ARGUMENT,
                              "it must be one word of printable ASCII, on one line");
-    text_copy(credentials->token, sizeof credentials->token, text);
+    text_copy(out, MAX_TOKEN_BYTES + 1, text);
     return NULL;
+}
+
+gpupool_error *token_read(const char *text, char out[MAX_TOKEN_BYTES + 1])
+{
+    char *copy = strdup(text);
+    gpupool_error *error = copy ? take_token(copy, out) : error_no_memory();
+    free_secret(copy);
+    return error_wrap(error, "the token");
 }
 
 static gpupool_error *load_token(struct credentials *credentials)
@@ -125,7 +133,7 @@ static gpupool_error *load_token(struct credentials *credentials)
     char *text = NULL;
     gpupool_error *error = read_text(&credentials->token_file, STATUS_INVALID_ARGUMENT, &text);
     if (text)
-        error = set_token(credentials, text);
+        error = take_token(text, credentials->token);
     free_secret(text);
     return error_wrap(error, "the token file %s", credentials->token_file.path);
 }
@@ -249,12 +257,7 @@ static gpupool_error *configure(struct credentials *credentials,
         return load_token(credentials);
     if (!given->token)
         return NULL;
-    char *token = strdup(given->token);
-    if (!token)
-        return error_wrap(error_no_memory(), "the token");
-    gpupool_error *error = set_token(credentials, token);
-    free_secret(token);
-    return error_wrap(error, "the token");
+    return token_read(given->token, credentials->token);
 }
 
 gpupool_error *credentials_new(const struct credential_settings *settings, struct credentials **out)
