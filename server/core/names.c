@@ -13,11 +13,14 @@
 #define MAX_DESCRIPTION_BYTES (7 * MIB / 2)
 enum { DESCRIPTION_BYTES_EACH = 128 };
 
+static struct name *find_in(struct tenant_account *account, const char *text)
+{
+    return RB_FIND(names_by_text, &account->names_by_text, &(struct name){.text = text});
+}
+
 struct name *name_find(struct tenant_account *account, const char *text)
 {
-    if (!account)
-        return NULL;
-    return RB_FIND(names_by_text, &account->names_by_text, &(struct name){.text = text});
+    return account ? find_in(account, text) : NULL;
 }
 
 struct name *name_after(struct ledger *ledger, const struct tenant *scope, uint64_t id)
@@ -119,7 +122,7 @@ static gpupool_error *begin_draft(struct ledger *ledger, struct lease *lease, co
 gpupool_error *name_open(struct ledger *ledger, struct lease *lease, const char *text,
                          bool may_create, struct name **out)
 {
-    struct name *name = name_find(lease->account, text);
+    struct name *name = find_in(lease->account, text);
     if (!name && may_create)
         return begin_draft(ledger, lease, text, out);
     if (!name)
@@ -259,7 +262,7 @@ static gpupool_error *find_writers_own(struct ledger *ledger, const struct name 
 gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char *text,
                          const struct name_contents *contents)
 {
-    struct name *name = name_find(lease->account, text);
+    struct name *name = find_in(lease->account, text);
     if (name && !name->writer) {
         if (name->writer_id == lease->id && is_repeat(name, contents))
             return NULL;

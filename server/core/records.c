@@ -107,10 +107,10 @@ void record_allocation(struct ledger *ledger, struct allocation *allocation)
         return;
     const struct allocation_spec *spec = &allocation->spec;
     const struct dedicated *dedicated = allocation->dedicated;
+    const struct shared_owners *owners = allocation->shared_owners;
     struct stored_allocation stored = {
         .id = allocation->id,
-        .owner =
-            allocation->lease ? allocation->lease->serial : allocation_account(allocation)->serial,
+        .owner = owners ? owners->account->serial : allocation->lease->serial,
         .reservation = serial_of(allocation->reservation),
         .start_or_key = dedicated ? dedicated->key : allocation->block.start,
         .export_key = dedicated ? dedicated->export_key : 0,

@@ -273,7 +273,7 @@ bool journal_is_abandoned(const struct journal *journal)
 void journal_abandon_file(int descriptor)
 {
     /* The page is there already, so this cannot fail. */
-    ssize_t written = pwrite(descriptor, &(uint64_t){JOURNAL_ABANDONED}, sizeof(uint64_t),
-                             offsetof(struct journal_header, abandoned));
-    INVARIANT(written == sizeof(uint64_t));
+    if (pwrite(descriptor, &(uint64_t){JOURNAL_ABANDONED}, sizeof(uint64_t),
+               offsetof(struct journal_header, abandoned)) < 0)
+        INVARIANT(false);
 }

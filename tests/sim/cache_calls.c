@@ -33,7 +33,7 @@ void pick_keys(struct cache_batch *batch, size_t slot, size_t slots[BATCH_KEYS])
 static void act_on_keys(enum cache_verb verb)
 {
     struct batch_key keys[BATCH_KEYS];
-    size_t slots[BATCH_KEYS];
+    size_t slots[BATCH_KEYS] = {0};
     struct cache_batch batch = {.verb = verb, .keys = keys};
     pick_keys(&batch, pick_slot(), slots);
     cache_batch_begin(&batch);

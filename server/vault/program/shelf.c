@@ -27,7 +27,7 @@ bool shelf_put(struct shelf *shelf, uint64_t key, uint64_t number, int descripto
     *item = (struct item){.key = key, .number = number, .descriptor = descriptor};
     shelf_drop(shelf, key);
     RB_INSERT(items_by_key, &shelf->items, item);
-    shelf->count++;
+    shelf->count++; /* NOLINT(clang-analyzer-unix.Malloc): the tree has it. */
     return true;
 }
 

@@ -42,7 +42,7 @@ static bool is_broken(const PbGetValuesResponse *reply, size_t index)
 static void follow_get(const struct client *client, const PbGetValuesResponse *reply)
 {
     const struct open_call *call = &client->call;
-    uint32_t sizes[MAX_CALL_KEYS];
+    uint32_t sizes[MAX_CALL_KEYS] = {0};
     size_t done = call->key_count * sizeof *sizes;
     REQUIRE(call->bytes.end >= done);
     if (done)
