@@ -35,8 +35,10 @@
 #define MAX_VALUE_BYTES GIB
 #define MAX_CACHE_KEYS 16384
 #define MAX_CACHE_REQUEST_BYTES MIB /* Packed, without any values. */
-#define MAX_TENANTS 256
-#define MAX_TENANT_NAME_BYTES 64
+#define MAX_TENANTS 256             /* In the config, and in one device's statistics. */
+#define MAX_DYNAMIC_TENANTS 65536
+#define MAX_TENANT_NAME_BYTES 128
+#define MAX_LEASE_KEY_BYTES 256
 /* How many of an allocation's leases and mappings a list gives. */
 #define LISTED_HOLDERS 256
 #define LISTED_MAPPINGS 8

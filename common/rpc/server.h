@@ -31,8 +31,8 @@ struct rpc_method {
 
 /* What the guard found out about a caller. */
 struct rpc_pass {
-    void *holder; /* Its tenant, or NULL without an identity. The server only compares it. */
-    int rank;     /* For the guard's own use. */
+    void *holder;      /* Its tenant, or NULL without an identity. The server only compares it. */
+    uint64_t notes[3]; /* For the guard's own use. */
 };
 
 /* Decides who gets in. Its functions are called from any thread, under any lock. */

@@ -53,9 +53,8 @@ static bool add_item(struct alloc_batch *batch, const struct allocation_spec *sp
     return !needs_dedicated(item) || prepare_shared_owners(item);
 }
 
-gpupool_error *alloc_batch_init(struct alloc_batch *batch, const struct tenant *scope,
-                                uint64_t lease_id, const struct allocation_spec *specs,
-                                size_t count)
+gpupool_error *alloc_batch_init(struct alloc_batch *batch, struct scope scope, uint64_t lease_id,
+                                const struct allocation_spec *specs, size_t count)
 {
     *batch = (struct alloc_batch){.lease_id = lease_id,
                                   .scope = scope,
@@ -139,8 +138,14 @@ static gpupool_error *place_next(struct ledger *ledger, struct alloc_batch *batc
     return NULL;
 }
 
-static gpupool_error *check_spec(const struct ledger *ledger, const struct allocation_spec *spec)
+static gpupool_error *check_spec(const struct ledger *ledger, const struct alloc_batch *batch,
+                                 const struct allocation_spec *spec)
 {
+    if (batch->is_confined && (spec->heap != HEAP_DEVICE || spec->is_wrapped))
+        return error_new(STATUS_PERMISSION_DENIED,
+                         "this lease has only its reservation, which is of the device heap, so it "
+                         "cannot have %s memory",
+                         spec->is_wrapped ? "wrapped" : heap_name(spec->heap));
     TRY(ledger_require_heap(ledger, spec->heap));
     if ((spec->is_mappable || spec->is_wrapped) && !ledger->config.can_map[spec->heap])
         return error_new(STATUS_NOT_MAPPABLE,
@@ -153,11 +158,14 @@ gpupool_error *alloc_batch_place(struct ledger *ledger, struct alloc_batch *batc
 {
     struct lease *lease;
     TRY(lease_require(ledger, batch->scope, batch->lease_id, &lease));
+    batch->is_confined = lease_is_confined(lease);
     for (size_t i = 0; i < batch->count && !batch->is_prechecked; i++)
-        TRY(check_spec(ledger, &batch->items[i]->spec));
+        TRY(check_spec(ledger, batch, &batch->items[i]->spec));
     while (batch->placed < batch->count && !needs_dedicated(batch->items[batch->placed])) {
         size_t placed_before = batch->placed;
-        TRY(place_next(ledger, batch, source_of(ledger, batch, lease), false));
+        struct reservation *source = source_of(ledger, batch, lease);
+        if (source || !batch->is_confined)
+            TRY(place_next(ledger, batch, source, false));
         if (batch->placed == placed_before)
             break;
     }
@@ -230,6 +238,8 @@ static gpupool_error *precheck(struct ledger *ledger, struct alloc_batch *batch,
     if (own)
         drawable = min_u64(own->size_bytes - own->active_bytes,
                            alloc_batch_bytes(ledger, batch, HEAP_DEVICE));
+    if (batch->is_confined && drawable < alloc_batch_bytes(ledger, batch, HEAP_DEVICE))
+        return lacks_memory(batch, HEAP_DEVICE);
     TRY(check_allowed(ledger, batch, lease, drawable));
     for (enum heap_kind kind = 0; kind < HEAP_COUNT; kind++) {
         uint64_t cached =
@@ -305,6 +315,8 @@ gpupool_error *alloc_batch_plan(struct ledger *ledger, struct alloc_batch *batch
     uint64_t room = room_for(ledger, batch, source);
     batch->short_heap = kind;
     batch->lacks_quota = false;
+    if (batch->is_confined && !source)
+        return lacks_memory(batch, kind);
     if (batch->can_wait && needs_dedicated(item) &&
         lease->account->tenant->dedicated_count >= MAX_DEDICATED)
         return lacks_memory(batch, kind);
@@ -338,6 +350,7 @@ void alloc_batch_take_dedicated(struct ledger *ledger, struct alloc_batch *batch
 
 static void commit_item(struct ledger *ledger, struct lease *lease, struct allocation *item)
 {
+    INVARIANT(!lease_is_confined(lease) || item->reservation == lease->reservation);
     allocation_admit(ledger, lease->account, item);
     if (item->shared_owners) {
         struct hold *hold = LIST_FIRST(&item->shared_owners->holds);
@@ -424,6 +437,8 @@ gpupool_error *alloc_batch_refuse(struct ledger *ledger, struct alloc_batch *bat
     enum heap_kind kind = heap_lacked(lacks);
     batch->short_heap = kind;
     uint64_t bytes = alloc_batch_bytes(ledger, batch, kind);
+    if (batch->is_confined)
+        return lease_refuse_beyond_reservation(ledger, lease, bytes);
     bool is_mappable = batch->items[0]->spec.is_mappable;
     struct counters counters;
     char blocks[48] = "", reserved[96] = "", holders[DESCRIBED_HOLDERS_BYTES];
@@ -431,7 +446,8 @@ gpupool_error *alloc_batch_refuse(struct ledger *ledger, struct alloc_batch *bat
     ledger->heaps[kind].num_oom++;
     ledger_read_counters(ledger, &counters);
     const struct heap_counters *heap = &counters.heaps[kind];
-    ledger_describe_holders(ledger, lease->account->tenant, kind, holders, sizeof holders);
+    ledger_describe_holders(ledger, tenant_scope(lease->account->tenant), kind, holders,
+                            sizeof holders);
     if (batch->count > 1)
         (void)snprintf(blocks, sizeof blocks, " for %zu blocks", batch->count);
     if (lease->reservation && kind == HEAP_DEVICE)

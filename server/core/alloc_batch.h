@@ -10,7 +10,7 @@
 
 struct alloc_batch {
     uint64_t lease_id;
-    const struct tenant *scope;
+    struct scope scope;
     struct origin origin;
     struct call_key call; /* For a receipt with the ids. It is all zero for none. */
     struct allocation **items;
@@ -23,6 +23,7 @@ struct alloc_batch {
     uint64_t planned_start; /* Where the last plan made room for the next item, or NOWHERE. */
     struct pool *planned_pool;
     bool skips_reservation; /* The reservation cannot hold the next item. */
+    bool is_confined;       /* Nor may anything else. */
     bool is_prechecked;     /* It might fit as a whole. */
     /* Freed memory is on its way back. So rather than make do with a worse block, or be refused
      * dedicated memory, it gives OUT_OF_MEMORY. */
@@ -31,9 +32,8 @@ struct alloc_batch {
 };
 
 /* These two need no lock. A batch that is freed must be committed or hold no blocks. */
-gpupool_error *alloc_batch_init(struct alloc_batch *batch, const struct tenant *scope,
-                                uint64_t lease_id, const struct allocation_spec *specs,
-                                size_t count);
+gpupool_error *alloc_batch_init(struct alloc_batch *batch, struct scope scope, uint64_t lease_id,
+                                const struct allocation_spec *specs, size_t count);
 void alloc_batch_destroy(struct alloc_batch *batch);
 
 /* On one heap or, with HEAP_COUNT, on all. */

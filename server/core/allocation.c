@@ -274,13 +274,11 @@ struct allocation *allocation_after_in(struct lease *lease, uint64_t id)
     return earlier(plain, hold->allocation);
 }
 
-struct allocation *allocation_after(struct ledger *ledger, const struct tenant *scope, uint64_t id)
+struct allocation *allocation_after(struct ledger *ledger, struct scope scope, uint64_t id)
 {
     struct allocation key = {.id = add_ceiling(id, 1)}, *first = NULL;
-    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger))
-        if (scope_includes(scope, account->tenant))
-            first = earlier(first, RB_NFIND(allocations_by_id, &account->allocations, &key));
+    FOR_EACH_ACCOUNT (account, ledger, scope)
+        first = earlier(first, RB_NFIND(allocations_by_id, &account->allocations, &key));
     return first;
 }
 

@@ -46,7 +46,7 @@ void allocation_let_go(struct ledger *ledger, struct lease *lease, uint64_t id);
 struct allocation *allocation_find(struct lease *lease, uint64_t id);
 /* The next in id order: in one lease; on the whole device, where it may be no longer live. */
 struct allocation *allocation_after_in(struct lease *lease, uint64_t id);
-struct allocation *allocation_after(struct ledger *ledger, const struct tenant *scope, uint64_t id);
+struct allocation *allocation_after(struct ledger *ledger, struct scope scope, uint64_t id);
 /* The first that starts at or after an offset of the heap's layout. It may be no longer live. */
 struct allocation *allocation_from(struct heap *heap, uint64_t offset);
 
@@ -60,6 +60,16 @@ static inline struct tenant_account *allocation_account(const struct allocation 
     if (allocation->shared_owners)
         return allocation->shared_owners->account;
     return allocation->lease->account;
+}
+
+/* A guest finds what drew on its own reservation, and what its tenant's names have. */
+static inline bool allocation_is_in_scope(const struct allocation *allocation, struct scope scope)
+{
+    const struct tenant *tenant = allocation_account(allocation)->tenant;
+    if (allocation->shared_owners && allocation->shared_owners->name)
+        return scope_includes(scope, tenant);
+    return scope_reaches(scope, tenant,
+                         allocation->reservation ? allocation->reservation->guest_id : 0);
 }
 
 /* In its heap's layout. */
@@ -76,7 +86,7 @@ uint64_t allocation_address(struct ledger *ledger, const struct allocation *allo
 /* What a call names of an allocation. A target is to be written. */
 struct alloc_range {
     uint64_t lease_id, allocation_id, offset, size_bytes;
-    const struct tenant *scope;
+    struct scope scope;
     bool is_target;
 };
 

@@ -268,7 +268,7 @@ void ledger_read_counters(struct ledger *ledger, struct counters *out)
     ACTIVITY_COUNTERS(FROM_ACTIVITY)
     out->promised_bytes = promised(ledger);
     out->reservable_bytes = reservable_bytes;
-    out->unheld_bytes = unheld_bytes(ledger, ALL_TENANTS, HEAP_DEVICE);
+    out->unheld_bytes = ledger->heaps[HEAP_DEVICE].unheld_bytes;
     out->evictable_bytes = ledger_eviction_gain(ledger)->bytes[HEAP_DEVICE];
 }
 

@@ -190,6 +190,9 @@ static void check_lease(struct recount *recount, struct lease *lease)
     }
     expect(recount, drawing == lease->drawing_bytes && held == lease->held_bytes,
            "a lease miscounts what it draws, or its children");
+    expect(recount,
+           !*lease->key || RB_FIND(leases_by_key, &lease->account->keyed_leases, lease) == lease,
+           "a lease cannot be found by its key");
     expect(recount, !lease->limit_bytes || held <= lease->limit_bytes, "a lease is over its limit");
 }
 

@@ -39,6 +39,7 @@ static gpupool_error *copy_lease(struct dry_run *dry_run, struct reservation *re
     struct reservation *copy = dry_run->lease->reservation;
     if (!reservation)
         return NULL;
+    copy->guest_id = reservation->guest_id;
     copy->dedicated_bytes = reservation->dedicated_bytes;
     copy->active_bytes = reservation->active_bytes;
     copy->undrawn_bytes = reservation->undrawn_bytes;

@@ -26,18 +26,17 @@ bool holders_rank(struct holder_summary *list, size_t *count, size_t most,
     return true;
 }
 
-size_t ledger_biggest_holders(struct ledger *ledger, const struct tenant *scope,
-                              enum heap_kind heap, struct holder_summary *out, size_t most)
+size_t ledger_biggest_holders(struct ledger *ledger, struct scope scope, enum heap_kind heap,
+                              struct holder_summary *out, size_t most)
 {
     size_t count = 0;
-    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger)) {
-        if (!scope_includes(scope, account->tenant))
-            continue;
-        struct lease_heap_usage *next = RB_MIN(heap_usages, &account->rankings[heap]);
-        while (next &&
-               holders_rank(out, &count, most, holder_of(next->lease, next->usage.active_bytes)))
-            next = RB_NEXT(heap_usages, NULL, next);
+    FOR_EACH_ACCOUNT (account, ledger, scope) {
+        struct lease_heap_usage *next;
+        RB_FOREACH (next, heap_usages, &account->rankings[heap]) {
+            struct holder_summary holder = holder_of(next->lease, next->usage.active_bytes);
+            if (holder_is_in_scope(holder, scope) && !holders_rank(out, &count, most, holder))
+                break;
+        }
     }
     return count;
 }
@@ -53,7 +52,7 @@ static void describe_labels(const struct labels *labels, char out[DESCRIBED_LABE
         text_copy(out, DESCRIBED_LABEL_BYTES, "no labels");
 }
 
-void ledger_describe_holders(struct ledger *ledger, const struct tenant *scope, enum heap_kind heap,
+void ledger_describe_holders(struct ledger *ledger, struct scope scope, enum heap_kind heap,
                              char *out, size_t size)
 {
     struct holder_summary holders[EVENT_HOLDERS];
@@ -90,7 +89,7 @@ static void add_unheld(struct ledger *ledger, struct event *event)
             break;
         event->unheld_count++;
     }
-    event->unheld_bytes = unheld_bytes(ledger, ALL_TENANTS, event->heap);
+    event->unheld_bytes = ledger->heaps[event->heap].unheld_bytes;
 }
 
 /* It takes the error. */
@@ -100,16 +99,18 @@ static struct event *add_event(struct ledger *ledger, enum event_kind kind,
 {
     struct tenant_account *account = account_find(ledger, subject.tenant);
     INVARIANT(account);
-    struct event *event = &account->events[account->event_count++ % MAX_EVENTS];
+    struct event *event = &account->events[account->event_count % MAX_EVENTS];
+    if (account->event_count++ >= MAX_EVENTS)
+        event_clear(event);
     ledger->event_count++;
-    event_clear(event);
+    labels_retain(subject.labels);
     *event = (struct event){
         .id = ledger->event_count * ID_SLOTS + ledger->config.id_slot,
         .time = ledger->wall_now,
         .kind = kind,
         .error = error,
         .heap = heap,
-        .subject = {subject.id, subject.bytes, labels_retain(subject.labels), subject.tenant},
+        .subject = subject,
     };
     event->holder_count =
         ledger_biggest_holders(ledger, ALL_TENANTS, heap, event->holders, EVENT_HOLDERS);
@@ -128,13 +129,13 @@ gpupool_error *event_record(struct ledger *ledger, enum event_kind kind,
     return error;
 }
 
-gpupool_error *event_record_shortage(struct ledger *ledger, const struct tenant *scope,
+gpupool_error *event_record_shortage(struct ledger *ledger, struct scope scope,
                                      struct holder_summary subject, enum heap_kind heap,
                                      gpupool_error *error)
 {
-    uint64_t bytes = unheld_bytes(ledger, ALL_TENANTS, heap);
+    uint64_t bytes = ledger->heaps[heap].unheld_bytes;
     add_event(ledger, EVENT_REFUSED, subject, heap,
-              unheld_names_explain(ledger, subject.tenant, heap, bytes, error));
+              unheld_names_explain(ledger, holder_scope(subject), heap, bytes, error));
     gpupool_error *explained = unheld_names_explain(ledger, scope, heap, bytes, error);
     error_free(error);
     return explained;
@@ -143,7 +144,7 @@ gpupool_error *event_record_shortage(struct ledger *ledger, const struct tenant 
 void event_record_eviction(struct ledger *ledger, const struct name *name, gpupool_error *why)
 {
     struct holder_summary subject = {name->writer_id, name_active_bytes(name), name->labels,
-                                     name->account->tenant};
+                                     name->account->tenant, 0};
     struct event *event =
         add_event(ledger, EVENT_EVICTED, subject, name->allocations[0]->spec.heap, why);
     event->name = strdup(name->text);
@@ -164,14 +165,10 @@ static const struct event *event_after_in(const struct tenant_account *account, 
     return &account->events[low % MAX_EVENTS];
 }
 
-const struct event *event_after(const struct ledger *ledger, const struct tenant *scope,
-                                uint64_t id)
+const struct event *event_after(const struct ledger *ledger, struct scope scope, uint64_t id)
 {
     const struct event *first = NULL;
-    for (const struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger)) {
-        if (!scope_includes(scope, account->tenant))
-            continue;
+    FOR_EACH_ACCOUNT (account, ledger, scope) {
         const struct event *own = event_after_in(account, id);
         if (own && (!first || own->id < first->id))
             first = own;

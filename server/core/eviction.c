@@ -55,9 +55,17 @@ gpupool_error *choice_init(struct ledger *ledger, struct demand demand, struct c
         return account_require(ledger, demand.terms->tenant, &out->account);
     TRY(lease_require(ledger, demand.batch->scope, demand.batch->lease_id, &lease));
     out->account = lease->account;
+    out->is_confined = lease_is_confined(lease);
     if (could_draw(demand.batch, lease->reservation))
         out->reservation = lease->reservation;
     return NULL;
+}
+
+static bool is_of_use(const struct choice *choice, const struct allocation *allocation)
+{
+    if (is_in_live_reservation(allocation))
+        return allocation->reservation == choice->reservation;
+    return !allocation->spec.is_wrapped && !choice->is_confined;
 }
 
 /* The lacks that evicting it would help with. */
@@ -66,8 +74,7 @@ static unsigned lacks_helped(const struct choice *choice, const struct evictable
     unsigned lacks = 0;
     for (size_t i = 0; i < evictable->count; i++) {
         const struct allocation *allocation = evictable->allocations[i];
-        if (!allocation->spec.is_wrapped &&
-            (!is_in_live_reservation(allocation) || allocation->reservation == choice->reservation))
+        if (is_of_use(choice, allocation))
             lacks |= lack_of_memory(allocation->spec.heap);
     }
     if (lacks && evictable->account == choice->account)

@@ -18,6 +18,7 @@ struct demand {
 struct choice {
     struct tenant_account *account;
     const struct reservation *reservation; /* What the demand could draw on. */
+    bool is_confined;                      /* It can use no other memory. */
     /* For each lack, those are chosen that help with it and whose last use is no later. */
     uint64_t last_uses[LACK_COUNT];
 };

@@ -1,7 +1,10 @@
 #include "server/core/lease.h"
 
 #include <stdlib.h>
+#include <string.h>
 
+#include "common/text.h"
+#include "common/units.h"
 #include "server/core/cache/yield.h"
 #include "server/core/internal.h"
 #include "server/core/records.h"
@@ -16,15 +19,32 @@ static gpupool_error *no_such_lease(const char *context, uint64_t id)
                      context, id);
 }
 
+static bool is_in_scope(const struct lease *lease, struct scope scope)
+{
+    return scope_reaches(scope, lease->account->tenant, lease_guest_id(lease));
+}
+
+static gpupool_error *find_parent(struct ledger *ledger, const struct lease_terms *terms,
+                                  struct lease **out)
+{
+    struct scope scope = terms->scope;
+    uint64_t id = terms->parent_id;
+    if (scope.guest_id && !id)
+        id =
+            guest_list_lease_id(ledger->config.guests, scope.guest_id, ledger->config.device_index);
+    *out = lease_find(ledger, tenant_scope(scope.tenant), id);
+    if (!*out || !is_in_scope(*out, scope))
+        return no_such_lease("the parent: ", id);
+    return NULL;
+}
+
 /* Sets the lease's parent, its account and the reservation that it inherits. */
 static gpupool_error *find_parent_and_account(struct ledger *ledger,
                                               const struct lease_terms *terms, struct lease *lease)
 {
-    if (!terms->parent_id)
+    if (!terms->parent_id && !terms->scope.guest_id)
         return account_require(ledger, terms->tenant, &lease->account);
-    lease->parent = lease_find(ledger, terms->scope, terms->parent_id);
-    if (!lease->parent)
-        return no_such_lease("the parent: ", terms->parent_id);
+    TRY(find_parent(ledger, terms, &lease->parent));
     if (lease->parent->parent)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "lease %" PRIu64 " is a child, and cannot be a parent too",
@@ -37,35 +57,78 @@ static gpupool_error *find_parent_and_account(struct ledger *ledger,
     return NULL;
 }
 
+static gpupool_error *add_token(struct ledger *ledger, struct lease *lease, const uint8_t *hash)
+{
+    struct lease_token model = {.guest_id = guest_id_of(hash),
+                                .lease_id = lease->id,
+                                .device_index = ledger->config.device_index,
+                                .tenant = lease->account->tenant};
+    memcpy(model.hash, hash, sizeof model.hash);
+    return guest_list_add(ledger->config.guests, &model, &lease->token);
+}
+
+static void drop_token(struct ledger *ledger, struct lease *lease)
+{
+    if (lease->token)
+        guest_list_remove(ledger->config.guests, lease->token);
+    lease->token = NULL;
+}
+
+static gpupool_error *reserve(struct ledger *ledger, const struct lease_terms *terms,
+                              struct lease *lease)
+{
+    struct reservation *reservation = NULL;
+    if (terms->reserve_bytes == 0)
+        return NULL;
+    TRY(reservation_new(ledger, lease->account, terms, &reservation));
+    reservation_begin(ledger, reservation, lease);
+    return NULL;
+}
+
 static gpupool_error *admit(struct ledger *ledger, const struct lease_terms *terms,
                             struct lease *lease)
 {
     TRY(ledger_require_working(ledger));
     TRY(find_parent_and_account(ledger, terms, lease));
     struct tenant *tenant = lease->account->tenant;
+    if (*lease->key && RB_FIND(leases_by_key, &lease->account->keyed_leases, lease))
+        return error_new(STATUS_WRONG_STATE, "another lease has the key \"%s\"",
+                         text_escaped(lease->key).text);
     if (!tenant_charge(&tenant->leases, 1, MAX_LEASES))
         return event_record(ledger, EVENT_REFUSED, holder_of(lease, 0), HEAP_DEVICE,
                             error_new(STATUS_LIMIT_EXCEEDED,
                                       "there are %d leases, the limit; release one first",
                                       MAX_LEASES));
-    if (terms->reserve_bytes == 0)
-        return NULL;
-    struct reservation *reservation = NULL;
-    gpupool_error *error = reservation_new(ledger, lease->account, terms, &reservation);
-    if (error)
+    gpupool_error *error = terms->token_hash ? add_token(ledger, lease, terms->token_hash) : NULL;
+    if (!error)
+        error = reserve(ledger, terms, lease);
+    if (error) {
+        drop_token(ledger, lease);
         SUBTRACT(tenant->leases, 1);
-    else
-        reservation_begin(ledger, reservation, lease);
+    }
     return error;
+}
+
+static uint64_t unused_id(struct ledger *ledger)
+{
+    uint64_t id;
+    do
+        id = ledger_random_id(ledger);
+    while (lease_find(ledger, ALL_TENANTS, id));
+    return id;
 }
 
 gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *terms,
                              struct lease **out)
 {
-    struct lease *lease = malloc(sizeof *lease);
+    const char *key = terms->key ? terms->key : "";
+    size_t key_bytes = strlen(key) + 1;
+    struct lease *lease = malloc(sizeof *lease + key_bytes);
     if (!lease)
         return error_no_memory();
-    *lease = (struct lease){.ttl = terms->ttl,
+    *lease = (struct lease){.id = terms->id ? terms->id : unused_id(ledger),
+                            .key = memcpy(lease + 1, key, key_bytes),
+                            .ttl = terms->ttl,
                             .deadline = ledger->now + terms->ttl,
                             .created_at = ledger->wall_now,
                             .labels = terms->labels,
@@ -82,9 +145,9 @@ gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *te
     ledger->activity.leases_granted++;
     ledger->activity.live_leases++;
     lease->account->live_leases++;
-    do
-        lease->id = terms->id ? terms->id : ledger_random_id(ledger);
-    while (RB_INSERT(leases_by_id, &ledger->leases, lease));
+    RB_INSERT(leases_by_id, &ledger->leases, lease);
+    if (*key)
+        RB_INSERT(leases_by_key, &lease->account->keyed_leases, lease);
     RB_INSERT(leases_by_deadline, &ledger->deadlines, lease);
     RB_INSERT(leases_in_account, &lease->account->leases, lease);
     if (lease->parent)
@@ -96,28 +159,65 @@ gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *te
     return NULL;
 }
 
-struct lease *lease_find(struct ledger *ledger, const struct tenant *scope, uint64_t id)
+/* NULL if there is none. */
+static const char *first_difference(const struct lease *lease, const struct lease_terms *terms)
+{
+    if (lease_reserve_bytes(lease) != terms->reserve_bytes)
+        return "reserve_bytes";
+    if (lease->reservation && lease->reservation->is_external != terms->is_external)
+        return "kind of reservation";
+    if (lease->limit_bytes != terms->limit_bytes)
+        return "limit_bytes";
+    if (!lease->token != !terms->token_hash ||
+        (lease->token && memcmp(lease->token->hash, terms->token_hash, TOKEN_HASH_BYTES) != 0))
+        return "token";
+    return NULL;
+}
+
+gpupool_error *lease_find_by_key(struct ledger *ledger, const struct lease_terms *terms,
+                                 struct lease **out)
+{
+    *out = NULL;
+    struct tenant_account *account = account_find(ledger, terms->tenant);
+    if (!account || !terms->key || !*terms->key)
+        return NULL;
+    struct lease *lease =
+        RB_FIND(leases_by_key, &account->keyed_leases, &(struct lease){.key = terms->key});
+    const char *difference = lease ? first_difference(lease, terms) : NULL;
+    if (difference)
+        return error_new(STATUS_WRONG_STATE,
+                         "lease %" PRIu64 " has the key \"%s\", but another %s; it reserves %s",
+                         lease->id, text_escaped(terms->key).text, difference,
+                         format_size(lease_reserve_bytes(lease)).text);
+    *out = lease;
+    return NULL;
+}
+
+struct lease *lease_find(struct ledger *ledger, struct scope scope, uint64_t id)
 {
     struct lease key;
     key.id = id;
     struct lease *lease = RB_FIND(leases_by_id, &ledger->leases, &key);
-    if (!lease || !scope_includes(scope, lease->account->tenant))
+    if (!lease || !is_in_scope(lease, scope) || (scope.guest_id && lease->token))
         return NULL;
     return lease;
 }
 
-struct lease *lease_after(struct ledger *ledger, const struct tenant *scope, uint64_t id)
+struct lease *lease_after(struct ledger *ledger, struct scope scope, uint64_t id)
 {
     struct lease key = {.id = add_ceiling(id, 1)};
-    if (scope == ALL_TENANTS)
+    if (!scope.tenant)
         return RB_NFIND(leases_by_id, &ledger->leases, &key);
-    struct tenant_account *account = account_find(ledger, scope);
+    struct tenant_account *account = account_find(ledger, scope.tenant);
     if (!account)
         return NULL;
-    return RB_NFIND(leases_in_account, &account->leases, &key);
+    struct lease *lease = RB_NFIND(leases_in_account, &account->leases, &key);
+    while (lease && !is_in_scope(lease, scope))
+        lease = RB_NEXT(leases_in_account, NULL, lease);
+    return lease;
 }
 
-gpupool_error *lease_require(struct ledger *ledger, const struct tenant *scope, uint64_t id,
+gpupool_error *lease_require(struct ledger *ledger, struct scope scope, uint64_t id,
                              struct lease **out)
 {
     TRY(ledger_require_working(ledger));
@@ -227,6 +327,9 @@ void lease_end(struct ledger *ledger, struct lease *lease)
     RB_REMOVE(leases_by_id, &ledger->leases, lease);
     RB_REMOVE(leases_by_deadline, &ledger->deadlines, lease);
     RB_REMOVE(leases_in_account, &lease->account->leases, lease);
+    if (*lease->key)
+        RB_REMOVE(leases_by_key, &lease->account->keyed_leases, lease);
+    drop_token(ledger, lease);
     journal_erase(ledger->journal, &lease->record);
     lease->ended = true;
     lease->parent = NULL;

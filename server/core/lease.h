@@ -5,22 +5,27 @@
 
 struct lease_terms {
     struct tenant *tenant; /* NULL for the parent's. */
-    const struct tenant *scope;
+    struct scope scope;
     struct labels *labels;
     uint64_t ttl, limit_bytes, parent_id;
     uint64_t reserve_bytes;       /* In whole granules. */
     uint64_t pool_base, pool_key; /* For the reservation's pool. */
     bool is_external;
-    uint64_t id; /* Of one that is being restored. It must be unused. */
+    const char *key;           /* NULL or empty for none. */
+    const uint8_t *token_hash; /* Or NULL. It needs a reservation, and no limit_bytes. */
+    uint64_t id;               /* Of one that is being restored. It must be unused. */
 };
 
 /* A reservation must lack nothing, and the room must have been made. */
 gpupool_error *lease_acquire(struct ledger *ledger, const struct lease_terms *terms,
                              struct lease **out);
-/* Only live leases are found. */
-struct lease *lease_find(struct ledger *ledger, const struct tenant *scope, uint64_t id);
-struct lease *lease_after(struct ledger *ledger, const struct tenant *scope, uint64_t id);
-gpupool_error *lease_require(struct ledger *ledger, const struct tenant *scope, uint64_t id,
+/* Gives the lease that has the terms' key, if there is one. It must have their other terms too. */
+gpupool_error *lease_find_by_key(struct ledger *ledger, const struct lease_terms *terms,
+                                 struct lease **out);
+/* Only live leases are found. A guest sees its token's lease in a list, but cannot find it. */
+struct lease *lease_find(struct ledger *ledger, struct scope scope, uint64_t id);
+struct lease *lease_after(struct ledger *ledger, struct scope scope, uint64_t id);
+gpupool_error *lease_require(struct ledger *ledger, struct scope scope, uint64_t id,
                              struct lease **out);
 /* On all heaps. */
 struct usage lease_usage(const struct lease *lease);
@@ -42,4 +47,15 @@ static inline uint64_t lease_reserve_bytes(const struct lease *lease)
     if (!lease->reservation || lease->parent)
         return 0;
     return lease->reservation->size_bytes;
+}
+
+static inline uint64_t lease_guest_id(const struct lease *lease)
+{
+    return lease->reservation ? lease->reservation->guest_id : 0;
+}
+
+/* Whether it, or its parent, has a token. */
+static inline bool lease_is_confined(const struct lease *lease)
+{
+    return lease_guest_id(lease) != 0;
 }

@@ -62,6 +62,7 @@ void ledger_destroy(struct ledger *ledger)
     while (!SLIST_EMPTY(&ledger->accounts)) {
         struct tenant_account *account = SLIST_FIRST(&ledger->accounts);
         SLIST_REMOVE_HEAD(&ledger->accounts, in_ledger);
+        RB_REMOVE(accounts_by_tenant, &ledger->accounts_by_tenant, account);
         events_clear(account);
         receipts_clear(ledger, account);
         journal_erase(ledger->journal, &account->record);

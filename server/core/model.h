@@ -20,7 +20,10 @@
  * cache           Values under keys, on extents that nothing else needs (cache/model.h).
  * record          What the journal, if there is one, says of a live thing (records.h).
  * receipt         The answer to a call, recorded so that a retry after a restart gets it too.
- * scope           The tenant whose things alone a call may find, or ALL_TENANTS.
+ * key             A lease's lasting name, by which it can be adopted.
+ * guest           A caller who shows a lease's token (guest_list.h). Its leases are that one's
+ *                 children, and that family is confined: it allocates only from its reservation.
+ * scope           Whose things a call may find: everyone's, one tenant's, or one guest's.
  *
  * ---- Who owns whom ----
  *
@@ -90,15 +93,18 @@
 #include "common/counters.h"
 #include "server/core/cache/model.h"
 #include "server/core/dirty.h"
+#include "server/core/guest_list.h"
 #include "server/core/labels.h"
 #include "server/core/origin.h"
-#include "server/core/tenant.h"
+#include "server/core/scope.h"
 #include "server/journal/journal.h"
 #include "server/pool/plan.h"
 
 RB_HEAD(leases_by_id, lease);
 RB_HEAD(leases_by_deadline, lease);
 RB_HEAD(leases_in_account, lease);
+RB_HEAD(leases_by_key, lease);
+RB_HEAD(accounts_by_tenant, tenant_account);
 RB_HEAD(heap_usages, lease_heap_usage);
 RB_HEAD(holds_in_lease, hold);
 RB_HEAD(holds_in_family, hold);
@@ -114,13 +120,6 @@ RB_HEAD(reservations, reservation);
 
 struct ledger;
 
-#define ALL_TENANTS ((const struct tenant *)NULL)
-
-static inline bool scope_includes(const struct tenant *scope, const struct tenant *owner)
-{
-    return scope == ALL_TENANTS || scope == owner;
-}
-
 /* Whether something joins a count or leaves it. */
 enum ledger_change { LEDGER_ADD, LEDGER_REMOVE };
 
@@ -134,6 +133,7 @@ struct holder_summary {
     uint64_t id, bytes;
     struct labels *labels;
     const struct tenant *tenant;
+    uint64_t guest_id;
 };
 
 /* A name that no lease holds, and how much it takes of one heap. */
@@ -174,6 +174,7 @@ struct event {
 struct tenant_account {
     struct tenant *tenant;
     struct leases_in_account leases;
+    struct leases_by_key keyed_leases;
     struct allocations_by_id allocations;
     struct names_by_id names;
     struct names_by_text names_by_text;
@@ -186,12 +187,14 @@ struct tenant_account {
     uint64_t wrapped_bytes, live_leases, num_quota_refusals;
     struct tenant_cache *cache; /* NULL until it first uses that. */
     SLIST_ENTRY(tenant_account) in_ledger;
+    RB_ENTRY(tenant_account) by_tenant;
     STAILQ_HEAD(, receipt) receipts; /* The oldest first. */
     uint64_t receipt_count, receipt_bytes;
     uint64_t serial;
     struct record record;
-    uint64_t event_count;  /* Ever. */
-    struct event events[]; /* A ring of MAX_EVENTS, so no tenant's push out another's. */
+    uint64_t event_count; /* Ever. */
+    /* A ring of MAX_EVENTS, so no tenant's push out another's. Most tenants touch little of it. */
+    struct event events[];
 };
 
 /* What one lease holds of one heap. While that has any bytes, it is in its account's ranking. */
@@ -214,6 +217,7 @@ struct reservation {
     struct lease *lease; /* NULL once that has ended. */
     const struct tenant_account *account;
     uint64_t size_bytes;
+    uint64_t guest_id; /* Of its lease's token, or 0. */
     struct pool pool;
     uint64_t dedicated_bytes; /* These and the pool's extents are what is drawn. */
     uint64_t active_bytes;    /* Of the live allocations that draw on it. */
@@ -243,6 +247,8 @@ struct lease {
     uint64_t ttl, deadline; /* On the lease clock. */
     uint64_t created_at;    /* On the wall clock. */
     struct labels *labels;
+    const char *key;           /* Empty if it has none. */
+    struct lease_token *token; /* Or NULL. */
     struct tenant_account *account;
     struct lease *parent;
     struct reservation *reservation; /* Its own, or its parent's. */
@@ -257,7 +263,7 @@ struct lease {
     LIST_HEAD(, name) drafts; /* The names that it is writing. */
     bool ended;               /* Then it is kept only until its allocations have been reclaimed. */
     bool has_lost_memory;     /* Only during a restore, which then ends it. */
-    RB_ENTRY(lease) by_id, by_deadline, in_account;
+    RB_ENTRY(lease) by_id, by_deadline, by_key, in_account;
     LIST_ENTRY(lease) in_parent;
     STAILQ_ENTRY(lease) in_ended;
     uint64_t serial;
@@ -409,7 +415,7 @@ struct heap {
     struct allocations_by_offset allocations;
     struct usage usage;
     uint64_t peak_active_bytes, peak_reserved_bytes, pool_hits, pool_misses, num_oom;
-    uint64_t orphaned_bytes, extents_created;
+    uint64_t orphaned_bytes, unheld_bytes, extents_created;
 };
 
 /* Why a lease ended against its owner's will. */
@@ -433,6 +439,7 @@ struct ledger_config {
      * the index, it stays the same when other devices come or go. */
     uint32_t id_slot;
     uint64_t (*random)(void);
+    struct guest_list *guests;
     /* Optional: told of each lease that is about to end against its owner's will. */
     void (*on_loss)(const struct ledger_config *config, const struct lease *lease,
                     enum lease_fate fate, const gpupool_error *why);
@@ -454,6 +461,7 @@ struct ledger {
 
     struct heap heaps[HEAP_COUNT];
     SLIST_HEAD(, tenant_account) accounts;
+    struct accounts_by_tenant accounts_by_tenant;
     struct leases_by_id leases;
     struct leases_by_deadline deadlines;
     struct names_by_deadline lingering;

@@ -23,13 +23,10 @@ struct name *name_find(struct tenant_account *account, const char *text)
     return account ? find_in(account, text) : NULL;
 }
 
-struct name *name_after(struct ledger *ledger, const struct tenant *scope, uint64_t id)
+struct name *name_after(struct ledger *ledger, struct scope scope, uint64_t id)
 {
     struct name key = {.id = add_ceiling(id, 1)}, *first = NULL;
-    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger)) {
-        if (!scope_includes(scope, account->tenant))
-            continue;
+    FOR_EACH_ACCOUNT (account, ledger, scope) {
         struct name *next = RB_NFIND(names_by_id, &account->names, &key);
         if (next && (!first || next->id < first->id))
             first = next;
@@ -60,7 +57,7 @@ void name_review(struct ledger *ledger, struct name *name, bool was_used)
     name->is_lingering = !name->is_kept && name->hold_count == 0;
     if (name->is_lingering)
         RB_INSERT(names_by_deadline, &ledger->lingering, name);
-    unheld_names_review(name, name->hold_count == 0);
+    unheld_names_review(ledger, name, name->hold_count == 0);
     review_eviction(ledger, name, was_used);
     if (was_used)
         record_name_use(ledger, name);
@@ -275,7 +272,10 @@ gpupool_error *name_seal(struct ledger *ledger, struct lease *lease, const char 
                          "to create it, or the name was deleted since",
                          lease->id, text_escaped(text).text);
 
-    TRY(name_fill(ledger, name, contents, find_writers_own));
+    /* What a guest leaves behind must not keep memory from those who come after it. */
+    struct name_contents allowed = *contents;
+    allowed.is_evictable |= lease_is_confined(lease);
+    TRY(name_fill(ledger, name, &allowed, find_writers_own));
     name_review(ledger, name, true);
     return NULL;
 }
@@ -290,7 +290,7 @@ void name_delete(struct ledger *ledger, struct name *name)
         evictable_end(ledger, &name->evictable);
         SUBTRACT(ledger->evictable_name_count, 1);
     }
-    unheld_names_review(name, false);
+    unheld_names_review(ledger, name, false);
     RB_REMOVE(names_by_id, &name->account->names, name);
     RB_REMOVE(names_by_text, &name->account->names_by_text, name);
     for (size_t i = 0; i < name->count; i++) {

@@ -4,7 +4,7 @@
 #include "server/core/model.h"
 
 struct name *name_find(struct tenant_account *account, const char *text);
-struct name *name_after(struct ledger *ledger, const struct tenant *scope, uint64_t id);
+struct name *name_after(struct ledger *ledger, struct scope scope, uint64_t id);
 /* Gives a sealed name, which the lease then holds, or one that the lease is to write. NOT_FOUND if
  * there is neither, which waiting may cure. */
 gpupool_error *name_open(struct ledger *ledger, struct lease *lease, const char *text,

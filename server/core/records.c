@@ -68,8 +68,11 @@ void record_lease(struct ledger *ledger, struct lease *lease)
                                   .parent_id = lease->parent ? lease->parent->id : 0,
                                   .ttl = lease->ttl,
                                   .created_at = lease->created_at,
-                                  .limit_bytes = lease->limit_bytes};
-    struct parts parts = {{{&stored, sizeof stored}}, 1};
+                                  .limit_bytes = lease->limit_bytes,
+                                  .has_token = lease->token != NULL};
+    if (lease->token)
+        memcpy(stored.token_hash, lease->token->hash, sizeof stored.token_hash);
+    struct parts parts = {{{&stored, sizeof stored}, text_part(lease->key)}, 2};
     add_labels(&parts, lease->labels);
     journal_write(ledger->journal, &lease->record, RECORD_LEASE, parts.items, parts.count);
 }

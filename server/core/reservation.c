@@ -55,7 +55,8 @@ gpupool_error *reservation_refuse(struct ledger *ledger, const struct lease_term
     char holders[DESCRIBED_HOLDERS_BYTES];
     ledger->heaps[HEAP_DEVICE].num_oom++;
     ledger_read_counters(ledger, &counters);
-    ledger_describe_holders(ledger, terms->tenant, HEAP_DEVICE, holders, sizeof holders);
+    ledger_describe_holders(ledger, tenant_scope(terms->tenant), HEAP_DEVICE, holders,
+                            sizeof holders);
     return event_record_shortage(
         ledger, terms->scope, reservation_subject(terms), HEAP_DEVICE,
         error_new(STATUS_OUT_OF_MEMORY,
@@ -105,6 +106,7 @@ void reservation_begin(struct ledger *ledger, struct reservation *reservation, s
 {
     INVARIANT(!lease->parent && !reservation->lease && !reservation->is_closing);
     reservation->lease = lease;
+    reservation->guest_id = lease->token ? lease->token->guest_id : 0;
     if (reservation->is_external) {
         reservation->guess_limit_bytes = UINT64_MAX;
         if (ledger->external_count == 0)

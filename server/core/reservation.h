@@ -28,7 +28,7 @@ struct reservation *reservation_from(struct ledger *ledger, uint64_t offset);
 
 static inline struct holder_summary reservation_subject(const struct lease_terms *terms)
 {
-    return (struct holder_summary){0, terms->reserve_bytes, terms->labels, terms->tenant};
+    return (struct holder_summary){0, terms->reserve_bytes, terms->labels, terms->tenant, 0};
 }
 
 static inline uint64_t reservation_drawn_bytes(const struct reservation *reservation)

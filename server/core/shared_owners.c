@@ -108,12 +108,14 @@ void shared_owners_review(struct ledger *ledger, struct allocation *allocation)
     }
 }
 
-gpupool_error *allocation_require_holdable(struct tenant_account *account, uint64_t id,
+gpupool_error *allocation_require_holdable(struct lease *lease, uint64_t id,
                                            struct allocation **out)
 {
     struct allocation *found =
-        RB_FIND(allocations_by_id, &account->allocations, &(struct allocation){.id = id});
+        RB_FIND(allocations_by_id, &lease->account->allocations, &(struct allocation){.id = id});
+    struct scope scope = holder_scope(holder_of(lease, 0));
     if (!found || !allocation_is_live(found) ||
+        !(allocation_is_in_scope(found, scope) || family_has_hold(head_of(lease), id)) ||
         (found->shared_owners && found->shared_owners->is_orphaned))
         return error_new(STATUS_NOT_FOUND,
                          "there is no allocation %" PRIu64 " on the lease's device", id);

@@ -14,7 +14,7 @@ void hold_add(struct ledger *ledger, struct hold *hold, struct lease *lease,
               struct allocation *allocation);
 void hold_drop(struct ledger *ledger, struct hold *hold);
 /* An allocation that a lease of this account could hold. */
-gpupool_error *allocation_require_holdable(struct tenant_account *account, uint64_t id,
+gpupool_error *allocation_require_holdable(struct lease *lease, uint64_t id,
                                            struct allocation **out);
 /* All or none. */
 gpupool_error *lease_hold(struct ledger *ledger, struct lease *lease,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "common/error.h"
 #include "common/limits.h"
@@ -18,7 +19,8 @@ struct tenant {
     /* From the config, which may change at any time. */
     _Atomic uint64_t quota_bytes; /* On each device. */
     _Atomic bool is_configured, may_map;
-    _Atomic bool is_alone; /* The config has no other tenant. */
+    _Atomic bool is_alone; /* There is no other tenant in good standing. */
+    bool is_dynamic;       /* An admin made it by a call. It counts as configured for good. */
 
     /* What counts against the limits that hold across all devices. */
     _Atomic uint64_t streams, leases, allocations, holds, dedicated_count, mappings, names,
@@ -29,6 +31,12 @@ struct tenant {
 
     struct dedup_table dedup_table; /* Under a lock in server/node. */
 };
+
+/* No name in a config can have a slash. */
+static inline bool is_dynamic_tenant_name(const char *name)
+{
+    return strchr(name, '/') != NULL;
+}
 
 /* Adds to one of those counts, unless that would pass the limit. */
 static inline bool tenant_charge(_Atomic uint64_t *count, uint64_t amount, uint64_t limit)

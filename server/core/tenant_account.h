@@ -17,3 +17,13 @@ gpupool_error *lease_check_limit(struct ledger *ledger, struct lease *lease, uin
 /* The same for a new hold, which adds nothing to a parent if the family holds that already. */
 gpupool_error *lease_check_hold(struct ledger *ledger, struct lease *lease,
                                 const struct allocation *allocation);
+/* For a confined family, which has found no room in its reservation. */
+gpupool_error *lease_refuse_beyond_reservation(struct ledger *ledger, const struct lease *lease,
+                                               uint64_t bytes);
+
+/* The accounts that a scope includes. */
+struct tenant_account *account_first_in(const struct ledger *ledger, struct scope scope);
+struct tenant_account *account_next_in(const struct tenant_account *account, struct scope scope);
+#define FOR_EACH_ACCOUNT(account, ledger, scope) \
+    for (struct tenant_account *account = account_first_in(ledger, scope); account; \
+         account = account_next_in(account, scope))

@@ -17,6 +17,16 @@ static inline int compare_deadlines(const struct lease *a, const struct lease *b
     return compare_lease_ids(a, b);
 }
 
+static inline int compare_lease_keys(const struct lease *a, const struct lease *b)
+{
+    return strcmp(a->key, b->key);
+}
+
+static inline int compare_accounts(const struct tenant_account *a, const struct tenant_account *b)
+{
+    return compare_u64((uintptr_t)a->tenant, (uintptr_t)b->tenant);
+}
+
 static inline int compare_allocation_ids(const struct allocation *a, const struct allocation *b)
 {
     return compare_u64(a->id, b->id);
@@ -103,6 +113,8 @@ TREE_DEFINE(names_by_deadline, name, by_deadline, compare_name_deadlines)
 TREE_DEFINE(reservations, reservation, by_offset, compare_reservations)
 TREE_DEFINE(leases_in_account, lease, in_account, compare_lease_ids)
 TREE_DEFINE(leases_by_id, lease, by_id, compare_lease_ids)
+TREE_DEFINE(leases_by_key, lease, by_key, compare_lease_keys)
+TREE_DEFINE(accounts_by_tenant, tenant_account, by_tenant, compare_accounts)
 TREE_DEFINE(leases_by_deadline, lease, by_deadline, compare_deadlines)
 TREE_DEFINE(allocations_by_id, allocation, by_id, compare_allocation_ids)
 TREE_DEFINE(allocations_in_lease, allocation, in_lease, compare_allocation_ids)

@@ -9,7 +9,7 @@
 /* Three names must leave room in one error message. */
 enum { DESCRIBED_NAME_BYTES = 120 };
 
-void unheld_names_review(struct name *name, bool is_unheld)
+void unheld_names_review(struct ledger *ledger, struct name *name, bool is_unheld)
 {
     if (is_unheld == name->is_unheld)
         return;
@@ -21,30 +21,21 @@ void unheld_names_review(struct name *name, bool is_unheld)
         if (is_unheld) {
             RB_INSERT(name_heap_usages, &name->account->unheld[heap], usage);
             name->account->unheld_bytes[heap] += usage->bytes;
+            ledger->heaps[heap].unheld_bytes += usage->bytes;
         } else {
             RB_REMOVE(name_heap_usages, &name->account->unheld[heap], usage);
             SUBTRACT(name->account->unheld_bytes[heap], usage->bytes);
+            SUBTRACT(ledger->heaps[heap].unheld_bytes, usage->bytes);
         }
     }
 }
 
-uint64_t unheld_bytes(const struct ledger *ledger, const struct tenant *scope, enum heap_kind heap)
-{
-    uint64_t bytes = 0;
-    for (const struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger))
-        if (scope_includes(scope, account->tenant))
-            bytes += account->unheld_bytes[heap];
-    return bytes;
-}
-
 /* The biggest of those after `previous`, or of all. */
-static struct name_heap_usage *next_biggest(struct ledger *ledger, const struct tenant *scope,
+static struct name_heap_usage *next_biggest(struct ledger *ledger, struct scope scope,
                                             enum heap_kind heap, struct name_heap_usage *previous)
 {
     struct name_heap_usage *best = NULL;
-    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger)) {
+    FOR_EACH_ACCOUNT (account, ledger, scope) {
         struct name_heap_usage *usage;
         if (previous)
             usage = RB_NFIND(name_heap_usages, &account->unheld[heap], previous);
@@ -52,14 +43,13 @@ static struct name_heap_usage *next_biggest(struct ledger *ledger, const struct 
             usage = RB_MIN(name_heap_usages, &account->unheld[heap]);
         if (usage && usage == previous)
             usage = RB_NEXT(name_heap_usages, NULL, usage);
-        if (usage && scope_includes(scope, account->tenant) &&
-            (!best || compare_name_heap_usages(usage, best) < 0))
+        if (usage && (!best || compare_name_heap_usages(usage, best) < 0))
             best = usage;
     }
     return best;
 }
 
-size_t unheld_names_biggest(struct ledger *ledger, const struct tenant *scope, enum heap_kind heap,
+size_t unheld_names_biggest(struct ledger *ledger, struct scope scope, enum heap_kind heap,
                             struct unheld_name *out, size_t most)
 {
     size_t count = 0;
@@ -75,9 +65,8 @@ size_t unheld_names_biggest(struct ledger *ledger, const struct tenant *scope, e
     return count;
 }
 
-gpupool_error *unheld_names_explain(struct ledger *ledger, const struct tenant *scope,
-                                    enum heap_kind heap, uint64_t total_bytes,
-                                    const gpupool_error *error)
+gpupool_error *unheld_names_explain(struct ledger *ledger, struct scope scope, enum heap_kind heap,
+                                    uint64_t total_bytes, const gpupool_error *error)
 {
     struct unheld_name names[EVENT_HOLDERS];
     char list[EVENT_HOLDERS * (DESCRIBED_NAME_BYTES + MAX_TENANT_NAME_BYTES + 32)] = "";
@@ -86,7 +75,7 @@ gpupool_error *unheld_names_explain(struct ledger *ledger, const struct tenant *
     size_t count = unheld_names_biggest(ledger, scope, heap, names, EVENT_HOLDERS);
     for (size_t i = 0, used = 0; i < count && used < sizeof list; i++) {
         char text[DESCRIBED_NAME_BYTES];
-        bool has_tenant = scope == ALL_TENANTS && !names[i].tenant->is_alone;
+        bool has_tenant = !scope.tenant && !names[i].tenant->is_alone;
         text_copy(text, sizeof text, text_escaped(names[i].text).text);
         used += (size_t)snprintf(list + used, sizeof list - used, "%s\"%s\"%s%s (%s)",
                                  i ? ", " : ", such as ", text, has_tenant ? " of " : "",

@@ -140,13 +140,13 @@ void usage_reports_note_mapping(struct ledger *ledger, const struct mapping *map
         count_mapped(ledger, mapping->job_lease_id, bytes, change);
 }
 
-size_t usage_reports_biggest(const struct ledger *ledger, const struct tenant *scope,
+size_t usage_reports_biggest(const struct ledger *ledger, struct scope scope,
                              struct holder_summary *out, size_t most)
 {
     size_t count = 0;
     for (const struct reservation *own = TAILQ_FIRST(&ledger->measured); own && most;
          own = TAILQ_NEXT(own, in_measured))
-        if (scope_includes(scope, own->account->tenant))
+        if (scope_reaches(scope, own->account->tenant, own->guest_id))
             holders_rank(out, &count, most, holder_of(own->lease, own->report.used_bytes));
     return count;
 }

@@ -19,5 +19,5 @@ void usage_reports_discount(struct ledger *ledger, uint64_t freed_bytes);
 void usage_reports_note_mapping(struct ledger *ledger, const struct mapping *mapping,
                                 enum ledger_change change);
 /* Up to `most` leases with their use, the largest first. Returns how many. */
-size_t usage_reports_biggest(const struct ledger *ledger, const struct tenant *scope,
+size_t usage_reports_biggest(const struct ledger *ledger, struct scope scope,
                              struct holder_summary *out, size_t most);

@@ -20,6 +20,7 @@ struct main_loop {
     uv_loop_t uv;
     struct daemon *daemon;
     uint64_t tick_count;
+    uint64_t reviewed_removals;      /* Of leases' tokens. */
     uint64_t drain_deadline;         /* 0 until it drains. */
     char shortfall[SHORTFALL_BYTES]; /* The vault's, as last reported. */
 };
@@ -54,11 +55,21 @@ static void report_vault(struct main_loop *loop, bool is_first)
     }
 }
 
+/* A guest's watches and streams end with its lease. */
+static void dismiss_guests(struct main_loop *loop)
+{
+    uint64_t removals = access_guests(loop->daemon->access)->removal_count;
+    if (removals != loop->reviewed_removals)
+        rpc_server_review(loop->daemon->server);
+    loop->reviewed_removals = removals;
+}
+
 static void on_tick(uv_timer_t *timer)
 {
     struct main_loop *loop = timer->data;
     node_tick(&loop->daemon->node);
     report_vault(loop, false);
+    dismiss_guests(loop);
     loop->tick_count++;
     if (loop->tick_count % TICKS_PER_SECOND == 0) {
         daemon_share_out_room(loop->daemon);

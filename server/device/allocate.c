@@ -94,6 +94,7 @@ static gpupool_error *place_with_all_memory(struct allocate_job *job)
 static bool could_use_cache(const struct ledger *ledger, const struct alloc_batch *batch)
 {
     return ledger->activity.cache_reserved_bytes && batch->is_prechecked && !batch->lacks_quota &&
+           !batch->is_confined &&
            (batch->short_heap == HEAP_DEVICE || batch->short_heap == HEAP_MANAGED);
 }
 
@@ -192,8 +193,8 @@ void device_allocate(struct allocate_job *job)
         job->job.done(&job->job, error);
 }
 
-void device_free(struct device *device, const struct tenant *scope, uint64_t lease_id,
-                 const uint64_t *ids, size_t count)
+void device_free(struct device *device, struct scope scope, uint64_t lease_id, const uint64_t *ids,
+                 size_t count)
 {
     struct ledger *ledger = device_enter(device);
     struct lease *lease = lease_find(ledger, scope, lease_id);

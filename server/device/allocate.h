@@ -16,5 +16,5 @@ struct allocate_job {
 void device_allocate(struct allocate_job *job);
 
 /* Frees those of the ids that the lease holds. */
-void device_free(struct device *device, const struct tenant *scope, uint64_t lease_id,
-                 const uint64_t *ids, size_t count);
+void device_free(struct device *device, struct scope scope, uint64_t lease_id, const uint64_t *ids,
+                 size_t count);

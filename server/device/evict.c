@@ -23,7 +23,8 @@ static gpupool_error *record_limit(struct ledger *ledger, struct demand demand,
     if (!demand.batch)
         return event_record(ledger, EVENT_REFUSED, reservation_subject(demand.terms), HEAP_DEVICE,
                             error);
-    const struct lease *lease = lease_find(ledger, choice->account->tenant, demand.batch->lease_id);
+    const struct lease *lease =
+        lease_find(ledger, tenant_scope(choice->account->tenant), demand.batch->lease_id);
     if (!lease)
         return error;
     return alloc_batch_refuse_at_limit(ledger, demand.batch, lease, error);
@@ -123,7 +124,7 @@ gpupool_error *device_evict_for(struct device *device, struct demand demand,
         }
         choice_evict(ledger, &trial.choice, demand);
         /* No entry is to stay where a name had to go for memory. */
-        if (trial.choice.last_uses[HEAP_DEVICE])
+        if (trial.choice.last_uses[HEAP_DEVICE] && !trial.choice.is_confined)
             device_shrink_cache(device, UINT64_MAX);
         device_finish_reclaiming(device);
         attempt->should_retry = true;

@@ -81,7 +81,8 @@ static struct caller bare_caller(const struct rpc_call *call)
         .node = context->node,
         .operation = operation_at((size_t)(rpc_call_method(call) - context->methods)),
         .tenant = pass.holder,
-        .role = (enum role)pass.rank,
+        .role = (enum role)pass.notes[0],
+        .guest = {pass.notes[1], pass.notes[2]},
         .transport = &transport,
         .call = (void *)call,
     };
@@ -92,7 +93,7 @@ static gpupool_error *admit(void *context, const struct rpc_call *call, struct r
     (void)context;
     struct caller caller = bare_caller(call);
     gpupool_error *error = admission_begin(&caller);
-    *out = (struct rpc_pass){caller.tenant, (int)caller.role};
+    *out = (struct rpc_pass){caller.tenant, {caller.role, caller.guest.id, caller.guest.devices}};
     return error;
 }
 

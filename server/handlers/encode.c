@@ -61,6 +61,8 @@ PbLease *view_lease(struct lease_view *view, const struct lease_info *lease)
     message->measured = lease->is_measured;
     message->used_bytes = lease->used_bytes;
     message->uncertain_bytes = lease->uncertain_bytes;
+    message->key = (char *)lease->key;
+    message->has_token = lease->has_token;
     return message;
 }
 

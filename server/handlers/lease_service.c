@@ -26,6 +26,8 @@ void handle_acquire_lease(const struct caller *caller, const void *message)
         .request_id = request->request_id,
         .device = request->device,
         .tenant = request->tenant,
+        .key = request->key,
+        .token_hash = {request->token_sha256.data, request->token_sha256.len},
         .ttl = PB_NANOSECONDS(request->ttl),
         .reserve_bytes = request->reserve_bytes,
         .limit_bytes = request->limit_bytes,

@@ -48,9 +48,11 @@ struct stored_reservation {
     uint8_t is_external, was_measured, has_overrun, unused[5];
 };
 
-/* Then its labels. Only a lease without a parent refers to a reservation. */
+/* Then the text by which it is adopted, which may be empty, and its labels. Only a lease without a
+ * parent refers to a reservation. */
 struct stored_lease {
     uint64_t serial, account, reservation, id, parent_id, ttl, created_at, limit_bytes;
+    uint8_t token_hash[32], has_token, unused[7];
 };
 
 /* Its key is its pool's, if one descriptor has all of that pool's memory. */

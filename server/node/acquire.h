@@ -5,7 +5,8 @@
 #include "server/node/info.h"
 
 struct acquire_request {
-    const char *request_id, *device, *tenant;
+    const char *request_id, *device, *tenant, *key;
+    struct iovec token_hash;
     uint64_t ttl; /* 0 for the default. */
     uint64_t reserve_bytes, limit_bytes;
     bool is_external;

@@ -20,7 +20,7 @@ static enum role least_role(enum permission permission)
 static gpupool_error *authorise(const struct caller *caller, struct principal *out)
 {
     const struct operation_entry *operation = &operations[caller->operation];
-    *out = (struct principal){NULL, ROLE_NOBODY};
+    *out = (struct principal){.role = ROLE_NOBODY};
     if (operation->permission == ALLOWS_NOBODY)
         return error_new(STATUS_PERMISSION_DENIED, "%s is open to no role", operation->name);
     gpupool_error *error = access_identify(caller->node->access, caller_evidence(caller), out);
@@ -55,6 +55,7 @@ gpupool_error *admission_begin(struct caller *caller)
     gpupool_error *error = authorise(caller, &principal);
     caller->tenant = principal.tenant;
     caller->role = principal.role;
+    caller->guest = principal.guest;
     if (error)
         return error;
     return access_begin_call(caller->node->access, caller->tenant, is_stream(caller));
@@ -62,7 +63,7 @@ gpupool_error *admission_begin(struct caller *caller)
 
 struct tenant *admission_find_tenant(const struct caller *caller)
 {
-    struct principal principal = {NULL, ROLE_NOBODY};
+    struct principal principal = {.role = ROLE_NOBODY};
     error_free(access_identify(caller->node->access, caller_evidence(caller), &principal));
     return principal.tenant;
 }
@@ -72,7 +73,7 @@ gpupool_error *admission_review(const struct caller *caller)
 {
     struct principal now;
     TRY(authorise(caller, &now));
-    if (caller->tenant && now.tenant != caller->tenant)
+    if (caller->tenant && (now.tenant != caller->tenant || now.guest.id != caller->guest.id))
         return error_new(STATUS_UNAUTHENTICATED, "the caller is no longer tenant %s",
                          caller->tenant->name);
     if (caller->tenant && now.role < caller->role)

@@ -198,7 +198,7 @@ static gpupool_error *hold(const struct caller *caller, struct device *device,
     TRY(check_count("allocation ids", batch->count, MAX_BATCH_ITEMS));
     TRY(lease_require(&device->ledger, caller_scope(caller), batch->lease_id, &lease));
     for (size_t i = 0; i < batch->count; i++)
-        TRY(allocation_require_holdable(lease->account, batch->ids[i], &allocations[i]));
+        TRY(allocation_require_holdable(lease, batch->ids[i], &allocations[i]));
     TRY(lease_hold(&device->ledger, lease, allocations, batch->count));
     allocation_note_origin(&device->ledger, lease, allocations, batch->count, caller->origin);
 
@@ -287,6 +287,7 @@ static void fill_page(struct page *page, struct device *device, const struct lis
         if (!allocation || !page_takes(page, allocation->id))
             return;
         if (allocation_is_live(allocation) &&
+            (lease || allocation_is_in_scope(allocation, page->scope)) &&
             (!query->origin.session_id || allocation_has_origin(lease, allocation, query->origin)))
             add_listed(&page->reply, device, allocation, query);
     }

@@ -41,6 +41,7 @@ struct caller {
     enum operation operation;
     struct tenant *tenant; /* As of the call's admission. NULL for a caller without an identity. */
     enum role role;
+    struct guest guest;
     struct origin origin;   /* Its session and epoch, if it has any. */
     bool is_part;           /* Of a copy that another call counts as a transfer. */
     uint64_t request_bytes; /* The memory that its request takes. */
@@ -53,11 +54,19 @@ struct caller {
 typedef void sent_callback(void *state, bool is_sent);
 
 /* Whose leases, memory and names the caller may see and use. */
-static inline const struct tenant *caller_scope(const struct caller *caller)
+static inline struct scope caller_scope(const struct caller *caller)
 {
     /* A caller without a tenant would otherwise be taken for one that may see them all. */
     INVARIANT(caller->tenant);
-    return caller->role == ROLE_ADMIN ? ALL_TENANTS : caller->tenant;
+    if (caller->role == ROLE_ADMIN)
+        return ALL_TENANTS;
+    return (struct scope){caller->tenant, caller->guest.id};
+}
+
+/* A guest sees only the devices of its token's leases. */
+static inline bool caller_sees_device(const struct caller *caller, size_t index)
+{
+    return !caller->guest.id || (caller->guest.devices >> index & 1);
 }
 
 /* For the receipt of a call that a client could neither repeat nor find by its origin. */

@@ -24,6 +24,7 @@ static void take_fingerprint(struct dedup_call *call, uint8_t out[FINGERPRINT_BY
     SHA256_CTX digest;
     SHA256_Init(&digest);
     digest_number(&digest, call->caller.operation);
+    digest_number(&digest, call->caller.guest.id);
     call->digest_arguments(call, &digest);
     SHA256_Final(out, &digest);
 }

@@ -14,7 +14,7 @@ gpupool_error *node_get_device_properties(const struct caller *caller, const cha
                                           properties_visitor *add_properties, struct reply *reply)
 {
     struct device *found = NULL;
-    TRY(node_find_device(caller->node, device, &found));
+    TRY(node_find_device(caller, device, &found));
     device_enter(found);
     struct properties_info info = describe_properties(found);
     add_properties(reply, &info);
@@ -27,7 +27,7 @@ gpupool_error *node_get_device_properties(const struct caller *caller, const cha
 static void describe_users(const struct caller *caller, struct device *device, size_t most,
                            struct device_info *out)
 {
-    const struct tenant *scope = caller_scope(caller);
+    struct scope scope = caller_scope(caller);
     struct ledger *ledger = &device->ledger;
     struct holders_info *holders = &out->holders;
     size_t most_leases = min_u64(most, MAX_HOLDERS);
@@ -56,6 +56,8 @@ gpupool_error *node_list_devices(const struct caller *caller, size_t holder_coun
     for (size_t i = 0; i < caller->node->device_count; i++) {
         struct device *device = caller->node->devices[i];
         struct device_info info;
+        if (!caller_sees_device(caller, i))
+            continue;
         ledger_read_counters(device_enter(device), &info.stats.counters);
         stats_complete(&info.stats, caller, device);
         info.properties = describe_properties(device);
@@ -116,7 +118,7 @@ void node_trim_pool(const struct caller *caller, const char *device,
         .job = {.in_queue.tenant = caller->tenant, .run = run_trim, .done = continue_trim},
         .caller = *caller,
         .add_released = add_released};
-    gpupool_error *error = node_select_devices(caller->node, device, &call->left);
+    gpupool_error *error = node_select_devices(caller, device, &call->left);
     caller_drop_request(caller);
     continue_trim(&call->job, error);
 }
@@ -127,7 +129,7 @@ gpupool_error *node_reset_peak_stats(const struct caller *caller, const char *de
 {
     struct selection selection = {0};
     INVARIANT(caller->role == ROLE_ADMIN);
-    TRY(node_select_devices(caller->node, device, &selection));
+    TRY(node_select_devices(caller, device, &selection));
     for (size_t i = selection.first; i < selection.end; i++) {
         ledger_reset_peaks(device_enter(caller->node->devices[i]));
         device_leave(caller->node->devices[i]);

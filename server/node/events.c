@@ -6,12 +6,12 @@ struct event_listing {
 };
 
 /* An event records every tenant's holders, and the caller sees only those in its scope. */
-static struct holders_info holders_in_scope(const struct event *event, const struct tenant *scope)
+static struct holders_info holders_in_scope(const struct event *event, struct scope scope)
 {
     _Static_assert((int)EVENT_HOLDERS <= (int)MAX_HOLDERS, "they must all fit");
     struct holders_info seen = {0};
     for (size_t i = 0; i < event->holder_count; i++)
-        if (scope_includes(scope, event->holders[i].tenant))
+        if (holder_is_in_scope(event->holders[i], scope))
             seen.leases[seen.lease_count++] = event->holders[i];
     for (size_t i = 0; i < event->unheld_count; i++)
         if (scope_includes(scope, event->unheld[i].tenant))
@@ -26,7 +26,10 @@ static void fill_page(struct page *page, struct device *device, const struct lis
         const struct event *event = event_after(&device->ledger, page->scope, page->last_id);
         if (!event || !page_takes(page, event->id))
             return;
+        /* An eviction is about a name, which a tenant has in common with its guests. */
         INVARIANT(scope_includes(page->scope, event->subject.tenant));
+        if (event->kind != EVENT_EVICTED && !holder_is_in_scope(event->subject, page->scope))
+            continue;
         struct event_info info = {.id = event->id,
                                   .time = event->time,
                                   .device = device->backend->properties.uuid,

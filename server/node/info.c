@@ -41,7 +41,9 @@ struct lease_info describe_lease(const struct device *device, const struct lease
         .active_bytes = usage.active_bytes,
         .requested_bytes = usage.requested_bytes,
         .allocation_count = usage.count,
-        .limit_bytes = lease->limit_bytes,
+        .key = lease->key,
+        .has_token = lease->token != NULL,
+        .limit_bytes = lease->token ? lease_reserve_bytes(lease) : lease->limit_bytes,
         .reserve_bytes = lease_reserve_bytes(lease),
     };
     if (info.reserve_bytes) {

@@ -25,13 +25,13 @@ struct allocation_info describe_allocation(const struct device *device,
 
 struct lease_info {
     uint64_t id, parent_id;
-    const char *device, *tenant;
+    const char *device, *tenant, *key;
     const struct labels *labels;
     uint64_t ttl, expires_in, created_at;
     uint64_t active_bytes, requested_bytes, allocation_count, limit_bytes;
     /* All zero without a reservation of its own. */
     uint64_t reserve_bytes, drawn_bytes, used_bytes, uncertain_bytes;
-    bool is_external, is_measured;
+    bool is_external, is_measured, has_token;
 };
 
 struct lease_info describe_lease(const struct device *device, const struct lease *lease);

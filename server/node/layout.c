@@ -30,8 +30,8 @@ static struct block_info describe_block(const struct allocation *allocation)
 }
 
 /* Returns the offset at which the next page starts. It is never that of a hidden block. */
-static uint64_t add_layout(const struct layout_call *call, const struct tenant *scope,
-                           enum heap_kind heap, uint64_t offset, struct reply *reply)
+static uint64_t add_layout(const struct layout_call *call, struct scope scope, enum heap_kind heap,
+                           uint64_t offset, struct reply *reply)
 {
     const struct layout_request *request = &call->request;
     struct ledger *ledger = &call->device->ledger;
@@ -50,7 +50,7 @@ static uint64_t add_layout(const struct layout_call *call, const struct tenant *
         bool is_dedicated = has_block && allocation->dedicated;
         bool has_extent = is_dedicated || extent.start == offset;
         bool shows_block = has_block && allocation_is_live(allocation) &&
-                           scope_includes(scope, allocation_account(allocation)->tenant);
+                           allocation_is_in_scope(allocation, scope);
         bool is_full = count >= room || hidden_count >= MAX_HIDDEN_BLOCKS;
         if (offset == END_OF_LAYOUT || (is_full && (has_extent || shows_block)))
             return offset;
@@ -102,7 +102,7 @@ static void serve(const struct caller *caller, const void *arguments)
 void node_get_pool_layout(const struct caller *caller, const struct layout_request *request)
 {
     struct layout_call call = {.request = *request};
-    gpupool_error *error = node_find_device(caller->node, request->page.device, &call.device);
+    gpupool_error *error = node_find_device(caller, request->page.device, &call.device);
     if (error)
         caller_finish(caller, error, NULL);
     else

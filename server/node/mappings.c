@@ -73,7 +73,7 @@ gpupool_error *node_create_map_ticket(const struct caller *caller,
                          "this server has no map socket; it needs --listen with a unix socket "
                          "whose path has at most 103 bytes");
 
-    struct principal principal = {caller->tenant, caller->role};
+    struct principal principal = {caller->tenant, caller->role, caller->guest};
     TRY(access_grant(node->access, caller_evidence(caller), principal, &wanted.grant));
     gpupool_error *error = tickets_issue(&node->tickets, &wanted, out_secret);
     if (error)

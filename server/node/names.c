@@ -245,7 +245,7 @@ static gpupool_error *delete_name(const struct caller *caller, const struct dele
         delete_if_writer(caller, request->writer_lease_id, request->name);
         return NULL;
     }
-    TRY(node_find_device(caller->node, request->device, &device));
+    TRY(node_find_device(caller, request->device, &device));
     TRY(node_find_tenant(caller, request->tenant, &tenant));
 
     gpupool_error *error = delete_from_ledger(caller, device_enter(device), tenant, request);
@@ -305,10 +305,7 @@ static const struct name *next_name(const struct page *page, struct ledger *ledg
     if (!*text)
         return name_after(ledger, page->scope, page->last_id);
     const struct name *first = NULL;
-    for (struct tenant_account *account = SLIST_FIRST(&ledger->accounts); account;
-         account = SLIST_NEXT(account, in_ledger)) {
-        if (!scope_includes(page->scope, account->tenant))
-            continue;
+    FOR_EACH_ACCOUNT (account, ledger, page->scope) {
         const struct name *name = name_find(account, text);
         if (name && name->id > page->last_id && (!first || name->id < first->id))
             first = name;

@@ -61,15 +61,15 @@ static inline struct device *node_device_of(const struct node *node, uint64_t id
     return node->by_id_slot[id % ID_SLOTS];
 }
 
-/* Devices by index, from `first` up to but not including `end`. */
+/* Devices by index, from `first` up to but not including `end`. A guest may not see them all. */
 struct selection {
     size_t first, end;
 };
 
 /* Both take an index or a UUID. An empty name selects all devices, and finds the only one. */
-gpupool_error *node_select_devices(const struct node *node, const char *name,
+gpupool_error *node_select_devices(const struct caller *caller, const char *name,
                                    struct selection *out);
-gpupool_error *node_find_device(const struct node *node, const char *name, struct device **out);
+gpupool_error *node_find_device(const struct caller *caller, const char *name, struct device **out);
 
 /* The caller's own for an empty name. Only an admin may name another. */
 gpupool_error *node_find_tenant(const struct caller *caller, const char *name, struct tenant **out);

@@ -29,15 +29,15 @@ bool page_takes(struct page *page, uint64_t id)
     return true;
 }
 
-static gpupool_error *find_start(const struct node *node, struct listing *listing)
+static gpupool_error *find_start(const struct caller *caller, struct listing *listing)
 {
     const char *token = listing->request.page_token;
-    TRY(node_select_devices(node, listing->request.device, &listing->devices));
+    TRY(node_select_devices(caller, listing->request.device, &listing->devices));
     listing->after_id = 0;
     if (!*token)
         return NULL;
     bool is_id = parse_u64(token, &listing->after_id) && listing->after_id < MAX_ID;
-    size_t index = node_device_of(node, listing->after_id)->config.index;
+    size_t index = node_device_of(caller->node, listing->after_id)->config.index;
     if (!is_id || index < listing->devices.first || index >= listing->devices.end)
         return error_new(STATUS_INVALID_ARGUMENT, "the page_token is not from this list");
     listing->devices.first = index;
@@ -57,9 +57,11 @@ static void serve(const struct caller *caller, const void *arguments)
                         .room = page_room(listing->request.page_size)};
     for (size_t i = listing->devices.first; i < listing->devices.end && !*page.next_token; i++) {
         struct device *device = caller->node->devices[i];
-        device_enter(device);
-        listing->fill(&page, device, listing);
-        device_leave(device);
+        if (caller_sees_device(caller, i)) {
+            device_enter(device);
+            listing->fill(&page, device, listing);
+            device_leave(device);
+        }
         page.last_id = 0;
     }
     listing->request.add_next_token(&page.reply, page.next_token);
@@ -68,7 +70,7 @@ static void serve(const struct caller *caller, const void *arguments)
 
 void page_serve(const struct caller *caller, struct listing *listing, size_t size)
 {
-    gpupool_error *error = find_start(caller->node, listing);
+    gpupool_error *error = find_start(caller, listing);
     if (error) {
         caller_finish(caller, error, NULL);
         return;

@@ -19,7 +19,7 @@ size_t page_room(uint32_t page_size);
 /* A page that is being filled. */
 struct page {
     struct reply reply;
-    const struct tenant *scope;
+    struct scope scope;
     uint64_t last_id;  /* On the device being listed, whose items follow it. */
     uint64_t token_id; /* On any device. */
     size_t room;

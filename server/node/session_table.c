@@ -70,52 +70,65 @@ void session_become_idle(struct session *session)
     owner->idle_bytes += bytes_of(session);
 }
 
-struct session *session_find(struct session_table *table, const struct tenant *scope, uint64_t id)
+struct session *session_find(struct session_table *table, struct scope scope, uint64_t id)
 {
     INVARIANT(holds_mutex(&table->lock));
     struct session key;
     key.id = id;
     struct session *session = RB_FIND(sessions_by_id, &table->by_id, &key);
-    if (!session || !scope_includes(scope, session->owner->tenant))
+    if (!session || !scope_reaches(scope, session->owner->tenant, session->guest_id))
         return NULL;
     return session;
 }
 
+/* NULL without memory. */
 static struct tenant_sessions *owner_for(struct session_table *table, const struct tenant *tenant)
 {
-    for (size_t i = 0; i < table->owner_count; i++)
-        if (table->owners[i].tenant == tenant)
-            return &table->owners[i];
-    INVARIANT(table->owner_count < MAX_TENANTS);
-    struct tenant_sessions *owner = &table->owners[table->owner_count++];
+    struct tenant_sessions *owner;
+    SLIST_FOREACH (owner, &table->owners, in_table)
+        if (owner->tenant == tenant)
+            return owner;
+    owner = malloc(sizeof *owner);
+    if (!owner)
+        return NULL;
     *owner = (struct tenant_sessions){.table = table, .tenant = tenant};
     TAILQ_INIT(&owner->idle);
+    SLIST_INSERT_HEAD(&table->owners, owner, in_table);
     return owner;
 }
 
-gpupool_error *session_table_add(struct session_table *table, const struct tenant *tenant,
-                                 uint64_t *out_id)
+static gpupool_error *add(struct session_table *table, const struct caller *caller,
+                          uint64_t *out_id)
 {
-    struct session *session = calloc(1, sizeof *session);
+    struct tenant_sessions *owner = owner_for(table, caller->tenant);
+    struct session *session = owner ? malloc(sizeof *session) : NULL;
     if (!session)
         return error_no_memory();
-    uv_mutex_lock(&table->lock);
-    session->owner = owner_for(table, tenant);
+    *session = (struct session){.owner = owner, .guest_id = caller->guest.id};
     do
         session->id = random_u64() % (MAX_ID - 1) + 1;
     while (RB_INSERT(sessions_by_id, &table->by_id, session));
     table->counters.sessions++;
     session_become_idle(session);
     *out_id = session->id;
-    uv_mutex_unlock(&table->lock);
     return NULL;
+}
+
+gpupool_error *session_table_add(struct session_table *table, const struct caller *caller,
+                                 uint64_t *out_id)
+{
+    uv_mutex_lock(&table->lock);
+    gpupool_error *error = add(table, caller, out_id);
+    uv_mutex_unlock(&table->lock);
+    return error;
 }
 
 void session_table_expire(struct session_table *table, uint64_t now)
 {
+    struct tenant_sessions *owner;
     uv_mutex_lock(&table->lock);
-    for (size_t i = 0; i < table->owner_count; i++) {
-        struct session *oldest = TAILQ_FIRST(&table->owners[i].idle);
+    SLIST_FOREACH (owner, &table->owners, in_table) {
+        struct session *oldest = TAILQ_FIRST(&owner->idle);
         while (oldest && oldest->idle_since + MAX_TTL < now) {
             struct session *next = TAILQ_NEXT(oldest, in_idle);
             forget(oldest);
@@ -143,5 +156,10 @@ void session_table_destroy(struct session_table *table)
 {
     session_table_expire(table, UINT64_MAX);
     INVARIANT(table->counters.sessions == 0);
+    while (!SLIST_EMPTY(&table->owners)) {
+        struct tenant_sessions *owner = SLIST_FIRST(&table->owners);
+        SLIST_REMOVE_HEAD(&table->owners, in_table);
+        free(owner);
+    }
     uv_mutex_destroy(&table->lock);
 }

@@ -31,6 +31,7 @@ struct session {
     uint64_t id;
     uint64_t epoch; /* The highest that a call or a fence has had. */
     struct tenant_sessions *owner;
+    uint64_t guest_id; /* Of the guest that opened it, or 0. */
     RB_ENTRY(session) by_id;
 
     bool is_running;      /* It has a call. Otherwise it is idle. */
@@ -47,6 +48,7 @@ struct tenant_sessions {
     const struct tenant *tenant;
     TAILQ_HEAD(, session) idle; /* The longest idle comes first. */
     uint64_t idle_bytes;
+    SLIST_ENTRY(tenant_sessions) in_table;
 };
 
 struct session_counters {
@@ -58,8 +60,7 @@ struct session_counters {
 struct session_table {
     uv_mutex_t lock;
     RB_HEAD(sessions_by_id, session) by_id;
-    struct tenant_sessions owners[MAX_TENANTS];
-    size_t owner_count;
+    SLIST_HEAD(, tenant_sessions) owners;
     struct session_counters counters;
 };
 
@@ -68,7 +69,7 @@ void session_table_init(struct session_table *table);
 void session_table_destroy(struct session_table *table);
 
 /* Adds an idle session, and gives its id. */
-gpupool_error *session_table_add(struct session_table *table, const struct tenant *tenant,
+gpupool_error *session_table_add(struct session_table *table, const struct caller *caller,
                                  uint64_t *out_id);
 /* Forgets the sessions that have been idle for longer than any lease lives without a renewal. */
 void session_table_expire(struct session_table *table, uint64_t now);
@@ -77,7 +78,7 @@ struct session_counters session_table_read_counters(struct session_table *table)
 /* ---- With the table's lock held ---- */
 
 /* NULL if there is none in the scope. */
-struct session *session_find(struct session_table *table, const struct tenant *scope, uint64_t id);
+struct session *session_find(struct session_table *table, struct scope scope, uint64_t id);
 /* Only an idle session can be forgotten. One that leaves that state loses its reply. */
 void session_become_idle(struct session *session);
 void session_leave_idle(struct session *session);

@@ -14,7 +14,7 @@ struct waiting_fence {
 
 gpupool_error *node_open_session(const struct caller *caller, uint64_t *out_id)
 {
-    return session_table_add(&caller->node->sessions, caller->tenant, out_id);
+    return session_table_add(&caller->node->sessions, caller, out_id);
 }
 
 /* ---- Fences ---- */

@@ -31,6 +31,6 @@ void stats_complete(struct device_stats *stats, const struct caller *caller, str
 const struct properties *node_device_properties(const struct node *node, size_t index);
 /* False if the device has failed. */
 bool node_read_counters(struct node *node, size_t index, struct counters *out);
-/* False for a tenant that was removed and has nothing left on the device. */
+/* False for a tenant that is not in the config and has nothing on the device. */
 bool node_read_tenant(struct node *node, size_t index, const struct tenant *tenant,
                       struct tenant_stats *out);

@@ -123,7 +123,8 @@ static bool send_stats(struct watcher *watcher, struct watch_snapshot *snapshot)
         size_t position = own->turn++ % count;
         struct device *device = caller->node->devices[own->devices.first + position];
         struct sent_stats *last = &own->last[position];
-        if (last->at && now - last->at < own->min_interval)
+        if (!caller_sees_device(caller, device->config.index) ||
+            (last->at && now - last->at < own->min_interval))
             continue;
         const struct counters *counters = snapshot_counters(snapshot, device);
         uint64_t quota_bytes = caller->tenant->quota_bytes;
@@ -149,7 +150,7 @@ static gpupool_error *start_stats(const struct caller *caller, const char *devic
     struct selection devices = {0};
     if (min_interval == UINT64_MAX)
         return error_new(STATUS_INVALID_ARGUMENT, "the min_interval is negative or too long");
-    TRY(node_select_devices(caller->node, device, &devices));
+    TRY(node_select_devices(caller, device, &devices));
     struct stats_watcher *own =
         calloc(1, sizeof *own + (devices.end - devices.first) * sizeof *own->last);
     if (!own)

@@ -18,12 +18,27 @@ enum { MAX_CALLS = 16384, MAX_STRANGER_STREAMS = 256 };
 struct tenant_record {
     struct tenant tenant;
     _Atomic uint64_t calls;
+    RB_ENTRY(tenant_record) by_name;
 };
+
+static int compare_names(const struct tenant_record *a, const struct tenant_record *b)
+{
+    return strcmp(a->tenant.name, b->tenant.name);
+}
+
+RB_HEAD(tenant_records, tenant_record);
+TREE_DEFINE(tenant_records, tenant_record, by_name, compare_names)
 
 struct access {
     bool has_client_ca;
-    struct tenant_record records[MAX_TENANTS], strangers;
+    struct tenant_record records[MAX_TENANTS], strangers; /* Those that a config has had. */
     size_t record_count;
+    struct guest_list guests;
+
+    uv_mutex_t list_lock; /* For adding a tenant, and for the next three. Taken last. */
+    struct tenant_records by_name;
+    struct tenant *last_tenant;
+    size_t dynamic_count;
 
     /* It starts open if it has no tenants, with `default` as its first record. Once it has had
      * any, it is never open again. */
@@ -49,6 +64,16 @@ struct tenant *access_tenants(struct access *access)
     return &access->records[0].tenant;
 }
 
+struct guest_list *access_guests(struct access *access)
+{
+    return &access->guests;
+}
+
+bool access_is_open(const struct access *access)
+{
+    return access->is_open;
+}
+
 /* ---- Calls ---- */
 
 /* The config must not change meanwhile. */
@@ -65,14 +90,18 @@ gpupool_error *access_identify(struct access *access, struct evidence evidence,
     if (access->is_open) {
         if (access->has_client_ca)
             TRY(require_certificate(evidence));
-        *out = (struct principal){access_tenants(access), ROLE_ADMIN};
+        *out = (struct principal){.tenant = access_tenants(access), .role = ROLE_ADMIN};
         return NULL;
     }
     struct identified found;
     uv_rwlock_rdlock(&access->config_lock);
-    gpupool_error *error = identify(access->config, evidence, access->has_client_ca, &found);
-    if (!error)
-        *out = (struct principal){tenant_of(access, found.tenant), found.tenant->role};
+    gpupool_error *error =
+        identify(access->config, &access->guests, evidence, access->has_client_ca, &found);
+    if (!error && found.tenant)
+        *out = (struct principal){.tenant = tenant_of(access, found.tenant),
+                                  .role = found.tenant->role};
+    else if (!error)
+        *out = (struct principal){found.host, ROLE_USER, found.guest};
     uv_rwlock_rdunlock(&access->config_lock);
     return error;
 }
@@ -124,7 +153,8 @@ static const char *loss_of(const struct access *access, const struct grant *gran
 {
     if (!grant->principal.tenant->may_map)
         return "may no longer map memory";
-    if (access->is_open)
+    /* A guest's token lasts as long as its leases, without which a ticket is of no use. */
+    if (access->is_open || grant->principal.guest.id)
         return NULL;
     const struct tenant_settings *owner = NULL;
     if (grant->has_credential)
@@ -148,7 +178,8 @@ gpupool_error *access_grant(struct access *access, struct evidence evidence,
     struct identified found = {0};
     uv_rwlock_rdlock(&access->config_lock);
     if (!access->is_open)
-        error_free(identify(access->config, evidence, access->has_client_ca, &found));
+        error_free(
+            identify(access->config, &access->guests, evidence, access->has_client_ca, &found));
     grant->has_credential = found.tenant != NULL;
     grant->credential = found.credential;
     grant->loss = loss_of(access, grant);
@@ -197,6 +228,8 @@ gpupool_error *access_new(bool has_client_ca, struct access **out)
     if (!access)
         return error_no_memory();
     access->has_client_ca = has_client_ca;
+    access->guests = EMPTY_GUEST_LIST;
+    uv_mutex_init(&access->list_lock);
     uv_rwlock_init(&access->config_lock);
     uv_mutex_init(&access->grants_lock);
     *out = access;
@@ -206,6 +239,12 @@ gpupool_error *access_new(bool has_client_ca, struct access **out)
 void access_free(struct access *access)
 {
     INVARIANT(LIST_EMPTY(&access->grants));
+    for (struct tenant *tenant = access_tenants(access), *next; tenant; tenant = next) {
+        next = tenant->next;
+        if (tenant->is_dynamic)
+            free(CONTAINER_OF(tenant, struct tenant_record, tenant));
+    }
+    uv_mutex_destroy(&access->list_lock);
     uv_mutex_destroy(&access->grants_lock);
     uv_rwlock_destroy(&access->config_lock);
     free(access);
@@ -238,14 +277,74 @@ gpupool_error *access_check(const struct access *access, const struct tenant_con
     return NULL;
 }
 
-/* For the first unused record, once the rest of it is whole. */
+/* Once the rest of the record is whole. */
+static void append(struct access *access, struct tenant_record *record, const char *name)
+{
+    INVARIANT(holds_mutex(&access->list_lock));
+    text_copy(record->tenant.name, sizeof record->tenant.name, name);
+    RB_INSERT(tenant_records, &access->by_name, record);
+    if (access->last_tenant)
+        access->last_tenant->next = &record->tenant;
+    access->last_tenant = &record->tenant;
+}
+
+/* For the first unused record. */
 static void add_to_list(struct access *access, const char *name)
 {
-    size_t index = access->record_count++;
-    struct tenant *tenant = &access->records[index].tenant;
-    text_copy(tenant->name, sizeof tenant->name, name);
-    if (index > 0)
-        access->records[index - 1].tenant.next = tenant;
+    uv_mutex_lock(&access->list_lock);
+    append(access, &access->records[access->record_count++], name);
+    uv_mutex_unlock(&access->list_lock);
+}
+
+static struct tenant *find_by_name(struct access *access, const char *name)
+{
+    struct tenant_record key;
+    if (strlen(name) > MAX_TENANT_NAME_BYTES)
+        return NULL;
+    text_copy(key.tenant.name, sizeof key.tenant.name, name);
+    struct tenant_record *found = RB_FIND(tenant_records, &access->by_name, &key);
+    return found ? &found->tenant : NULL;
+}
+
+struct tenant *access_find_tenant(struct access *access, const char *name)
+{
+    uv_mutex_lock(&access->list_lock);
+    struct tenant *tenant = find_by_name(access, name);
+    uv_mutex_unlock(&access->list_lock);
+    return tenant;
+}
+
+static gpupool_error *add_dynamic(struct access *access, const char *name, struct tenant **out)
+{
+    if (access->dynamic_count == MAX_DYNAMIC_TENANTS)
+        return error_new(STATUS_LIMIT_EXCEEDED,
+                         "there have been %d dynamic tenants, the limit; restart the daemon to "
+                         "forget those that have nothing",
+                         MAX_DYNAMIC_TENANTS);
+    struct tenant_record *record = malloc(sizeof *record);
+    if (!record)
+        return error_no_memory();
+    *record = (struct tenant_record){
+        .tenant = {
+            .quota_bytes = NO_QUOTA, .is_configured = true, .may_map = true, .is_dynamic = true}};
+    if (access->dynamic_count++ == 0)
+        for (struct tenant *other = access_tenants(access); other; other = other->next)
+            other->is_alone = false;
+    append(access, record, name);
+    *out = &record->tenant;
+    return NULL;
+}
+
+gpupool_error *access_require_dynamic_tenant(struct access *access, const char *name,
+                                             struct tenant **out)
+{
+    INVARIANT(is_dynamic_tenant_name(name));
+    TRY(tenant_check_dynamic_name(name));
+    uv_mutex_lock(&access->list_lock);
+    *out = find_by_name(access, name);
+    gpupool_error *error = *out ? NULL : add_dynamic(access, name, out);
+    uv_mutex_unlock(&access->list_lock);
+    return error;
 }
 
 static void log_removal(const struct tenant *tenant)
@@ -256,6 +355,8 @@ static void log_removal(const struct tenant *tenant)
 gpupool_error *access_restore_tenant(struct access *access, const char *name, bool is_needed,
                                      struct tenant **out)
 {
+    if (is_dynamic_tenant_name(name))
+        return access_require_dynamic_tenant(access, name, out);
     size_t index = find_record(access, name);
     *out = NULL;
     if (index == access->record_count) {
@@ -281,7 +382,9 @@ static size_t configure(struct access *access, const struct tenant_settings *set
     INVARIANT(index < MAX_TENANTS);
     struct tenant *tenant = &access->records[index].tenant;
     tenant->quota_bytes = settings->quota_bytes;
-    tenant->is_alone = access->config->tenant_count <= 1;
+    uv_mutex_lock(&access->list_lock);
+    tenant->is_alone = access->config->tenant_count <= 1 && access->dynamic_count == 0;
+    uv_mutex_unlock(&access->list_lock);
     tenant->may_map = settings->may_map && settings->role >= ROLE_USER;
     tenant->is_configured = true;
     if (index == access->record_count)

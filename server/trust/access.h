@@ -2,13 +2,14 @@
  * progress, and the rights that outlast a call. Any thread may ask, and one may set the config. */
 #pragma once
 
-#include "server/core/tenant.h"
+#include "server/core/guest_list.h"
 #include "server/trust/evidence.h"
 #include "server/trust/tenant_config.h"
 
 struct principal {
     struct tenant *tenant; /* NULL for nobody. */
     enum role role;
+    struct guest guest;
 };
 
 struct access;
@@ -26,8 +27,19 @@ void access_set_tenant_config(struct access *access, const struct tenant_config 
 /* The first of all tenants that the daemon has ever had. They last until access_free. */
 struct tenant *access_tenants(struct access *access);
 
-/* For a restore, before any call. A tenant that the config does not have is added as one that was
- * removed from it if it `is_needed`, and otherwise *out is NULL. */
+/* The ledgers keep it up to date. */
+struct guest_list *access_guests(struct access *access);
+/* Whether it has no tenants, so that every caller is an admin. */
+bool access_is_open(const struct access *access);
+
+/* NULL if the daemon has never had one of that name. */
+struct tenant *access_find_tenant(struct access *access, const char *name);
+/* Finds the dynamic tenant of that name, or adds it. */
+gpupool_error *access_require_dynamic_tenant(struct access *access, const char *name,
+                                             struct tenant **out);
+
+/* For a restore, before any call. A tenant that is neither in the config nor dynamic is added as
+ * one that was removed if it `is_needed`, and otherwise *out is NULL. */
 gpupool_error *access_restore_tenant(struct access *access, const char *name, bool is_needed,
                                      struct tenant **out);
 

@@ -4,8 +4,8 @@
 #include <string.h>
 #include <strings.h>
 
-static gpupool_error *by_token(const struct tenant_config *config, struct peer_text header,
-                               struct identified *out)
+static gpupool_error *by_token(const struct tenant_config *config, struct guest_list *guests,
+                               struct peer_text header, struct identified *out)
 {
     if (header.size < strlen(BEARER) || strncasecmp(header.bytes, BEARER, strlen(BEARER)) != 0)
         return error_new(STATUS_UNAUTHENTICATED,
@@ -15,9 +15,12 @@ static gpupool_error *by_token(const struct tenant_config *config, struct peer_t
         start++;
     while (start < end && end[-1] == ' ')
         end--;
-    out->credential = credential_of(true, start, (size_t)(end - start));
+    *out = (struct identified){.credential = credential_of(true, start, (size_t)(end - start))};
     out->tenant = tenant_config_find(config, out->credential);
-    if (!out->tenant)
+    if (out->tenant)
+        return NULL;
+    out->host = guest_list_identify(guests, out->credential.hash, &out->guest);
+    if (!out->host || !out->host->is_configured)
         return error_new(STATUS_UNAUTHENTICATED,
                          "the token is no tenant's on this server; it is wrong or was withdrawn");
     return NULL;
@@ -46,12 +49,12 @@ static void try_name(void *state, struct peer_text name)
     }
 }
 
-gpupool_error *identify(const struct tenant_config *config, struct evidence evidence,
-                        bool has_client_ca, struct identified *out)
+gpupool_error *identify(const struct tenant_config *config, struct guest_list *guests,
+                        struct evidence evidence, bool has_client_ca, struct identified *out)
 {
     struct peer_text header = evidence.ops->authorization(evidence.call);
     if (header.bytes)
-        return by_token(config, header, out);
+        return by_token(config, guests, header, out);
 
     struct search search = {.config = config};
     enum security security = SECURITY_PLAIN;
@@ -73,7 +76,7 @@ gpupool_error *identify(const struct tenant_config *config, struct evidence evid
         return error_new(STATUS_UNAUTHENTICATED,
                          "the client certificate has names of two tenants, %s and %s",
                          search.found->name, search.rival->name);
-    *out = (struct identified){search.found, search.credential};
+    *out = (struct identified){.tenant = search.found, .credential = search.credential};
     return NULL;
 }
 

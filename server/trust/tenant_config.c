@@ -56,17 +56,28 @@ const struct tenant_settings *tenant_config_find(const struct tenant_config *con
     return &config->tenants[found->tenant_index];
 }
 
-static bool is_tenant_name(const char *name)
+static bool is_tenant_name(const char *name, const char *marks)
 {
     for (const char *at = name; *at; at++)
-        if (!isalnum((unsigned char)*at) && !strchr("._-", *at))
+        if (!isalnum((unsigned char)*at) && !strchr(marks, *at))
             return false;
     return *name && strlen(name) <= MAX_TENANT_NAME_BYTES;
 }
 
+gpupool_error *tenant_check_dynamic_name(const char *name)
+{
+    if (!is_tenant_name(name, "._-/"))
+        return error_new(
+            STATUS_INVALID_ARGUMENT,
+            "\"%s\" is not a dynamic tenant's name; use up to %d ASCII letters, digits, "
+            "dots, dashes, underscores and slashes",
+            text_escaped(name).text, MAX_TENANT_NAME_BYTES);
+    return NULL;
+}
+
 gpupool_error *tenant_config_add_tenant(struct tenant_config *config, const char *name, int line)
 {
-    if (!is_tenant_name(name))
+    if (!is_tenant_name(name, "._-"))
         return error_new(STATUS_INVALID_ARGUMENT,
                          "\"%s\" is not a tenant's name; write [tenant NAME] with 1 to %d ASCII "
                          "letters, digits, dots, dashes and underscores",

@@ -37,6 +37,9 @@ struct tenant_config {
     size_t identity_count;
 };
 
+/* One with a slash, which no config may have. */
+gpupool_error *tenant_check_dynamic_name(const char *name);
+
 /* A config starts zeroed, from malloc. Keys belong to the tenant that was added last. */
 gpupool_error *tenant_config_add_tenant(struct tenant_config *config, const char *name, int line);
 gpupool_error *tenant_config_set_key(struct tenant_config *config, const struct ini_entry *entry);

@@ -188,7 +188,9 @@ static uint64_t next_number(void)
 
 static void open_ledger(const struct saved *saved)
 {
+    static struct guest_list guests = {.lock = PTHREAD_MUTEX_INITIALIZER};
     struct ledger_config config = {.device_bytes = GIB,
+                                   .guests = &guests,
                                    .can_map = {[HEAP_DEVICE] = true, [HEAP_PINNED] = true},
                                    .cache_bytes = surroundings.heap_bytes[HEAP_DEVICE],
                                    .cache_index_bytes = MIB,

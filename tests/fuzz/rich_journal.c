@@ -80,11 +80,15 @@ static void add_leases(void)
     ADD(RECORD_RESERVATION, stored_reservation, ENDED, TENANT_A, .size_bytes = 8 * MIB);
     ADD(RECORD_LEASE, stored_lease, PARENT, TENANT_A, POOLED, ID(PARENT), .ttl = SECOND,
         .limit_bytes = 32 * MIB);
-    APPEND_TEXTS("job\0train\0team\0x");
+    APPEND_TEXTS("the key\0job\0train\0team\0x");
     ADD(RECORD_LEASE, stored_lease, CHILD, TENANT_A, 0, ID(CHILD), ID(PARENT), .ttl = SECOND,
         .limit_bytes = 8 * MIB);
+    APPEND_TEXTS("");
     ADD(RECORD_LEASE, stored_lease, PLAIN_LEASE, TENANT_A, 0, ID(PLAIN_LEASE), .ttl = MINUTE);
-    ADD(RECORD_LEASE, stored_lease, JOB, TENANT_B, EXTERNAL, ID(JOB), .ttl = HOUR);
+    APPEND_TEXTS("the kez");
+    ADD(RECORD_LEASE, stored_lease, JOB, TENANT_B, EXTERNAL, ID(JOB), .ttl = HOUR,
+        .token_hash = {1, 2, 3}, .has_token = true);
+    APPEND_TEXTS("the key");
 }
 
 static void add_extents(void)

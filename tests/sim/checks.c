@@ -101,7 +101,7 @@ static void add_block(struct sums *sums, const struct block *block)
 static void check_block(struct ledger *ledger, struct sums *sums, const struct block *block)
 {
     const struct allocation *real =
-        allocation_after(ledger, &model.tenants[block->tenant].real, block->id - 1);
+        allocation_after(ledger, tenant_scope(&model.tenants[block->tenant].real), block->id - 1);
     EXPECT(real && real->id == block->id && allocation_is_live(real));
     EXPECT_EQUAL(allocation_address(ledger, real), block->address);
     const struct shared_owners *owners = real->shared_owners;
@@ -120,7 +120,8 @@ static void check_lease(struct ledger *ledger, struct sums *sums, const struct m
         return;
     EXPECT_EQUAL(real->deadline, lease->deadline);
     EXPECT(real->account->tenant == &model.tenants[lease->tenant].real);
-    EXPECT(!lease_find(ledger, &model.tenants[(lease->tenant + 1) % TENANTS].real, lease->id));
+    EXPECT(!lease_find(ledger, tenant_scope(&model.tenants[(lease->tenant + 1) % TENANTS].real),
+                       lease->id));
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++)
         EXPECT(memcmp(&real->heap_usages[heap].usage, &sums->leases[lease - model.leases][heap],
                       sizeof(struct usage)) == 0);
@@ -198,7 +199,7 @@ static void check_tenant(struct ledger *ledger, struct tenant_counts counts, siz
 /* A tenant's lists have all that is its own, and nothing else. */
 static void check_lists(struct ledger *ledger, struct tenant_counts counts, size_t index)
 {
-    const struct tenant *scope = &model.tenants[index].real;
+    struct scope scope = tenant_scope(&model.tenants[index].real);
     for (const struct lease *lease = lease_after(ledger, scope, 0); lease;
          lease = lease_after(ledger, scope, lease->id)) {
         EXPECT(model_lease_of((struct caller){index, false, lease->id}));
@@ -206,15 +207,15 @@ static void check_lists(struct ledger *ledger, struct tenant_counts counts, size
     }
     for (const struct allocation *real = allocation_after(ledger, scope, 0); real;
          real = allocation_after(ledger, scope, real->id)) {
-        EXPECT(allocation_account(real)->tenant == scope);
+        EXPECT(allocation_account(real)->tenant == scope.tenant);
         if (allocation_is_live(real))
             counts.allocations--;
     }
     for (const struct name *name = name_after(ledger, scope, 0); name;
          name = name_after(ledger, scope, name->id))
-        EXPECT(name->account->tenant == scope);
+        EXPECT(name->account->tenant == scope.tenant);
     const struct event *event = event_after(ledger, scope, 0);
-    EXPECT(!event || event->subject.tenant == scope);
+    EXPECT(!event || event->subject.tenant == scope.tenant);
     EXPECT(counts.leases == 0 && counts.allocations == 0);
 
     struct holder_summary holders[EVENT_HOLDERS];

@@ -132,9 +132,9 @@ struct caller {
     uint64_t lease_id;
 };
 
-static inline const struct tenant *scope_of(struct caller caller)
+static inline struct scope scope_of(struct caller caller)
 {
-    return caller.is_admin ? ALL_TENANTS : &model.tenants[caller.tenant].real;
+    return caller.is_admin ? ALL_TENANTS : tenant_scope(&model.tenants[caller.tenant].real);
 }
 
 void model_reset(void);

@@ -58,7 +58,7 @@ static gpupool_error *hold(struct ledger *ledger, struct caller caller, const ui
     struct lease *lease = NULL;
     TRY(lease_require(ledger, scope_of(caller), caller.lease_id, &lease));
     for (size_t i = 0; i < count; i++)
-        TRY(allocation_require_holdable(lease->account, ids[i], &allocations[i]));
+        TRY(allocation_require_holdable(lease, ids[i], &allocations[i]));
     return lease_hold(ledger, lease, allocations, count);
 }
 

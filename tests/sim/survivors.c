@@ -202,7 +202,7 @@ static void adopt_lease(struct ledger *ledger, struct model_lease *lease)
 static void adopt_block(struct ledger *ledger, struct block *block)
 {
     const struct allocation *real =
-        allocation_after(ledger, &model.tenants[block->tenant].real, block->id - 1);
+        allocation_after(ledger, tenant_scope(&model.tenants[block->tenant].real), block->id - 1);
     if (!real || real->id != block->id)
         fail("allocation %" PRIu64 " did not outlast the restart", block->id);
     const struct allocation_spec *spec = &real->spec;

@@ -27,8 +27,7 @@ struct cache_namespace *namespace_find(struct tenant_cache *own, const char *nam
     return RB_FIND(namespaces_by_name, &own->by_name, &(struct cache_namespace){.name = name});
 }
 
-struct cache_namespace *namespace_after(struct ledger *ledger, const struct tenant *scope,
-                                        uint64_t id)
+struct cache_namespace *namespace_after(struct ledger *ledger, struct scope scope, uint64_t id)
 {
     struct cache_namespace key = {.id = add_ceiling(id, 1)}, *first = NULL;
     struct tenant_cache *own;

@@ -5,8 +5,7 @@
 
 /* Both pass over those that are cleared. `own` may be NULL. */
 struct cache_namespace *namespace_find(struct tenant_cache *own, const char *name);
-struct cache_namespace *namespace_after(struct ledger *ledger, const struct tenant *scope,
-                                        uint64_t id);
+struct cache_namespace *namespace_after(struct ledger *ledger, struct scope scope, uint64_t id);
 
 /* Finds or makes it, and gives a reference. The error is LIMIT_EXCEEDED if there are too many. */
 gpupool_error *namespace_retain(struct ledger *ledger, struct tenant_cache *own, const char *name,

@@ -51,18 +51,29 @@ static gpupool_error *restore_lease(struct restore *restore, struct reference *r
         stored->ttl == 0 || stored->ttl > MAX_TTL)
         return saved_damage("a lease has an impossible id or TTL");
     TRY(restore_account(restore, stored->account, true, &account));
-    const struct lease *parent = lease_find(ledger, account->tenant, stored->parent_id);
+    const struct lease *parent =
+        lease_find(ledger, tenant_scope(account->tenant), stored->parent_id);
     if (stored->parent_id && (!parent || parent->parent))
         return saved_damage("a lease has no parent");
+    if (stored->has_token && (!stored->reservation || stored->limit_bytes))
+        return saved_damage("a lease with a token has impossible terms");
 
     struct lease_terms terms = {.tenant = account->tenant,
+                                .key = record_take_text(&tail, MAX_LEASE_KEY_BYTES),
+                                .token_hash = stored->has_token ? stored->token_hash : NULL,
                                 .ttl = stored->ttl,
                                 .limit_bytes = stored->limit_bytes,
                                 .parent_id = stored->parent_id,
                                 .id = stored->id};
+    if (*terms.key && parent)
+        return saved_damage("a child has a key");
     TRY(restore_labels(&tail, &terms.labels));
     gpupool_error *error = lease_acquire(ledger, &terms, &lease);
     labels_drop(terms.labels);
+    if (error_is(error, STATUS_WRONG_STATE)) {
+        error_free(error);
+        return saved_damage("two leases have one key or one token");
+    }
     TRY(error);
     if (stored->reservation)
         TRY(give_reservation(restore, lease, stored->reservation));

@@ -93,7 +93,8 @@ static gpupool_error *add_name(struct restore *restore, struct saved_record reco
 
     TRY(restore_account(restore, stored->account, true, &model.account));
     if (!stored->is_sealed)
-        model.writer = lease_find(restore->ledger, model.account->tenant, stored->writer_id);
+        model.writer =
+            lease_find(restore->ledger, tenant_scope(model.account->tenant), stored->writer_id);
     if (!restore_is_own_id(restore, stored->id) || stored->count > MAX_BATCH_ITEMS ||
         stored->metadata_bytes > MAX_METADATA_BYTES || (!stored->is_sealed && !model.writer) ||
         RB_FIND(names_by_id, &model.account->names, &model) || name_find(model.account, model.text))
