@@ -92,6 +92,7 @@ void handle_list_devices(const struct caller *caller, const void *message)
     response.server_version = PROJECT_VERSION;
     response.instance_id = caller->node->instance_id;
     response.tenant = caller->tenant->name;
+    response.is_guest = caller->guest.id != 0;
     response.role = (Gpupool__V1__Role)caller->role;
     reply_add(&reply, &response);
     caller_finish(caller, error, &reply);

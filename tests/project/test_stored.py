@@ -13,6 +13,7 @@ from support import vault_state
 from support.cache import StockCache
 from support.paths import DAEMON, MIB, ROOT
 from support.processes import CLI, check
+from support.trust import as_tenant
 from support.vault import Visitor
 
 STORED = ROOT / "tests/project/stored"
@@ -41,12 +42,16 @@ def includes(now, then):
     return now == then
 
 
-def test_a_journal_of_version_1(launch, vault):
+def test_a_journal_of_version_1(launch, vault, folder):
     state = json.loads((STORED / "vault-1/state.json").read_text())
     with contextlib.ExitStack() as stack:
         vault_state.load(vault, state["items"], stack)
-        api = launch(*vault_state.FLAGS, *vault.flags).api
+        daemon = launch(*vault_state.flags_with_tenants(folder), *vault.flags)
+        api = as_tenant(daemon, "default")
         assert includes(vault_state.describe(api), state["told"])
+
+    (claim,) = as_tenant(daemon, "guest").leases()
+    assert api.lease(**vault_state.CLAIM) == claim.id
 
     assert StockCache(api).get(list(vault_state.CACHED)) == list(vault_state.CACHED.values())
     again = api.Allocate(lease_id=state["lease_of_request"], **vault_state.REQUEST).allocations[0]

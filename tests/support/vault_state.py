@@ -19,11 +19,14 @@ from support import soak
 from support.cache import StockCache, value_of
 from support.map_socket import F_ADD_SEALS, F_SEAL_SHRINK, count_as_mapped, memfd, redeem
 from support.paths import MIB
+from support.trust import as_tenant, sha256, token_of, write_config
 from support.vault import DONE, PUT, Vault, Visitor
 
 FLAGS = ("--backend=host", "--host-memory=256MiB")
 CREATE = 3
 CACHED = {b"short": value_of(b"short", 5), b"\0long": value_of(b"long", 9 * MIB)}
+CLAIM = {"tenant": "team/1", "key": "claim", "reserve_bytes": 4 * MIB, "external": True}
+CLAIM["token_sha256"] = bytes.fromhex(sha256(token_of("guest")))
 REQUEST = {"request_id": "again", "specs": [{"size_bytes": 7}]}
 
 
@@ -84,7 +87,7 @@ def make_one_of_everything(daemon, stack):
     plain = api.lease(3600, labels={"job": "é", "team": "a"}, limit_bytes=100 * MIB)
     parent, ended = (api.lease(3600, reserve_bytes=16 * MIB) for _ in range(2))
     child = api.lease(3600, parent_lease_id=parent)
-    api.lease(3600, reserve_bytes=4 * MIB, external=True)
+    api.lease(3600, **CLAIM)
     blocks = [
         api.allocate(plain, 100, label="small", element_type="f16", element_size=2),
         api.allocate(plain, 9 * MIB, alignment=2 * MIB),
@@ -116,6 +119,11 @@ def make_one_of_everything(daemon, stack):
     return plain
 
 
+def flags_with_tenants(folder):
+    """The tenant `default` is an admin, as it is without a config."""
+    return *FLAGS, "--config", write_config(folder / "ini", {"default": {"role": "admin"}})
+
+
 def describe(api):
     """All that a daemon tells, but for what depends on the moment."""
     listed = api.ListDevices()
@@ -143,7 +151,8 @@ def record(path):
     with soak.scratch() as folder, contextlib.ExitStack() as stack:
         vault = Vault(folder).start()
         stack.callback(vault.stop)
-        with soak.serving(*FLAGS, *vault.flags) as daemon:
+        with soak.serving(*flags_with_tenants(folder), *vault.flags) as daemon:
+            daemon.api = as_tenant(daemon, "default")
             lease = make_one_of_everything(daemon, stack)
             told = describe(daemon.api)
         state = {"told": told, "lease_of_request": lease, "items": dump(vault)}

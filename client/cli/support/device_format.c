@@ -104,6 +104,7 @@ json_t *device_json(const gpupool_server_info *server, const gpupool_device_info
     set_text(item, "node_name", server->node_name);
     set_text(item, "server_version", server->server_version);
     set_number(item, "instance_id", server->instance_id);
+    set_flag(item, "is_guest", server->is_guest);
     set_flag(item, "has_vault", server->has_vault);
     set_text(item, "vault_shortfall", server->vault_shortfall);
     return item;

@@ -57,7 +57,8 @@ RECORDS = {
 
 # The members that are True or False.
 FLAGS = {
-    "evictable", "external", "has_tensor_cores", "has_vault", "keep", "live", "local", "mappable",
+    "evictable", "external", "has_tensor_cores", "has_token", "has_vault", "is_guest",
+    "keep", "live", "local", "mappable",
     "measured", "orphaned", "prefix_continuation_bit_exact", "ready", "sealed", "stopping",
     "supports_bf16", "supports_fp16", "supports_fp8_e4m3", "wrapped",
 }  # fmt: skip

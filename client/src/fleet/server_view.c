@@ -35,6 +35,7 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
         info->instance_id = answer->reply->instance_id;
         info->tenant = answer->reply->tenant;
         info->role = answer->reply->role;
+        info->is_guest = answer->reply->is_guest != 0;
         info->has_vault = answer->reply->has_vault != 0;
         info->vault_shortfall = answer->reply->vault_shortfall;
         info->devices = list;

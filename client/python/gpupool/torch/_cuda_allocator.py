@@ -53,10 +53,10 @@ def mem_pool(lease: gpupool.Lease) -> torch.cuda.MemPool:
 
 
 def limit_to_reservation(*, spare_bytes: int = 0) -> dict[int, int]:
-    """Caps PyTorch's allocator, on each GPU, at what `gpupool run` has reserved there.
+    """Caps PyTorch's allocator, on each GPU, at what `gpupool run` or a claim has reserved.
 
     `spare_bytes` of each reservation is left for what PyTorch does not count, such as the CUDA
-    context. Returns the caps in bytes, by CUDA ordinal: none if GPUPOOL_LEASES is not set.
+    context. Returns the caps in bytes, by CUDA ordinal: none if nothing is reserved.
     """
     spare = unsigned("spare_bytes", spare_bytes)
     reserved: collections.Counter[int] = collections.Counter()

@@ -1,4 +1,4 @@
-"""What `gpupool run` has reserved for this process."""
+"""What `gpupool run`, or a scheduler with a lease's token, reserved for this process."""
 
 import collections
 import os
@@ -55,8 +55,26 @@ def _reservations_at(address: str, ids: set[int], instance_ids: set[int]) -> Ite
         raise gpupool.LeaseLostError(f"GPUPOOL_LEASES: lease {min(missing)} on {address} has ended")
 
 
+def _reservations_of_token() -> Iterator[Reservation]:
+    has_token = os.environ.get("GPUPOOL_TOKEN") or os.environ.get("GPUPOOL_TOKEN_FILE")
+    if not has_token or not os.environ.get("GPUPOOL_SERVERS", "").strip().startswith("unix:"):
+        return
+    with gpupool.connect() as client:
+        server = client.servers()[0]
+        if server.error:
+            raise server.error
+        for info in server.devices if server.is_guest else ():
+            for lease in gpupool.Device(client, info.device).leases():
+                if lease.has_token:
+                    yield info.properties, lease.reserve_bytes
+
+
 def reservations() -> Iterator[Reservation]:
-    """The device and the reserved bytes of each lease in GPUPOOL_LEASES, wherever its daemon is."""
+    """The device and the reserved bytes of each lease in GPUPOOL_LEASES, wherever its daemon is.
+    Without any, those of the leases whose guest this process is."""
     instances = _ids_by_address("GPUPOOL_VAULTS")
-    for address, ids in _ids_by_address("GPUPOOL_LEASES").items():
+    parents = _ids_by_address("GPUPOOL_LEASES")
+    if not parents:
+        yield from _reservations_of_token()
+    for address, ids in parents.items():
         yield from _reservations_at(address, ids, instances.get(address, set()))
