@@ -11,14 +11,13 @@ from support.trust import token_of, write_config
 
 
 def test_a_lease_with_a_key_outlasts_its_handle_its_client_and_its_process(host, device):
-    check_python(
-        "import gpupool\n"
-        "lease = gpupool.connect().device().lease(key='k', ttl=600)\n"
-        "kept = lease.alloc(5)\n"
-        "kept.write(b'hello')\n"
-        "lease.alloc(7).close()",
-        host,
-    )
+    program = """
+        lease = gpupool.connect().device().lease(key="k", ttl=600)
+        (kept := lease.alloc(5)).write(b"hello")
+        os._exit(0)
+    """
+    check_python(program, host)
+    check_python("block = gpupool.connect().device().lease(key='k').alloc(7)", host)
     (info,) = device.leases()
     with connect(host) as other:
         assert other.device().lease(key="k").id == info.id
@@ -28,7 +27,7 @@ def test_a_lease_with_a_key_outlasts_its_handle_its_client_and_its_process(host,
         (block,) = device.allocations()
         held = lease.hold(block.id)
         assert (lease.id, info.key, held.read()) == (info.id, "k", b"hello")
-    assert [each.id for each in device.allocations()] == [block.id]
+    assert (len(device.leases()), device.allocations()) == (1, [])
     device.lease(key="k").end()
     assert device.leases() == []
 
@@ -67,7 +66,7 @@ def test_the_command_works_on_a_device_that_claims_have_filled(launch, folder):
     for words, expected in (
         (["doctor"], "as a lease's guest"),
         (["put", folder / "file", "--name", "model"], ""),
-        (["get", "model", "--output", "-"], "weights"),
+        (["get", "model", "-"], "weights"),
         (["leases", "--json"], '"key": "k"'),
         (["fit", "128MiB"], "unix:"),
     ):

@@ -10,6 +10,7 @@ import torch
 from support.paths import GIB, MIB
 from support.processes import fake_driver
 from support.python import check_example, check_python, doc_examples, use_package
+from support.trust import token_of, write_config
 
 use_package()
 
@@ -155,6 +156,18 @@ def test_each_visible_gpu_is_limited_to_its_reservations(devices, fractions, mon
     monkeypatch.setenv("GPUPOOL_LEASES", server)
     with pytest.raises(ValueError, match="ID@ADDRESS"):
         gpupool.torch.limit_to_reservation()
+
+
+def test_a_guest_is_limited_to_its_tokens_reservations(fake, fractions, folder, monkeypatch):
+    config = write_config(folder / "ini", {"root": {"role": "admin"}})
+    daemon = fake("h100,t4,a100", "--config", config)
+    with gpupool.connect(daemon.address, token=token_of("root")) as root:
+        root.device(0).lease(reserve_bytes=2 * GIB, key="k", token="pod")
+    monkeypatch.delenv("GPUPOOL_LEASES", raising=False)
+    monkeypatch.setenv("GPUPOOL_SERVERS", daemon.address)
+    for token, caps in (("pod", {1: 2 * GIB}), (token_of("root"), {})):
+        monkeypatch.setenv("GPUPOOL_TOKEN", token)
+        assert gpupool.torch.limit_to_reservation() == caps
 
 
 def test_a_reservation_is_found_after_its_daemon_has_moved(devices, fractions, folder, monkeypatch):

@@ -101,7 +101,8 @@ static void destroy_object(const struct owner *owner)
             gpupool_error_free(gpupool_lease_release(owner->object));
         break;
     case OWNER_BLOCK:
-        if (!owner->is_left_to_parent)
+        /* A lease with a key does not end, so it cannot take its blocks with it. */
+        if (!owner->is_left_to_parent || gpupool_lease_key(owner->parent->object))
             gpupool_error_free(gpupool_free(client_of_block(owner), owner->object));
         break;
     case OWNER_SLOT:
