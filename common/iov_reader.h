@@ -40,3 +40,11 @@ static inline void iov_reader_read(struct iov_reader *reader, void *target, size
         done += next.iov_len;
     }
 }
+
+static inline size_t iov_total_bytes(const struct iovec *parts, size_t count)
+{
+    size_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += parts[i].iov_len;
+    return total;
+}

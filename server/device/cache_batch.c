@@ -204,7 +204,7 @@ static void add_to_piece(struct ledger *ledger, struct value_piece *piece, struc
 
 /* Returns what the first value came to. The piece is empty unless that is PLACING_DONE. */
 static enum placing pin_piece(struct cache_batch *batch, struct value_piece *piece,
-                              size_t most_bytes, size_t most_count)
+                              size_t most_bytes)
 {
     struct batch_key *key = &batch->keys[batch->next], *end = batch->keys + batch->count;
     struct device *device = key->device;
@@ -225,7 +225,7 @@ static enum placing pin_piece(struct cache_batch *batch, struct value_piece *pie
         do
             key++;
         while (key < end && key->size_bytes == 0);
-        if (!ends_value || piece->count == most_count || piece->size_bytes == most_bytes ||
+        if (!ends_value || piece->count == MAX_PIECE_RANGES || piece->size_bytes == most_bytes ||
             key == end || key->device != device)
             break;
     }
@@ -242,7 +242,7 @@ static void finish_value(struct ledger *ledger, const struct cache_batch *batch,
     end_value(ledger, batch, key, is_ok);
 }
 
-/* It takes the error. Only a piece of one value can have moved in part. */
+/* It takes the error. A mover may have moved only the start of the piece. */
 static void unpin_piece(struct cache_batch *batch, const struct value_piece *piece,
                         size_t moved_bytes, gpupool_error *error)
 {
@@ -251,6 +251,7 @@ static void unpin_piece(struct cache_batch *batch, const struct value_piece *pie
     for (size_t i = 0; i < piece->count; i++) {
         struct batch_key *key = piece->keys[i];
         uint32_t size = (uint32_t)min_u64(piece->intervals[i].size, moved_bytes);
+        moved_bytes -= size;
         entry_unpin(ledger, key->entry);
         key->done_bytes += size;
         key->fragment_done_bytes += size;
@@ -270,9 +271,12 @@ static size_t move_piece(struct cache_batch *batch, const struct value_piece *pi
     size_t moved_bytes = piece->size_bytes;
     gpupool_error *error = NULL;
     if (bytes.mover.move) {
-        INVARIANT(backend->is_host_memory && piece->count == 1);
-        moved_bytes = bytes.mover.move(bytes.mover.state,
-                                       (void *)(uintptr_t)piece->intervals[0].address, moved_bytes);
+        INVARIANT(backend->is_host_memory);
+        struct iovec parts[MAX_PIECE_RANGES];
+        for (size_t i = 0; i < piece->count; i++)
+            parts[i] = (struct iovec){(void *)(uintptr_t)piece->intervals[i].address,
+                                      piece->intervals[i].size};
+        moved_bytes = bytes.mover.move(bytes.mover.state, parts, piece->count);
     } else if (bytes.source) {
         /* A write that fails may leave its reader anywhere. */
         struct iov_reader reader = *bytes.source;
@@ -295,9 +299,8 @@ static size_t pass_over(const struct cache_batch *batch, struct batch_key *key,
     uint8_t dropped[PASSED_OVER_AT_ONCE];
     size_t size = min_u64(most_bytes, key->size_bytes - key->done_bytes);
     if (bytes.mover.move)
-        size =
-            bytes.mover.move(bytes.mover.state, batch->verb == CACHE_GET ? (void *)zeros : dropped,
-                             min_u64(size, PASSED_OVER_AT_ONCE));
+        size = mover_move(bytes.mover, batch->verb == CACHE_GET ? (void *)zeros : dropped,
+                          min_u64(size, PASSED_OVER_AT_ONCE));
     else if (bytes.source)
         iov_reader_read(bytes.source, NULL, size);
     else
@@ -320,7 +323,7 @@ size_t cache_batch_step(struct cache_batch *batch, struct value_bytes bytes, siz
     enum placing placing = PLACING_FAILED;
     most_bytes = min_u64(most_bytes, PIECE_BYTES);
     if (cache_batch_device(batch))
-        placing = pin_piece(batch, &piece, most_bytes, bytes.mover.move ? 1 : MAX_PIECE_RANGES);
+        placing = pin_piece(batch, &piece, most_bytes);
     batch->needs_page = placing == PLACING_NEEDS_PAGE;
     if (batch->needs_page)
         return 0;

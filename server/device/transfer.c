@@ -75,7 +75,7 @@ gpupool_error *device_move_in_place(struct device *device, const struct alloc_ra
     struct piece piece;
     TRY(pin(&piece, device, range, 1));
     struct backend_interval *moved = &piece.intervals[0];
-    moved->size = mover.move(mover.state, (void *)(uintptr_t)moved->address, moved->size);
+    moved->size = mover_move(mover, (void *)(uintptr_t)moved->address, moved->size);
     *out_moved_bytes = moved->size;
     return unpin(&piece, NULL, counting,
                  range->is_target ? &activity->host_to_device_transfers

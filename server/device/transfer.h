@@ -15,9 +15,14 @@ gpupool_error *device_check_range(struct device *device, const struct alloc_rang
 
 /* Copies bytes between a connection and that memory without waiting, and returns how many. */
 struct byte_mover {
-    size_t (*move)(void *state, void *bytes, size_t size);
+    size_t (*move)(void *state, const struct iovec *parts, size_t count);
     void *state;
 };
+
+static inline size_t mover_move(struct byte_mover mover, void *bytes, size_t size)
+{
+    return mover.move(mover.state, &(struct iovec){bytes, size}, 1);
+}
 
 /* Has the mover copy straight to or from a range of host memory, on the calling thread. */
 gpupool_error *device_move_in_place(struct device *device, const struct alloc_range *range,

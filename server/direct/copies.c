@@ -124,9 +124,9 @@ static enum step_result receive_header(struct peer *peer)
     return STEP_GOES_ON;
 }
 
-static size_t receive_bytes(void *link, void *target, size_t size)
+static size_t receive_bytes(void *link, const struct iovec *parts, size_t count)
 {
-    return link_receive(link, target, size);
+    return link_receive_parts(link, parts, count);
 }
 
 /* It never waits. What finds no room goes with the next one, or ahead of the ANSWER. */
@@ -178,9 +178,10 @@ enum step_result copy_skip(struct peer *peer)
 
 /* ---- Read ---- */
 
-static size_t send_bytes(void *link, void *source, size_t size)
+static size_t send_bytes(void *link, const struct iovec *parts, size_t count)
 {
-    return link_send(link, source, size, false);
+    _Static_assert((int)MAX_PIECE_RANGES <= (int)LINK_MAX_PARTS, "a piece goes in one call");
+    return link_send_parts(link, parts, count, false);
 }
 
 /* A frame has promised its size, so it is filled up with zeros if the flow fails within it. */

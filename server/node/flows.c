@@ -85,7 +85,7 @@ static size_t move_staged(struct flow *flow, size_t most_bytes, struct byte_move
     struct stage *stage = flow->near;
     size_t size = min_u64(most_bytes, stage->bytes.iov_len - stage->moved_bytes);
     size_t moved_bytes =
-        mover.move(mover.state, (char *)stage->bytes.iov_base + stage->moved_bytes, size);
+        mover_move(mover, (char *)stage->bytes.iov_base + stage->moved_bytes, size);
     stage->moved_bytes += moved_bytes;
     swap_stages_if_done(flow);
     return moved_bytes;

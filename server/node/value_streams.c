@@ -70,7 +70,7 @@ size_t value_stream_move_in_place(struct value_stream *stream, size_t most_bytes
     struct byte_cursor *sizes = &stream->unsent_sizes;
     size_t moved_bytes;
     if (sizes->size) {
-        moved_bytes = mover.move(mover.state, sizes->bytes, min_u64(sizes->size, most_bytes));
+        moved_bytes = mover_move(mover, sizes->bytes, min_u64(sizes->size, most_bytes));
         cursor_advance(sizes, moved_bytes);
     } else {
         moved_bytes =

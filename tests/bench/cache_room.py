@@ -49,13 +49,15 @@ def measure_giving_way(results, stage, value_bytes):
         whole = span(api.allocate(leases[0], DEVICE // 2))
         api.Fill(range=whole, value=1)
         clearing = timed(lambda: api.Fill(range=whole, value=0))
-        api.ReleaseLease(lease_id=leases[0])
-        return *reserving, *clearing
+        api.Fill(range=whole, value=1)
+        returning = timed(lambda: (api.ReleaseLease(lease_id=leases[0]), api.TrimPool()))
+        return *reserving, *clearing, returning[0]
 
     rounds = interleave({"all": reserve_and_clear}, rounds=5)["all"]
-    reserving, waits, clearing, usual_waits = zip(*rounds, strict=True)
+    reserving, waits, clearing, usual_waits, returning = zip(*rounds, strict=True)
     title = f"Reserve half of 8 GiB that is full of values of {value_bytes // KIB:,} KiB"
     results.compare(title, "ms", reserving, "clearing 4 GiB", clearing, ("<=", 2))
+    results.compare(title, "ms", reserving, "freeing and trimming 4 GiB", returning)
     title = "The longest call of another client meanwhile"
     results.compare(title, "ms", waits, "during the clearing", usual_waits)
 

@@ -151,17 +151,20 @@ void stream_on_move(uint64_t offset_in_piece, uint64_t size, uint64_t address)
 }
 
 /* Like a connection, it may take only some of the bytes. */
-static size_t move_in_place(void *state, void *bytes, size_t size)
+static size_t move_in_place(void *state, const struct iovec *parts, size_t count)
 {
     struct stream *stream = state;
+    size_t size = iov_total_bytes(parts, count);
     size_t moved_bytes = blunders(4) ? below(size + 1) : size;
     review(stream);
     if (!stream->keys[stream->real.next].entry) {
-        EXPECT(stream->real.verb == CACHE_PUT || ((const char *)bytes)[size - 1] == 0);
+        EXPECT(stream->real.verb == CACHE_PUT || ((const char *)parts->iov_base)[size - 1] == 0);
         return moved_bytes;
     }
     thread_yield();
-    stream_on_move(0, moved_bytes, (uintptr_t)bytes);
+    for (size_t done = 0; done < moved_bytes; done += parts++->iov_len)
+        stream_on_move(done, min_u64(parts->iov_len, moved_bytes - done),
+                       (uintptr_t)parts->iov_base);
     return moved_bytes;
 }
 

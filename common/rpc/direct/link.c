@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "common/iov_reader.h"
+
 static size_t count_bytes(const struct link_buffer *buffer)
 {
     return buffer->end - buffer->start;
@@ -44,7 +46,7 @@ void link_note_input(struct link *link)
     link->socket.is_drained = false;
     uint8_t wake_ups[256];
     if (link_has_ring(link))
-        (void)socket_end_receive(&link->socket, wake_ups, sizeof wake_ups);
+        (void)socket_end_receive(&link->socket, &(struct iovec){wake_ups, sizeof wake_ups}, 1);
 }
 
 /* ---- Receiving ---- */
@@ -64,8 +66,9 @@ static size_t receive_plain(struct link *link, uint8_t *target, size_t size)
     if (done == size)
         return done;
     if (size - done >= sizeof in->bytes)
-        return done + socket_end_receive(&link->socket, target + done, size - done);
-    in->end = socket_end_receive(&link->socket, in->bytes, sizeof in->bytes);
+        return done +
+               socket_end_receive(&link->socket, &(struct iovec){target + done, size - done}, 1);
+    in->end = socket_end_receive(&link->socket, &(struct iovec){in->bytes, sizeof in->bytes}, 1);
     return done + take_buffered(in, target + done, size - done);
 }
 
@@ -78,23 +81,52 @@ size_t link_receive(struct link *link, void *target, size_t size)
     return receive_plain(link, target, size);
 }
 
+static bool is_plain(const struct link *link)
+{
+    return !link_has_ring(link) && !link->tls.session;
+}
+
+size_t link_receive_parts(struct link *link, const struct iovec *parts, size_t count)
+{
+    size_t done = 0, total = iov_total_bytes(parts, count);
+    for (size_t i = 0; i < count; i++) {
+        if (is_plain(link) && count_bytes(&link->in) == 0 && total - done >= sizeof link->in.bytes)
+            return done + socket_end_receive(&link->socket, parts + i, count - i);
+        size_t moved = link_receive(link, parts[i].iov_base, parts[i].iov_len);
+        done += moved;
+        if (moved < parts[i].iov_len)
+            break;
+    }
+    return done;
+}
+
 /* ---- Sending ---- */
 
-/* Sends what is buffered and then the given bytes, and returns how many of the latter went. */
-static size_t send_through(struct link *link, const void *source, size_t size, bool has_more)
+/* Sends what is buffered and then the parts, and returns how many bytes of the latter went. */
+static size_t send_through(struct link *link, const struct iovec *parts, size_t count,
+                           bool has_more)
 {
     struct link_buffer *out = &link->out;
     size_t buffered = count_bytes(out), sent;
     if (link->tls.session) {
+        INVARIANT(count == 1);
         sent = tls_end_send(&link->tls, out->bytes + out->start, buffered);
         if (sent == buffered)
-            sent += tls_end_send(&link->tls, source, size);
+            sent += tls_end_send(&link->tls, parts->iov_base, parts->iov_len);
     } else {
-        struct iovec parts[] = {{out->bytes + out->start, buffered}, {(void *)source, size}};
-        sent = socket_end_send(&link->socket, parts, COUNT_OF(parts), has_more);
+        struct iovec all[1 + LINK_MAX_PARTS];
+        INVARIANT(count <= LINK_MAX_PARTS);
+        all[0] = (struct iovec){out->bytes + out->start, buffered};
+        memcpy(all + 1, parts, count * sizeof *parts);
+        sent = socket_end_send(&link->socket, all, 1 + count, has_more);
     }
     consume(out, min_u64(sent, buffered));
     return subtract_floor(sent, buffered);
+}
+
+static bool has_room(const struct link_buffer *out, size_t size)
+{
+    return size <= sizeof out->bytes - out->end;
 }
 
 size_t link_send(struct link *link, const void *source, size_t size, bool is_last)
@@ -102,11 +134,26 @@ size_t link_send(struct link *link, const void *source, size_t size, bool is_las
     if (link_has_ring(link))
         return ring_send(&link->ring, source, size);
     struct link_buffer *out = &link->out;
-    if (size > sizeof out->bytes - out->end)
-        return send_through(link, source, size, !is_last);
+    if (!has_room(out, size))
+        return send_through(link, &(struct iovec){(void *)source, size}, 1, !is_last);
     memcpy(out->bytes + out->end, source, size);
     out->end += size;
     return size;
+}
+
+size_t link_send_parts(struct link *link, const struct iovec *parts, size_t count, bool is_last)
+{
+    if (is_plain(link) && !has_room(&link->out, iov_total_bytes(parts, count)))
+        return send_through(link, parts, count, !is_last);
+    size_t done = 0;
+    for (size_t i = 0; i < count; i++) {
+        size_t moved =
+            link_send(link, parts[i].iov_base, parts[i].iov_len, is_last && i + 1 == count);
+        done += moved;
+        if (moved < parts[i].iov_len)
+            break;
+    }
+    return done;
 }
 
 bool link_flush(struct link *link)
@@ -116,6 +163,6 @@ bool link_flush(struct link *link)
         return true;
     }
     if (count_bytes(&link->out) > 0)
-        (void)send_through(link, NULL, 0, false);
+        (void)send_through(link, &(struct iovec){0}, 1, false);
     return count_bytes(&link->out) == 0 && (!link->tls.session || tls_end_flush(&link->tls));
 }

@@ -43,6 +43,12 @@ size_t link_receive(struct link *link, void *target, size_t size);
 /* If `is_last`, the caller flushes next. Otherwise it has more to send before that. */
 size_t link_send(struct link *link, const void *source, size_t size, bool is_last);
 
+/* The same for up to LINK_MAX_PARTS buffers, none of them empty, in as few system calls as can be.
+ */
+enum { LINK_MAX_PARTS = 256 };
+size_t link_receive_parts(struct link *link, const struct iovec *parts, size_t count);
+size_t link_send_parts(struct link *link, const struct iovec *parts, size_t count, bool is_last);
+
 /* False while bytes still wait for room in the socket. */
 bool link_flush(struct link *link);
 

@@ -5,6 +5,7 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include "common/iov_reader.h"
 #include "common/rpc/sockets.h"
 
 enum { KEEPALIVE_SECONDS = 30, KEEPALIVE_RETRY_SECONDS = 5 };
@@ -17,14 +18,24 @@ static void note_failure(struct socket_end *end)
     end->failure = errno;
 }
 
-size_t socket_end_receive(struct socket_end *end, void *target, size_t size)
+static ssize_t receive(int fd, const struct iovec *parts, size_t count, int flags)
 {
+    /* It is a little faster. */
+    if (count == 1)
+        return recv(fd, parts->iov_base, parts->iov_len, flags);
+    return recvmsg(fd, &(struct msghdr){.msg_iov = (struct iovec *)parts, .msg_iovlen = count},
+                   flags);
+}
+
+size_t socket_end_receive(struct socket_end *end, const struct iovec *parts, size_t part_count)
+{
+    size_t size = iov_total_bytes(parts, part_count);
     INVARIANT(size > 0);
     if (end->is_drained)
         return 0;
     if (end->interrupter)
         interrupter_begin(end->interrupter);
-    ssize_t count = recv(end->fd, target, size, end->may_sleep_once ? 0 : MSG_DONTWAIT);
+    ssize_t count = receive(end->fd, parts, part_count, end->may_sleep_once ? 0 : MSG_DONTWAIT);
     end->may_sleep_once = false;
     if (end->interrupter)
         interrupter_end(end->interrupter);

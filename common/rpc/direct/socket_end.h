@@ -21,7 +21,7 @@ struct socket_end {
 
 /* Both return how many bytes they moved, which may be none. With `has_more`, TCP may hold back the
  * last of them until the next send. */
-size_t socket_end_receive(struct socket_end *end, void *target, size_t size);
+size_t socket_end_receive(struct socket_end *end, const struct iovec *parts, size_t count);
 size_t socket_end_send(struct socket_end *end, struct iovec *parts, size_t count, bool has_more);
 
 /* Has TCP find out if the peer's host has gone while the connection is idle. */

@@ -23,7 +23,7 @@ static int read_socket(BIO *bio, char *target, size_t size, size_t *out_count)
     *out_count = 0;
     if (end->reads_left > 0) {
         end->reads_left--;
-        *out_count = socket_end_receive(end->socket, target, size);
+        *out_count = socket_end_receive(end->socket, &(struct iovec){target, size}, 1);
     }
     if (*out_count == 0 && !end->socket->has_ended)
         BIO_set_retry_read(bio);

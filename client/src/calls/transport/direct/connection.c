@@ -130,8 +130,8 @@ bool direct_await_socket(struct direct_connection *connection, short events)
 /* One attempt to move bytes, which is repeated until some have moved. */
 struct attempt {
     struct link *link;
-    uint8_t *bytes;
-    size_t size;
+    struct iovec *parts;
+    size_t count;
     bool is_sending, is_last;
     size_t moved_bytes;
 };
@@ -141,9 +141,10 @@ static bool move_at_hand(struct attempt *attempt)
 {
     struct link *link = attempt->link;
     if (attempt->is_sending)
-        attempt->moved_bytes = link_send(link, attempt->bytes, attempt->size, attempt->is_last);
+        attempt->moved_bytes =
+            link_send_parts(link, attempt->parts, attempt->count, attempt->is_last);
     else
-        attempt->moved_bytes = link_receive(link, attempt->bytes, attempt->size);
+        attempt->moved_bytes = link_receive_parts(link, attempt->parts, attempt->count);
     return attempt->moved_bytes > 0 || link_has_ended(link);
 }
 
@@ -189,12 +190,22 @@ static void sleep_on_socket(struct direct_connection *connection, struct attempt
         has_moved = try_to_move(attempt);
 }
 
+static void pass_moved_bytes(struct attempt *attempt)
+{
+    size_t left = attempt->moved_bytes;
+    for (; attempt->count > 0 && left >= attempt->parts->iov_len; attempt->count--)
+        left -= attempt->parts++->iov_len;
+    if (left)
+        *attempt->parts =
+            (struct iovec){(char *)attempt->parts->iov_base + left, attempt->parts->iov_len - left};
+}
+
 static bool move_all(struct direct_connection *connection, struct attempt attempt)
 {
     bool has_ring = link_has_ring(attempt.link);
     /* A socket that is full takes far longer to drain than a spin lasts. */
     bool may_spin = has_ring || !attempt.is_sending;
-    while (attempt.size > 0) {
+    while (attempt.count > 0) {
         if (!move_at_hand(&attempt) &&
             !(may_spin && spin_until(&connection->spin, try_to_move, &attempt))) {
             if (has_ring)
@@ -206,18 +217,24 @@ static bool move_all(struct direct_connection *connection, struct attempt attemp
         }
         if (attempt.moved_bytes == 0)
             return false;
-        attempt.bytes += attempt.moved_bytes;
-        attempt.size -= attempt.moved_bytes;
+        pass_moved_bytes(&attempt);
     }
     return true;
 }
 
 /* ---- Bytes ---- */
 
+bool direct_send_parts(struct direct_connection *connection, struct iovec *parts, size_t count,
+                       bool is_last)
+{
+    return move_all(connection, (struct attempt){&connection->link, parts, count,
+                                                 .is_sending = true, .is_last = is_last});
+}
+
 bool direct_send(struct direct_connection *connection, const void *bytes, size_t size, bool is_last)
 {
-    return move_all(connection, (struct attempt){&connection->link, (uint8_t *)bytes, size,
-                                                 .is_sending = true, .is_last = is_last});
+    return size == 0 ||
+           direct_send_parts(connection, &(struct iovec){(void *)bytes, size}, 1, is_last);
 }
 
 bool direct_flush(struct direct_connection *connection)
@@ -228,14 +245,19 @@ bool direct_flush(struct direct_connection *connection)
     return true;
 }
 
+bool direct_receive_parts(struct direct_connection *connection, struct iovec *parts, size_t count)
+{
+    return move_all(connection, (struct attempt){&connection->link, parts, .count = count});
+}
+
 bool direct_receive(struct direct_connection *connection, void *target, size_t size)
 {
-    return move_all(connection, (struct attempt){&connection->link, target, .size = size});
+    return size == 0 || direct_receive_parts(connection, &(struct iovec){target, size}, 1);
 }
 
 size_t direct_receive_now(struct direct_connection *connection, void *target, size_t size)
 {
-    struct attempt attempt = {&connection->link, target, .size = size};
+    struct attempt attempt = {&connection->link, &(struct iovec){target, size}, .count = 1};
     (void)try_to_move(&attempt);
     return attempt.moved_bytes;
 }

@@ -43,6 +43,10 @@ bool direct_send(struct direct_connection *connection, const void *bytes, size_t
                  bool is_last);
 bool direct_flush(struct direct_connection *connection);
 bool direct_receive(struct direct_connection *connection, void *target, size_t size);
+/* Likewise for several buffers, as link.h takes them. They use the list up. */
+bool direct_send_parts(struct direct_connection *connection, struct iovec *parts, size_t count,
+                       bool is_last);
+bool direct_receive_parts(struct direct_connection *connection, struct iovec *parts, size_t count);
 
 /* Receives what has come already, and returns how much that is. */
 size_t direct_receive_now(struct direct_connection *connection, void *target, size_t size);

@@ -11,6 +11,18 @@ static struct frame call_frame(enum direct_call code, uint16_t flags, const void
                           .size = (uint32_t)protobuf_c_message_get_packed_size(request)};
 }
 
+/* The buffers of the next bytes, up to *size of them, which it lowers by as many as it takes. */
+static size_t take_parts(struct value_cursor *cursor, size_t *size,
+                         struct iovec out[LINK_MAX_PARTS])
+{
+    size_t count = 0;
+    while (*size > 0 && cursor->left_bytes > 0 && count < LINK_MAX_PARTS) {
+        out[count] = value_cursor_take(cursor, *size);
+        *size -= out[count++].iov_len;
+    }
+    return count;
+}
+
 /* ---- Put ---- */
 
 static bool send_data(struct exchange *exchange, struct value_cursor *cursor, size_t size,
@@ -20,10 +32,9 @@ static bool send_data(struct exchange *exchange, struct value_cursor *cursor, si
         .kind = FRAME_DATA, .flags = is_last ? FRAME_IS_LAST : 0, .size = (uint32_t)size};
     bool is_sent = direct_send(exchange->connection, &frame, sizeof frame, is_last && size == 0);
     while (size > 0 && is_sent) {
-        struct iovec piece = value_cursor_take(cursor, size);
-        size -= piece.iov_len;
-        is_sent =
-            direct_send(exchange->connection, piece.iov_base, piece.iov_len, is_last && size == 0);
+        struct iovec parts[LINK_MAX_PARTS];
+        size_t count = take_parts(cursor, &size, parts);
+        is_sent = direct_send_parts(exchange->connection, parts, count, is_last && size == 0);
     }
     return is_sent;
 }
@@ -77,20 +88,24 @@ static gpupool_error *end_early(struct exchange *exchange, const struct key_call
     return bad_reply(call->server, "ended early");
 }
 
-/* Fills the target from as many DATA frames as that takes. A failure ends the exchange. */
+/* Goes on to a DATA frame that has bytes left. A failure ends the exchange, here and below. */
+static gpupool_error *await_data(struct exchange *exchange, const struct key_call *call)
+{
+    if (has_data(exchange))
+        return NULL;
+    gpupool_error *error = check_batch_cancelled(call->is_cancelled);
+    if (error)
+        return exchange_abandon(exchange, error);
+    if (!exchange_receive_frame(exchange))
+        return exchange_fail(exchange);
+    return has_data(exchange) ? NULL : end_early(exchange, call);
+}
+
 static gpupool_error *receive_data(struct exchange *exchange, const struct key_call *call,
                                    struct iovec target)
 {
     for (size_t done = 0; done < target.iov_len;) {
-        if (!has_data(exchange)) {
-            gpupool_error *error = check_batch_cancelled(call->is_cancelled);
-            if (error)
-                return exchange_abandon(exchange, error);
-            if (!exchange_receive_frame(exchange))
-                return exchange_fail(exchange);
-            if (!has_data(exchange))
-                return end_early(exchange, call);
-        }
+        TRY(await_data(exchange, call));
         size_t size = min_u64(target.iov_len - done, exchange->frame.size);
         if (!direct_receive(exchange->connection, (char *)target.iov_base + done, size))
             return exchange_fail(exchange);
@@ -100,7 +115,20 @@ static gpupool_error *receive_data(struct exchange *exchange, const struct key_c
     return NULL;
 }
 
-/* A failure ends the exchange. */
+static gpupool_error *receive_values(struct exchange *exchange, const struct key_call *call)
+{
+    for (struct value_cursor cursor = value_cursor_start(call); cursor.left_bytes > 0;) {
+        TRY(await_data(exchange, call));
+        struct iovec parts[LINK_MAX_PARTS];
+        size_t left_in_frame = exchange->frame.size;
+        size_t count = take_parts(&cursor, &left_in_frame, parts);
+        if (!direct_receive_parts(exchange->connection, parts, count))
+            return exchange_fail(exchange);
+        exchange->frame.size = (uint32_t)left_in_frame;
+    }
+    return NULL;
+}
+
 static gpupool_error *receive_sizes(struct exchange *exchange, const struct key_call *call)
 {
     uint32_t *sizes = malloc(call->count * sizeof *sizes);
@@ -125,8 +153,7 @@ static gpupool_error *run_get(struct exchange *exchange, const struct key_call *
     if (!direct_flush(exchange->connection))
         return exchange_fail(exchange);
     TRY(receive_sizes(exchange, call));
-    for (struct value_cursor cursor = value_cursor_start(call); cursor.left_bytes > 0;)
-        TRY(receive_data(exchange, call, value_cursor_take(&cursor, cursor.left_bytes)));
+    TRY(receive_values(exchange, call));
     if (has_data(exchange))
         return exchange_abandon(exchange,
                                 bad_reply(call->server, "has more bytes than its values"));
