@@ -6,7 +6,7 @@
 
 #include "common/invariant.h"
 
-enum { LONGEST_CHAIN = 32 };
+enum { LONGEST_CHAIN = 32, CACHE_LINE_BYTES = 64 };
 
 /* The least power of two that is at least the count. */
 static size_t span_of(size_t bucket_count)
@@ -77,15 +77,29 @@ void entry_table_destroy(struct entry_table *table)
     free(table->buckets);
 }
 
-struct cache_entry *entry_table_find(const struct entry_table *table, struct cache_key key)
+static struct cache_entry *find_from(struct cache_entry *entry, struct cache_key key)
 {
-    struct cache_entry *entry = *bucket_of(table, key.hash);
     while (entry && (entry->hash != key.hash || entry->key_bytes != key.size ||
                      memcmp(entry->key, key.bytes, key.size) != 0))
         entry = entry->next_in_bucket;
     return entry;
 }
 
+struct cache_entry *entry_table_find(const struct entry_table *table, struct cache_key key)
+{
+    return find_from(*bucket_of(table, key.hash), key);
+}
+
+/* Where its key would be if it were the one that is sought. That may lie past its end. */
+static void prefetch_entry(const struct cache_entry *entry, struct cache_key key)
+{
+    uintptr_t start = (uintptr_t)entry, end = start + offsetof(struct cache_entry, key) + key.size;
+    for (uintptr_t line = round_down(start, CACHE_LINE_BYTES); entry && line < end;
+         line += CACHE_LINE_BYTES)
+        __builtin_prefetch((const void *)line);
+}
+
+/* All the searches take each step together, so that their waits for memory overlap. */
 void entry_table_find_all(const struct entry_table *table, const struct cache_key *keys,
                           size_t count, struct cache_entry **out)
 {
@@ -93,15 +107,20 @@ void entry_table_find_all(const struct entry_table *table, const struct cache_ke
         __builtin_prefetch(bucket_of(table, keys[i].hash));
     for (size_t i = 0; i < count; i++) {
         out[i] = *bucket_of(table, keys[i].hash);
-        if (out[i])
-            __builtin_prefetch(out[i]);
+        prefetch_entry(out[i], keys[i]);
+    }
+    for (bool has_moved = true; has_moved;) {
+        has_moved = false;
+        for (size_t i = 0; i < count; i++) {
+            if (!out[i] || out[i]->hash == keys[i].hash)
+                continue;
+            out[i] = out[i]->next_in_bucket;
+            prefetch_entry(out[i], keys[i]);
+            has_moved = true;
+        }
     }
     for (size_t i = 0; i < count; i++)
-        if (out[i])
-            __builtin_prefetch(out[i]->hash == keys[i].hash ? (void *)out[i]->key
-                                                            : out[i]->next_in_bucket);
-    for (size_t i = 0; i < count; i++)
-        out[i] = entry_table_find(table, keys[i]);
+        out[i] = find_from(out[i], keys[i]);
 }
 
 void entry_table_add(struct entry_table *table, struct cache_entry *entry)
