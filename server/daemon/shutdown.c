@@ -64,7 +64,7 @@ static void stop_parts(struct daemon *daemon, int exit_status)
     if (leaves_state(daemon, exit_status))
         leave_state(daemon, exit_status);
     if (daemon->node.deposits)
-        deposits_discard(daemon->node.deposits);
+        (void)deposits_discard(daemon->node.deposits);
     node_begin_stop(&daemon->node);
     file_watcher_stop(&daemon->file_watcher);
     if (daemon->server)

@@ -34,6 +34,25 @@ static void log_drain(const struct caller *caller, const char *event, struct hol
     log_event(event, fields, COUNT_OF(fields));
 }
 
+static gpupool_error *discard_state(const struct caller *caller, struct holdings left)
+{
+    struct node *node = caller->node;
+    /* The order to empty it cannot be taken back, so only a vault that listens gets one. */
+    if (node->deposits && deposits_vault_is_silent(node->deposits))
+        return error_new(STATUS_WRONG_STATE,
+                         "the vault does not answer, and would keep the memory; let it run again "
+                         "or kill it, and then repeat the drain");
+    node_begin_drain(node);
+    /* Before the answer, or a crash would bring back what the admin is told has gone. */
+    bool is_emptied = !node->deposits || deposits_discard(node->deposits);
+    node->is_drained = true;
+    log_drain(caller, "drained", left);
+    if (!is_emptied)
+        return error_new(STATUS_WRONG_STATE, "the daemon stops, but its vault has not confirmed "
+                                             "that it is empty; kill the vault to free the memory");
+    return NULL;
+}
+
 gpupool_error *node_drain(const struct caller *caller, uint64_t duration, bool is_forced,
                           struct holdings *out_left)
 {
@@ -46,16 +65,11 @@ gpupool_error *node_drain(const struct caller *caller, uint64_t duration, bool i
     /* It drains while it counts, so no lease that is granted meanwhile can take memory. */
     node->drains_until = UINT64_MAX;
     *out_left = node_count_holdings(node);
-    if (is_forced || holdings_are_empty(*out_left)) {
-        node_begin_drain(node);
-        /* Before the answer, or a crash would bring back what the admin is told has gone. */
-        if (node->deposits)
-            deposits_discard(node->deposits);
-        node->is_drained = true;
-        log_drain(caller, "drained", *out_left);
-    } else if (duration && !was_draining) {
+    gpupool_error *error = NULL;
+    if (is_forced || holdings_are_empty(*out_left))
+        error = discard_state(caller, *out_left);
+    else if (duration && !was_draining)
         log_drain(caller, "drain_begun", *out_left);
-    }
-    node->drains_until = duration ? lease_clock_now() + duration : 0;
-    return NULL;
+    node->drains_until = duration && !error ? lease_clock_now() + duration : 0;
+    return error;
 }

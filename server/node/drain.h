@@ -20,6 +20,6 @@ struct holdings node_count_holdings(struct node *node);
 void node_begin_drain(struct node *node);
 
 /* An admin's drain, which lasts for `duration`. It sets is_drained if nothing is left, or if it is
- * forced. */
+ * forced. A vault that does not answer fails it, and ends the drain. */
 gpupool_error *node_drain(const struct caller *caller, uint64_t duration, bool is_forced,
                           struct holdings *out_left);

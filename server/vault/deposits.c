@@ -196,13 +196,28 @@ static void say(struct deposits *deposits, enum vault_message_type type)
     }
 }
 
-static void say_last(struct deposits *deposits, enum vault_message_type type)
+static bool has_hung_up(const struct deposits *deposits)
+{
+    return poll(&(struct pollfd){deposits->socket, POLLRDHUP, 0}, 1, 0) > 0;
+}
+
+/* A vault that has gone keeps nothing, so only one that is still there counts. */
+static bool is_silent(struct deposits *deposits)
+{
+    INVARIANT(holds_mutex(&deposits->conversation));
+    return deposits->awaits_answer && !has_hung_up(deposits);
+}
+
+/* False if the vault is silent. */
+static bool say_last(struct deposits *deposits, enum vault_message_type type)
 {
     uv_mutex_lock(&deposits->conversation);
     if (!deposits->is_ending)
         say(deposits, type);
     deposits->is_ending = true;
+    bool is_heard = !is_silent(deposits);
     uv_mutex_unlock(&deposits->conversation);
+    return is_heard;
 }
 
 /* ---- The thread, which finds a new vault and fills it ---- */
@@ -416,7 +431,7 @@ int deposits_claim(struct deposits *deposits, uint64_t key)
 
 void deposits_suspend_keep(struct deposits *deposits)
 {
-    say_last(deposits, VAULT_SUSPEND);
+    (void)say_last(deposits, VAULT_SUSPEND);
 }
 
 gpupool_error *deposits_start(struct deposits *deposits, uint64_t needed_room)
@@ -493,7 +508,7 @@ struct deposits_status deposits_status(struct deposits *deposits)
     uv_mutex_lock(&deposits->lock);
     struct deposits_status status = deposits->status;
     /* The thread may have yet to notice. */
-    if (poll(&(struct pollfd){deposits->socket, POLLRDHUP, 0}, 1, 0) > 0) {
+    if (has_hung_up(deposits)) {
         status.has_vault = false;
         text_copy(status.shortfall, sizeof status.shortfall, VAULT_GONE);
     }
@@ -519,9 +534,22 @@ void deposits_catch_up(struct deposits *deposits)
     }
 }
 
-void deposits_discard(struct deposits *deposits)
+bool deposits_vault_is_silent(struct deposits *deposits)
 {
-    say_last(deposits, VAULT_CLEAR);
+    uv_mutex_lock(&deposits->conversation);
+    if (deposits->awaits_answer)
+        (void)take_answer(deposits);
+    /* No deposit has the key 0, so this drops nothing. */
+    if (!deposits->awaits_answer)
+        say(deposits, VAULT_DROP);
+    bool has_no_answer = is_silent(deposits);
+    uv_mutex_unlock(&deposits->conversation);
+    return has_no_answer;
+}
+
+bool deposits_discard(struct deposits *deposits)
+{
+    return say_last(deposits, VAULT_CLEAR);
 }
 
 void deposits_close(struct deposits *deposits)

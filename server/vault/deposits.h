@@ -68,7 +68,10 @@ struct deposits_status deposits_status(struct deposits *deposits);
 
 /* Returns once a vault that listens by now has been found and filled, as far as it can be. */
 void deposits_catch_up(struct deposits *deposits);
-/* Empties the vault, and tells it nothing more. */
-void deposits_discard(struct deposits *deposits);
+/* Whether a vault is there that does not answer. Asking changes nothing that it keeps. */
+bool deposits_vault_is_silent(struct deposits *deposits);
+/* Empties the vault, and tells it nothing more. False if it is silent: it then keeps everything
+ * until it runs again. */
+bool deposits_discard(struct deposits *deposits);
 /* Closes the daemon's copies, and leaves the vault's. Takes NULL. */
 void deposits_close(struct deposits *deposits);

@@ -143,6 +143,25 @@ def test_it_leaves_the_vault_empty(kept, vault):
     assert kept.start().json("names")["names"] == []
 
 
+@pytest.mark.parametrize("end", [signal.SIGCONT, signal.SIGKILL])
+def test_it_fails_and_discards_nothing_while_the_vault_is_silent(kept, vault, end):
+    put(kept, "cache", "--evictable")
+    pause(vault.process)
+    for flags in ([], ["--force"]):
+        result = kept.cli("drain", *flags)
+        assert result.returncode == 1 and "the vault does not answer" in result.stderr
+        assert is_serving(kept)
+    vault.process.send_signal(end)
+    if end == signal.SIGCONT:
+        wait_until(lambda: not kept.api.ListDevices().vault_shortfall, "the vault")
+        kept.restart()
+        assert len(kept.json("names")["names"]) == 1
+    else:
+        vault.kill()
+    assert kept.cli("drain").returncode == 0
+    assert_gone(kept)
+
+
 def test_it_goes_on_after_a_restart_of_the_daemon(kept):
     lease = kept.api.lease()
     with waiting_drain(kept) as (drain, _):
