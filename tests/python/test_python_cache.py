@@ -286,6 +286,21 @@ def test_a_cancelled_batch_leaves_its_buffer_and_its_server_alone(proxy, far):
     assert buffer == bytes(4 * MIB)
 
 
+def test_a_cancelled_batch_does_not_wait_for_its_turn(host):
+    with connect(host, timeout=600) as client:
+        cache = client.cache("model")
+        pause(host.process)
+        *ahead, last = (cache.put_async([str(number)], [b"1"]) for number in range(12))
+        last.cancel()
+        has_ended = last.done()
+        host.process.send_signal(signal.SIGCONT)
+        assert has_ended
+        with pytest.raises(gpupool.Error, match="cancelled"):
+            last.result()
+        assert all(batch.result() == [True] for batch in ahead)
+        assert cache.contains(["11"]) == [False]
+
+
 def test_a_batch_that_becomes_garbage_ends_first(cache):
     value, buffer = data(16 * MIB), bytearray(16 * MIB)
     cache.put_async(["a"], [bytearray(value)])

@@ -167,7 +167,9 @@ def test_closing_ends_what_is_under_way(make, host):
     assert outcome(connector, connector.submit_batch_set(["k"], [b"value"]))[0]
     pause(host.process)
     buffer = bytearray(5)
-    connector.submit_batch_get(["k"], [buffer])
+    # More than can run at a time, so that some wait for their turn.
+    for _ in range(12):
+        connector.submit_batch_get(["k"], [buffer])
     connector.close()
     # A buffer that is still lent cannot grow.
     buffer.append(0)

@@ -69,8 +69,8 @@ gpupool_error *gpupool_transfer_descriptor(gpupool_transfer *transfer, int *out)
 
 void gpupool_transfer_cancel(gpupool_transfer *transfer)
 {
-    if (transfer)
-        transfer->is_cancelled = true;
+    if (transfer && !rpc_is_forked())
+        transfer_cancel(transfer);
 }
 
 gpupool_error *gpupool_transfer_finish(gpupool_transfer *transfer)

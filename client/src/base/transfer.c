@@ -34,6 +34,16 @@ void transfer_end_job(gpupool_transfer *transfer, gpupool_error *error)
     pthread_mutex_unlock(&transfer->lock);
 }
 
+void transfer_cancel(gpupool_transfer *transfer)
+{
+    pthread_mutex_lock(&transfer->lock);
+    transfer->is_cancelled = true;
+    bool is_withdrawn = transfer->jobs_left && transfer->withdraw && transfer->withdraw(transfer);
+    pthread_mutex_unlock(&transfer->lock);
+    if (is_withdrawn)
+        transfer_end_job(transfer, error_new(STATUS_CANCELLED, "it was cancelled before it began"));
+}
+
 bool transfer_wait(gpupool_transfer *transfer, uint64_t deadline)
 {
     struct timespec until = to_timespec(deadline);

@@ -6,6 +6,9 @@
 /* It can outlive its client, so it has a mutex of its own, which is taken after the client's. */
 struct gpupool_transfer {
     void (*free_work)(gpupool_transfer *transfer); /* Frees the struct that this is a part of. */
+    /* Or NULL. Takes its only job out of a queue, unless that has begun. It runs under the lock,
+     * and only before the end. */
+    bool (*withdraw)(gpupool_transfer *transfer);
     _Atomic bool is_cancelled;
 
     pthread_mutex_t lock; /* It guards the rest. */
@@ -24,6 +27,7 @@ void transfer_end_job(gpupool_transfer *transfer, gpupool_error *error);
 
 /* ---- Without the client's lock ---- */
 
+void transfer_cancel(gpupool_transfer *transfer);
 /* Whether it has ended by then. */
 bool transfer_wait(gpupool_transfer *transfer, uint64_t deadline);
 /* It becomes readable when the transfer ends. */

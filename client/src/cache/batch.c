@@ -28,7 +28,7 @@ struct started_batch {
 struct cache {
     struct survey survey;
     struct crew runners[LANE_COUNT], helpers[LANE_COUNT];
-    LIST_HEAD(, started_batch) started; /* Those that have not ended, under the lock. */
+    LIST_HEAD(, started_batch) running; /* Under the lock. */
 };
 
 static enum lane lane_of(const struct request *request)
@@ -44,7 +44,7 @@ gpupool_error *cache_create(gpupool_client *client)
     struct cache *cache = malloc(sizeof *cache);
     if (!cache)
         return error_no_memory();
-    LIST_INIT(&cache->started);
+    LIST_INIT(&cache->running);
     survey_init(&cache->survey, client);
     for (size_t i = 0; i < LANE_COUNT; i++) {
         crew_init(&cache->runners[i], BATCHES_IN_A_LANE);
@@ -61,7 +61,7 @@ void cache_destroy(gpupool_client *client)
         return;
     client_lock(client);
     struct started_batch *batch;
-    LIST_FOREACH (batch, &cache->started, in_cache)
+    LIST_FOREACH (batch, &cache->running, in_cache)
         batch->transfer.is_cancelled = true;
     client_unlock(client);
     for (size_t i = 0; i < LANE_COUNT; i++) {
@@ -209,11 +209,23 @@ static void free_started(gpupool_transfer *transfer)
 static void run_started(struct task *task)
 {
     struct started_batch *batch = CONTAINER_OF(task, struct started_batch, task);
+    client_lock(batch->client);
+    LIST_INSERT_HEAD(&batch->client->cache->running, batch, in_cache);
+    if (batch->client->is_closing)
+        batch->transfer.is_cancelled = true;
+    client_unlock(batch->client);
     gpupool_error *error = run_prepared(batch->client, &batch->request);
     client_lock(batch->client);
     LIST_REMOVE(batch, in_cache);
     client_unlock(batch->client);
     transfer_end_job(&batch->transfer, error);
+}
+
+/* The client is still there, since it waits for every batch that is in a crew. */
+static bool withdraw_started(gpupool_transfer *transfer)
+{
+    struct started_batch *batch = CONTAINER_OF(transfer, struct started_batch, transfer);
+    return crew_withdraw(&batch->client->cache->runners[lane_of(&batch->request)], &batch->task);
 }
 
 gpupool_error *batch_start(gpupool_client *client, const struct request *request,
@@ -225,16 +237,13 @@ gpupool_error *batch_start(gpupool_client *client, const struct request *request
         return error_no_memory();
     *batch = (struct started_batch){.task.run = run_started, .client = client, .request = *request};
     transfer_init(&batch->transfer, free_started);
+    batch->transfer.withdraw = withdraw_started;
     batch->transfer.jobs_left = 1;
     text_copy(batch->name_space, sizeof batch->name_space, request->name_space);
     batch->request.name_space = batch->name_space;
     batch->request.is_cancelled = &batch->transfer.is_cancelled;
 
-    client_lock(client);
     gpupool_error *error = crew_submit(&client->cache->runners[lane_of(request)], &batch->task);
-    if (!error)
-        LIST_INSERT_HEAD(&client->cache->started, batch, in_cache);
-    client_unlock(client);
     if (error)
         transfer_free(&batch->transfer);
     else
