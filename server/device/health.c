@@ -39,11 +39,21 @@ static void log_hang(uint32_t index, enum hang hang)
                   format_duration(HOPELESS_AFTER).text);
 }
 
+/* While it hangs, its keys go to other devices, so that no batch waits for it. */
+static void weigh_cache(struct device *device)
+{
+    struct ledger *ledger = &device->ledger;
+    bool is_available = *device_unavailable_reason(device) == '\0';
+    ledger->activity.cache_limit_bytes = is_available ? ledger->config.cache_bytes : 0;
+    device->cache_weight = ledger->activity.cache_limit_bytes;
+}
+
 struct device_health device_check_health(struct device *device)
 {
     device_enter(device);
     enum hang before = device->hang, hang = hang_after(longest_stall(device));
     device->hang = hang;
+    weigh_cache(device);
     struct device_health health = {
         .is_ready = *device_unavailable_reason(device) == '\0',
         .is_live = !device->has_failed_in_service && hang != HANG_HOPELESS,
@@ -70,7 +80,7 @@ gpupool_error *device_note_error(struct device *device, gpupool_error *error)
                   device->config.index, error->message);
         ledger_fail(&device->ledger, error->message);
         device->has_failed_in_service = true;
-        device->cache_weight = 0;
+        weigh_cache(device);
     }
     return error;
 }

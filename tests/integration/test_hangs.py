@@ -4,6 +4,7 @@ import urllib.error
 
 import pytest
 
+from support.cache import StockCache
 from support.paths import MIB
 from support.processes import wait_until
 from support.wire import span
@@ -13,6 +14,10 @@ SERVING, NOT_SERVING = 1, 2
 
 def reasons(daemon):
     return [device.properties.unavailable_reason for device in daemon.api.ListDevices().devices]
+
+
+def takes_keys(daemon):
+    return [device.stats.cache_limit_bytes > 0 for device in daemon.api.ListDevices().devices]
 
 
 def offered(daemon):
@@ -29,6 +34,8 @@ def test_a_hang_makes_its_device_unavailable_until_the_call_returns(fake, folder
     frozen.api.write(kept, b"kept")
     target = stuck.api.allocate(stuck.api.lease(device="0"), 4)
     scattered = busy.api.allocate(busy.api.lease(), 512)
+    cache = StockCache(stuck.api)
+    keys = cache.fill("key", 64, 1)
 
     slow.touch()
     ranges = [span(scattered, 2 * at, 1) for at in range(256)]
@@ -56,6 +63,7 @@ def test_a_hang_makes_its_device_unavailable_until_the_call_returns(fake, folder
 
         assert [bool(reason) for reason in reasons(stuck)] == [True, False]
         assert (offered(stuck), stuck.api.Check().status) == ([1], SERVING)
+        assert takes_keys(stuck) == [False, True] and 0 < len(cache.held(keys, 1)) < len(keys)
 
         assert not any(call.done() for call in long_calls)
         assert reasons(busy) == [""] and "not ready" not in busy.log
@@ -69,3 +77,4 @@ def test_a_hang_makes_its_device_unavailable_until_the_call_returns(fake, folder
         wait_until(lambda: "device 0 is ready again" in daemon.log)  # noqa: B023
     assert (offered(frozen), frozen.api.Check().status) == ([0], SERVING)
     assert (frozen.api.read(kept), stuck.api.read(target)) == (b"kept", b"late")
+    assert takes_keys(stuck) == [True, True] and cache.held(keys, 1) == keys
