@@ -112,11 +112,18 @@ static struct device *next_device(const struct value_stream *stream)
 
 static void take_turn(struct task *task);
 
+/* Even bytes that need no device stay with their key's, so that another's trouble is not theirs. */
+static struct device *device_of_turn(const struct value_stream *stream)
+{
+    const struct cache_batch *batch = &stream->batch;
+    struct device *device = batch->left_bytes ? batch->keys[batch->next].device : NULL;
+    return device ? device : stream->caller->node->devices[0];
+}
+
 static void queue_turn(struct value_stream *stream)
 {
-    struct device *device = next_device(stream);
     stream->task = (struct task){.in_queue.tenant = stream->caller->tenant, .run = take_turn};
-    workers_submit(&(device ? device : stream->caller->node->devices[0])->workers, &stream->task);
+    workers_submit(&device_of_turn(stream)->workers, &stream->task);
 }
 
 static void resume_chunk(struct job *job, gpupool_error *error)

@@ -11,7 +11,7 @@ from support.direct import Refusal, call_frame, data_frames, on_direct_transport
 from support.paths import GIB, KIB, MIB
 from support.processes import wait_until
 from support.trust import as_tenant, write_config
-from support.wire import TIMEOUT, refused
+from support.wire import TIMEOUT, refused, span
 
 
 @pytest.fixture
@@ -143,6 +143,30 @@ def test_keys_spread_over_devices_by_their_size(fake):
     share = small.cache_limit_bytes / (small.cache_limit_bytes + large.cache_limit_bytes)
     assert share < 0.3
     assert small.cache_entries == pytest.approx(8000 * share, rel=0.1)
+
+
+@pytest.mark.transports("socket")
+def test_a_get_waits_for_no_other_device(fake, folder, direct):
+    gate, held = folder / "gate", folder / "gate.held"
+    daemon = fake("t4,t4", FAKE_CUDA_FAULTS=f"cuMemcpyHtoDAsync_v2:@{gate}:hold")
+    api, cache = daemon.api, DirectCache(direct(daemon))
+    for key in keys_named("key", 64):
+        assert cache.put([key], [b"value"]) == [True]
+        if api.stats("1").cache_entries:
+            break
+    targets = [api.allocate(api.lease(device="0"), 4) for _ in range(2)]
+    writes = []
+    gate.touch()
+    try:
+        for target in targets:  # One for each of the device's workers.
+            writes.append(api.start("Write", iter([{"ranges": [span(target)], "data": b"late"}])))
+            wait_until(held.exists, "the write to reach the driver")
+            held.unlink()
+        assert cache.get([key]) == [b"value"]
+    finally:
+        gate.unlink()
+    for write in writes:
+        write.result()
 
 
 def test_no_tenant_reaches_anothers_keys(launch, folder):
