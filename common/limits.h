@@ -39,6 +39,9 @@
 #define MAX_DYNAMIC_TENANTS 65536
 #define MAX_TENANT_NAME_BYTES 128
 #define MAX_LEASE_KEY_BYTES 256
+/* A longer lookup or delete waits in a queue. So many keys take about as long as the few dozen
+ * items of another small batch. */
+#define MAX_UNQUEUED_KEYS 512
 /* How many of an allocation's leases and mappings a list gives. */
 #define LISTED_HOLDERS 256
 #define LISTED_MAPPINGS 8

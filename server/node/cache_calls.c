@@ -2,9 +2,6 @@
 
 #include "server/node/slow_calls.h"
 
-/* So many keys take about as long as the few dozen items of another small batch. */
-enum { SMALL_BATCH_KEYS = 512 };
-
 /* ---- FindKeys and DeleteKeys ---- */
 
 struct keys_call {
@@ -32,7 +29,7 @@ void node_act_on_keys(const struct caller *caller, enum cache_verb verb,
     INVARIANT(verb == CACHE_FIND || verb == CACHE_DELETE);
     struct keys_call call = {verb, *request, add_flags};
     /* One with too many keys is refused at once, so that it keeps no memory in the queue. */
-    if (request->key_count <= SMALL_BATCH_KEYS || request->key_count > MAX_CACHE_KEYS)
+    if (request->key_count <= MAX_UNQUEUED_KEYS || request->key_count > MAX_CACHE_KEYS)
         serve_keys(caller, &call);
     else
         slow_call_submit(caller, caller->node->devices[0], serve_keys, &call, sizeof call);

@@ -161,8 +161,8 @@ def test_servers_come_and_go_with_a_name(folder):
 
 
 @contextlib.contextmanager
-def impostor(daemon, folder, *, limit_bytes, get_replies=None):
-    """A gRPC server that lists the daemon's device with that limit, and can at most get."""
+def impostor(daemon, folder, *, limit_bytes, get_replies=None, find=None):
+    """A gRPC server that lists the daemon's device with that limit, and can at most get or find."""
     devices = daemon.api.ListDevices()
     devices.devices[0].stats.cache_limit_bytes = limit_bytes
     devices.devices[0].properties.uuid = "CPU-impostor"
@@ -172,6 +172,8 @@ def impostor(daemon, folder, *, limit_bytes, get_replies=None):
         packed = [message("GetValuesResponse")(**each).SerializeToString() for each in get_replies]
         getting = grpc.unary_stream_rpc_method_handler(lambda *_: iter(packed))
         services["CacheService"] = {"GetValues": getting}
+    if find:
+        services["CacheService"] = {"FindKeys": grpc.unary_unary_rpc_method_handler(find)}
     handlers = [
         grpc.method_handlers_generic_handler(f"gpupool.v1.{name}", methods)
         for name, methods in services.items()
@@ -209,3 +211,24 @@ def test_a_reply_that_cannot_be_right_is_a_miss(node, folder, open_cache, replie
     with impostor(node(), folder, limit_bytes=MIB, get_replies=replies) as address:
         assert open_cache(address).get_into(["a", "b"], [memory[:2], memory[2:4]]) == found
     assert memory[4:] == b".." and (not found[1] or memory[2:4] == b"cd")
+
+
+def test_a_long_lookup_waits_for_room_in_the_queue_and_a_short_one_never(node, folder, open_cache):
+    info = message("google.rpc.ErrorInfo")(domain="gpupool", reason="LIMIT_EXCEEDED")
+    detail = {
+        "type_url": "type.googleapis.com/google.rpc.ErrorInfo",
+        "value": info.SerializeToString(),
+    }
+    full = message("google.rpc.Status")(details=[detail]).SerializeToString()
+    has_room = iter([False, False, False, True])
+
+    def find(_, context):
+        if not next(has_room):
+            context.set_trailing_metadata([("grpc-status-details-bin", full)])
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the queue is full")
+        return message("FindKeysResponse")(present=HITS).SerializeToString()
+
+    with impostor(node(), folder, limit_bytes=MIB, find=find) as address:
+        cache = open_cache(address)
+        assert cache.contains(["a"]) == [False]
+        assert cache.contains(KEYS) == HITS

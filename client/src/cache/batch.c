@@ -14,6 +14,7 @@ enum lane { LANE_LOOKUPS, LANE_GETS, LANE_PUTS, LANE_COUNT };
 enum { BATCHES_IN_A_LANE = 8, HELPERS_IN_A_LANE = 256 };
 /* The first may meet a dead direct connection, and the second a dead one of gRPC's. */
 enum { MAX_ATTEMPTS = 3 };
+#define FULL_QUEUE_PAUSE (50 * MILLISECOND)
 
 /* A batch in the background. */
 struct started_batch {
@@ -87,6 +88,23 @@ static gpupool_error *call_server(const struct key_call *call, struct member *me
     }
 }
 
+/* A server queues long lookups and deletes, and turns them away while a tenant has too many there.
+ * That passes soon, and says nothing of the keys. */
+static gpupool_error *call_when_admitted(const struct key_call *call, struct member *member,
+                                         struct rpc_attempt *attempt)
+{
+    bool may_be_queued = call->count > MAX_UNQUEUED_KEYS && (call->verb == GPUPOOL_CACHE_CONTAINS ||
+                                                             call->verb == GPUPOOL_CACHE_DELETE);
+    uint64_t deadline = may_be_queued ? monotonic_ns() + call->server->client->timeout : 0;
+    for (;;) {
+        gpupool_error *error = call_server(call, member, attempt);
+        if (!error_is(error, STATUS_LIMIT_EXCEEDED) || monotonic_ns() >= deadline)
+            return error;
+        error_free(error);
+        nanosleep(&(struct timespec){.tv_nsec = FULL_QUEUE_PAUSE}, NULL);
+    }
+}
+
 /* Whether the failure is the caller's to hear of. Any other is a server's, and only makes misses.
  */
 static bool fails_batch(const gpupool_error *error, const struct rpc_attempt *attempt)
@@ -103,7 +121,7 @@ static gpupool_error *run_strand(const struct plan *plan, struct strand strand)
     gpupool_error *error = NULL;
     while (strand.start < strand.end && !error) {
         struct key_call call = plan_take_call(plan, &strand);
-        error = call_server(&call, strand.member, &attempt);
+        error = call_when_admitted(&call, strand.member, &attempt);
     }
     if (!error || fails_batch(error, &attempt))
         return error;
