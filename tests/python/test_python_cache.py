@@ -309,6 +309,25 @@ def test_a_batch_that_becomes_garbage_ends_first(cache):
     assert buffer == value
 
 
+def test_ctrl_c_in_a_finalizer_frees_no_buffer_that_the_library_has(host):
+    code = """
+        import gc
+        def interrupt(_):
+            raise KeyboardInterrupt
+        gpupool._background._Running.finish = interrupt
+        sys.unraisablehook = lambda _: None
+        buffer = bytearray(1)
+        gpupool.connect().cache("model").get_into_async(["a"], [buffer])
+        gc.collect()
+        try:
+            buffer.append(0)
+        except BufferError:
+            print("lent", flush=True)
+        os._exit(0)
+    """
+    assert check_python(code, host) == "lent\n"
+
+
 def test_a_batch_outlives_its_client(client, cache):
     batch = cache.put_async(["a"], [bytes(16 * MIB)])
     client.close()

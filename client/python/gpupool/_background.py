@@ -32,7 +32,10 @@ class _Running:
 
     def finish(self) -> None:
         address, self.address = self.address, ctypes.c_void_p()
-        error = _abi.gpupool_transfer_finish(address)
+        try:
+            error = _abi.gpupool_transfer_finish(address)
+        finally:
+            _unfinished.discard(self)
         if error:
             self.error = take_error(error)
         self.kept.close()
@@ -41,6 +44,10 @@ class _Running:
         self.finish()
         if self.descriptor is not None:
             os.close(self.descriptor)
+
+
+# Ctrl-C can end a finalizer before it has waited. What the library may still touch then stays.
+_unfinished: set[_Running] = set()
 
 
 class Background(abc.ABC, Generic[T]):
@@ -54,6 +61,7 @@ class Background(abc.ABC, Generic[T]):
     def _start(self, function: Function, client: Resource, *arguments: object) -> None:
         """Calls a function whose last argument receives a gpupool_transfer."""
         pin = self._running.kept.enter_context(client._pin())
+        _unfinished.add(self._running)
         call(function, pin, *arguments, ctypes.byref(self._running.address))
 
     @abc.abstractmethod
