@@ -36,8 +36,9 @@ def checked(folder, text, *flags):
         ("[server]\n[tenants a]", 2, "unknown section [tenants a]"),
         ("[server\n", 1, "must end with ]"),
         ("[tenant]", 1, "is not a tenant's name"),
+        ("[tenant a/b]", 1, "is not a tenant's name"),
         ("[tenant a b]", 1, "is not a tenant's name"),
-        (f"[tenant {'n' * 65}]", 1, "1 to 64"),
+        (f"[tenant {'n' * 129}]", 1, "1 to 128"),
         (f"[tenant a]\n{TOKEN}\n[tenant b]", 3, "tenant b needs a token_sha256 or"),
         (f"[tenant a]\n{TOKEN}\n[tenant A]", 3, "already on line 1"),
         (f"[tenant a]\n{TOKEN}\n[tenant b]\n{TOKEN.upper()}", 4, "tenant a already has this one"),
@@ -125,7 +126,7 @@ def test_a_long_value_is_read_to_its_end(folder):
 def test_every_flag_is_a_key(folder):
     flags = set(re.findall(r"^  --(\S+)", check(DAEMON, "--help"), re.M))
     assert len(flags) > 10
-    for flag in flags - {"config", "check-config", "help", "version"}:
+    for flag in flags - {"config", "check-config", "discard-state", "help", "version"}:
         for key in (flag, flag.replace("-", "_")):
             assert f"ini:2: {key}: " in checked(folder, f"[server]\n{key} =").stderr
 

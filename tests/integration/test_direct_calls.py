@@ -6,6 +6,7 @@ import struct
 import grpc
 import pytest
 
+from support.cache import DirectCache
 from support.direct import (
     CALL,
     CODES,
@@ -70,6 +71,9 @@ def test_every_call_works_and_is_counted(served, direct, transport):
     stats = ann.stats()
     assert (stats.host_to_device_transfers, stats.device_to_host_transfers) == (1, 1)
     assert (stats.total_transferred_bytes, stats.num_frees) == (2 * len(data), 1)
+    cache = DirectCache(ann)
+    assert cache.put([b"k"], [b"v"]) == cache.contains([b"k"]) == [True]
+    assert (cache.get([b"k"]), cache.delete([b"k"])) == ([b"v"], [True])
     assert {method: ended_calls(served, method) for method in CODES} == dict.fromkeys(CODES, 1)
     assert served.sample("direct_calls_total") == len(CODES)
     assert served.sample('connections{protocol="direct"}') == 1

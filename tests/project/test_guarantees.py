@@ -10,7 +10,7 @@ PAGE = (ROOT / "docs/guarantees.md").read_text()
 
 def test_every_guarantee_names_tests_that_exist():
     sources = "".join(path.read_text() for path in (ROOT / "tests").glob("*/test_*.py"))
-    existing = set(re.findall(r"^def (test_\w+)", sources, re.M))
+    existing = set(re.findall(r"^ *def (test_\w+)", sources, re.M))
     rows = re.findall(r"^\| (?!Guarantee).*", PAGE[: PAGE.index("## The bound")], re.M)
     assert rows and [row for row in rows if "`test_" not in row] == []
     assert set(re.findall(r"`(test_\w+)`", PAGE)) - existing == set()

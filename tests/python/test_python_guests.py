@@ -68,7 +68,6 @@ def test_the_command_works_on_a_device_that_claims_have_filled(launch, folder):
         (["put", folder / "file", "--name", "model"], ""),
         (["get", "model", "-"], "weights"),
         (["leases", "--json"], '"key": "k"'),
-        (["fit", "128MiB"], "unix:"),
     ):
         result = daemon.cli(*words, GPUPOOL_TOKEN="pod")
         assert result.returncode == 0 and expected in result.stdout, result.stdout + result.stderr

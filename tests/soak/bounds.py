@@ -68,9 +68,9 @@ COSTS = {
 
 def limit(name: str) -> int:
     text = "".join((ROOT / path).read_text() for path in LIMIT_FILES)
-    found = re.search(rf"\bMAX_{name} (?:= )?\(?(\d+)( \* MIB)?", text)
-    assert found, name
-    return int(found[1]) * (MIB if found[2] else 1)
+    found = re.search(rf"\bMAX_{name} (?:= )?\(?(\d*)(?: \* )?(MIB)?", text)
+    assert found and any(found.groups()), name
+    return int(found[1] or 1) * (MIB if found[2] else 1)
 
 
 def pipelined(api: Any, method: str, requests: Iterable[dict[str, Any]]) -> Iterator[Any]:
