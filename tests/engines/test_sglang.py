@@ -19,6 +19,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host.mla import MLATokenToKVPoolHost
 from sglang.srt.mem_cache.storage import StorageBackendFactory
+from sglang.srt.runtime_context import get_context
 
 import gpupool
 from support.guides import sglang_extra_config
@@ -37,6 +38,7 @@ KEYS = [f"{number:064x}" for number in range(24)]
 def attach(servers):
     """Makes a backend for a pool, by the steps of SGLang's controller."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(get_context().override_server_args())
 
         def attach(pool, extra=(), pools=(), model="model", **ranks):
             alone = {"tp_size": 2, "pp_size": 1, "attn_cp_size": 1}
@@ -96,6 +98,14 @@ def test_pages_move_as_flat_tensors(attach, make_pool, layout):
     source, target = filled(make_pool(layout), 1), filled(make_pool(layout), 2)
     calls = HiCacheController._generic_page_set, HiCacheController._generic_page_get
     move_pages(attach, source, target, {"interface_v1": 0}, *calls)
+
+
+def test_new_weights_under_the_same_name_find_no_old_page(attach):
+    backend = attach(pool := filled(mha_pool("page_first"), 1))
+    assert backend.batch_set_v1(KEYS[:1], indices_of(pool, [0])) == [True]
+    assert backend.batch_exists(KEYS[:1]) == 1
+    get_context().override("test", model_path="tuned")
+    assert backend.batch_exists(KEYS[:1]) == 0
 
 
 def test_no_two_forms_share_a_page(attach):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import gpupool
+from gpupool._sglang_pages import MODEL_ARGUMENTS
 from support.guides import sglang_extra_config
 from support.processes import pause
 
@@ -18,6 +19,7 @@ CONFIG = {
     "model_name": "model", "is_rank_replicated": False, "tp_rank": 0, "tp_size": 2, "pp_rank": 0,
     "pp_size": 2, "attn_cp_rank": 0, "attn_cp_size": 2, "dcp_rank": 0, "dcp_size": 2,
 }  # fmt: skip
+MODEL = SimpleNamespace(**dict.fromkeys(MODEL_ARGUMENTS))
 KEYS = ["a", "b" * 5000, "c", "d"]
 
 
@@ -49,6 +51,8 @@ def make(launch, monkeypatch):
         HiCacheStorage=object, PoolTransferResult=Result, l3_page_span=lambda pool: pool.page_size
     )
     monkeypatch.setitem(sys.modules, "sglang.srt.mem_cache.hicache_storage", stand_in)
+    context = SimpleNamespace(get_model=lambda: MODEL)
+    monkeypatch.setitem(sys.modules, "sglang.srt.runtime_context", context)
     daemon = launch("--backend", "host", "--host-memory", "1GiB", "--listen", "127.0.0.1:0")
     made = []
 
@@ -100,6 +104,13 @@ def test_no_two_forms_share_a_key(make):
     found = [name for name in others if make(Pool(), **{name: others[name]}).batch_exists(["a"])]
     found += [name for name in forms if make(Pool(**{name: forms[name]})).batch_exists(["a"])]
     assert len(others) == 9 and found == []
+
+
+@pytest.mark.parametrize("argument", ["model_path", "revision", "quantization"])
+def test_two_models_under_one_served_name_share_no_key(make, monkeypatch, argument):
+    assert (storage := make(Pool())).batch_set_v1(["a"], [0]) == [True]
+    monkeypatch.setattr(MODEL, argument, "other")
+    assert storage.batch_exists(["a"]) == make(Pool()).batch_exists(["a"]) == 0
 
 
 def test_ranks_share_only_the_pools_that_are_the_same_on_each(make):

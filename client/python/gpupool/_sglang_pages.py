@@ -13,6 +13,11 @@ PAGE_FORM = (
     "start_layer", "end_layer", "layer_num", "head_num", "head_group_num", "head_dim", "v_head_dim",
     "kv_cache_dim", "conv_state_shapes", "temporal_state_shape", "temporal_dtype",
 )  # fmt: skip
+# The arguments that decide which model is served, under whatever name.
+MODEL_ARGUMENTS = (
+    "model_path", "revision", "json_model_override_args", "dtype", "quantization",
+    "quantization_param_path", "kv_cache_dtype",
+)  # fmt: skip
 
 
 def _is_same_on_all_ranks(config: Any, name: str, pool: Any) -> bool:
@@ -21,12 +26,13 @@ def _is_same_on_all_ranks(config: Any, name: str, pool: Any) -> bool:
     return bool(config.is_rank_replicated) and name != "mamba" and not is_split_by_heads
 
 
-def scope_of(config: Any, name: str, pool: Any) -> dict[str, object]:
+def scope_of(config: Any, model: Any, name: str, pool: Any) -> dict[str, object]:
     """All that decides a page's bytes, except for its tokens, which SGLang's key stands for."""
     tp_rank = None if _is_same_on_all_ranks(config, name, pool) else config.tp_rank
     return {
         # SGLang ends it with the type of the KV cache.
         "model": config.model_name,
+        "arguments": [getattr(model, argument) for argument in MODEL_ARGUMENTS],
         "tp": (tp_rank, config.tp_size),
         "pp": (config.pp_rank, config.pp_size),
         "cp": (config.attn_cp_rank, config.attn_cp_size),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolTransferResult, l3_page_span
+from sglang.srt.runtime_context import get_model
 
 from gpupool._arrays import Array
 from gpupool._engines import open_cache, scoped_keys
@@ -69,7 +70,9 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
 
     def _keys(self, name: str, keys: Sequence[str], *, zero_copy: bool) -> list[bytes]:
         """A page's pieces may come in another order than the bytes of its flat tensor."""
-        return scoped_keys((scope_of(self._config, name, self._pools[name]), zero_copy), keys)
+        # The model's path changes when SGLang loads new weights.
+        scope = scope_of(self._config, get_model(), name, self._pools[name])
+        return scoped_keys((scope, zero_copy), keys)
 
     # Lookups
 
