@@ -1,4 +1,4 @@
-"""A real API server on loopback, and a stand-in for the kubelet that runs its pods with podman."""
+"""A real control plane on loopback, and a stand-in for the kubelet that runs pods with podman."""
 
 import base64
 import contextlib
@@ -15,6 +15,10 @@ from containers import DRIVER
 
 from support.processes import check, run, wait_until
 
+SHARING_GATE = "--feature-gates=DRAConsumableCapacity=true"
+# Not the node lifecycle controller, which would find that no kubelet reports.
+CONTROLLERS = ("resourceclaim", "serviceaccount", "garbage-collector", "daemonset", "namespace")
+
 
 def free_ports(count):
     with contextlib.ExitStack() as stack:
@@ -25,9 +29,21 @@ def free_ports(count):
 
 
 class Kubectl:
-    def __init__(self, *flags):
+    def __init__(self, folder, server, token):
+        self.server, self.ca, self.config = server, folder / "apiserver.crt", folder / "kubeconfig"
+        cluster = {"server": server, "certificate-authority": str(self.ca)}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "admin", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "admin"}}],
+            "current-context": "test",
+        }
+        self.config.touch(mode=0o600)
+        self.config.write_text(json.dumps(config))
         program = installs.from_conda_forge("kubernetes-client", "kubectl")
-        self.words = [program, "--kubeconfig=/dev/null", *flags]
+        self.words = [program, f"--kubeconfig={self.config}", f"--cache-dir={folder}/cache"]
 
     def __call__(self, *words, **settings):
         return check(*self.words, *words, **settings)
@@ -35,8 +51,36 @@ class Kubectl:
     def attempt(self, *words, **settings):
         return run(*self.words, *words, **settings)
 
-    def get(self, kind, name):
-        return json.loads(self("get", kind, name, "--namespace=gpupool", "--output=json"))
+    def get(self, kind, name, namespace="gpupool"):
+        return json.loads(self("get", kind, name, f"--namespace={namespace}", "--output=json"))
+
+    def list(self, kind, namespace="gpupool"):
+        return json.loads(self("get", kind, f"--namespace={namespace}", "--output=json"))["items"]
+
+    def create(self, *objects):
+        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+        self("create", "--filename=-", stdin_text=text)
+
+    def add_node(self, name, labels=None):
+        """One that is ready and roomy, though no kubelet is behind it."""
+        room = {"cpu": "64", "memory": "512Gi", "pods": "1000"}
+        ready = {"type": "Ready", "status": "True"}
+        labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux", **(labels or {})}
+        self.create(
+            {
+                "apiVersion": "v1",
+                "kind": "Node",
+                "metadata": {"name": name, "labels": labels},
+                "status": {"capacity": room, "allocatable": room, "conditions": [ready]},
+            }
+        )
+
+    def helm(self, *words, **settings):
+        return check(*self.helm_words(), *words, **settings)
+
+    def helm_words(self):
+        program = installs.from_conda_forge("kubernetes-helm", "helm")
+        return [program, f"--kubeconfig={self.config}"]
 
 
 @contextlib.contextmanager
@@ -52,7 +96,7 @@ def running(log, *command):
 
 
 @contextlib.contextmanager
-def api_server(folder):
+def api_server(folder, flags=(SHARING_GATE,)):
     """Gives a kubectl that is its admin. There are no controllers and no nodes."""
     program = installs.from_conda_forge("kubernetes-server", "kube-apiserver")
     store, peers, server_url = (f"127.0.0.1:{port}" for port in free_ports(3))
@@ -82,13 +126,10 @@ def api_server(folder):
         f"--service-account-key-file={key}",
         f"--service-account-signing-key-file={key}",
         "--service-cluster-ip-range=10.96.0.0/24",
+        "--disable-admission-plugins=TaintNodesByCondition",
+        *flags,
     ]
-    kubectl = Kubectl(
-        f"--server=https://{server_url}",
-        f"--certificate-authority={folder}/apiserver.crt",
-        f"--token={token}",
-        f"--cache-dir={folder}/cache",
-    )
+    kubectl = Kubectl(folder, f"https://{server_url}", token)
     with running(folder / "etcd.log", *etcd), running(folder / "log", *server) as process:
 
         def is_ready():
@@ -96,6 +137,25 @@ def api_server(folder):
             return kubectl.attempt("get", "--raw=/readyz").returncode == 0
 
         wait_until(is_ready, "the API server", timeout=300)
+        yield kubectl
+
+
+@contextlib.contextmanager
+def control_plane(folder):
+    """The same, with the scheduler and the controllers. Nodes are still to be added."""
+    with api_server(folder) as kubectl, contextlib.ExitStack() as stack:
+        shared = [f"--kubeconfig={kubectl.config}", "--leader-elect=false", "--secure-port=0"]
+        controllers = ",".join(f"{name}-controller" for name in CONTROLLERS)
+        for name, *flags in (
+            ["kube-scheduler"],
+            ["kube-controller-manager", f"--controllers={controllers}"],
+        ):
+            program = installs.from_conda_forge("kubernetes-server", name)
+            log = folder / f"{name}.log"
+            stack.enter_context(running(log, program, *shared, SHARING_GATE, *flags))
+        wait_until(
+            lambda: kubectl.list("serviceaccounts", "default"), "the controllers", timeout=300
+        )
         yield kubectl
 
 
