@@ -9,3 +9,7 @@ target_link_libraries(rpc PUBLIC common messages PRIVATE PkgConfig::grpc PkgConf
 sources_in(cuda_sources cuda)
 add_library(cuda_loader STATIC ${cuda_sources})
 target_link_libraries(cuda_loader PUBLIC common cuda_headers ${CMAKE_DL_LIBS})
+
+sources_in(service_sources service)
+add_library(service STATIC ${service_sources})
+target_link_libraries(service PUBLIC common PkgConfig::uv PkgConfig::jansson)

@@ -10,7 +10,7 @@ target_link_libraries(backend PUBLIC common cuda_loader PkgConfig::uv PkgConfig:
 sources_in(base_sources base)
 file(GLOB vault_sources CONFIGURE_DEPENDS vault/*.c)
 add_library(base STATIC ${base_sources} ${vault_sources})
-target_link_libraries(base PUBLIC common PkgConfig::uv PkgConfig::jansson)
+target_link_libraries(base PUBLIC service)
 
 sources_in(device_sources device)
 add_library(device STATIC ${device_sources})

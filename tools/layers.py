@@ -29,24 +29,25 @@ PRODUCT = ("common", "server", "client")
 PUBLIC, CUDA, RPC = "client/include", "common/cuda", "common/rpc"
 RPC_CLIENT, RPC_DIRECT, RPC_SERVER = f"{RPC}/client", f"{RPC}/direct", f"{RPC}/server"
 ADAPTERS = {"server/direct", "server/grpc", "server/http", "server/map_socket"}
-HANDLERS = "server/handlers"
-BELOW_ADAPTERS = {"common", "server/base", "server/trust", "server/node"}
+HANDLERS, SERVICE = "server/handlers", "common/service"
+BELOW_ADAPTERS = {"common", SERVICE, "server/base", "server/trust", "server/node"}
 
 # The folders that each layer may use, besides itself. A file's layer is the longest that it is in.
 MAY_USE: dict[str, set[str]] = {
     "common": set(),
     CUDA: {"common"},
+    SERVICE: {"common"},
     RPC: {"common"},
     RPC_CLIENT: {"common", RPC},
     **stack(RPC, "direct listener server", "common", RPC),
-    **stack("server", "base journal pool core", "common"),
-    "server/vault": {"common", "server/base"},
-    "server/vault/program": {"common", "server/base", "server/vault"},
-    "server/backend": {"common", CUDA, "server/base"},
+    **stack("server", "base journal pool core", "common", SERVICE),
+    "server/vault": {"common", SERVICE, "server/base"},
+    "server/vault/program": {"common", SERVICE, "server/base", "server/vault"},
+    "server/backend": {"common", CUDA, SERVICE, "server/base"},
     **stack(
         "server", "device trust config node",
         "common", "server/base", "server/journal", "server/pool", "server/core", "server/backend",
-        "server/vault",
+        "server/vault", SERVICE,
     ),
     # An adapter reaches a device only through the operations of server/node.
     HANDLERS: BELOW_ADAPTERS | {RPC},

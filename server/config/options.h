@@ -7,9 +7,9 @@
 
 #include "common/address.h"
 #include "common/counters.h"
+#include "common/service/log.h"
+#include "common/service/socket_files.h"
 #include "server/base/ini_file.h"
-#include "server/base/log.h"
-#include "server/base/socket_files.h"
 
 enum { MAX_LISTEN_ADDRESSES = 16 };
 

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "common/service/log.h"
 #include "common/units.h"
-#include "server/base/log.h"
 #include "server/daemon/inheritance.h"
 #include "server/node/lifecycle.h"
 

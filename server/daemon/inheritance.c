@@ -3,8 +3,8 @@
 #include <signal.h>
 #include <string.h>
 
+#include "common/service/log.h"
 #include "common/text.h"
-#include "server/base/log.h"
 #include "server/daemon/keepable.h"
 #include "server/daemon/ulimits.h"
 #include "server/device/descriptors.h"

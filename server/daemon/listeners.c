@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "common/packet.h"
-#include "server/base/log.h"
+#include "common/service/log.h"
 
 static bool is_loopback(const struct addrinfo *info)
 {

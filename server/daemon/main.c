@@ -1,8 +1,8 @@
 /* gpupoold: reads the command line, does what it asks, and chooses the exit status. */
 #include <stdlib.h>
 
+#include "common/service/log.h"
 #include "common/text.h"
-#include "server/base/log.h"
 #include "server/daemon/main_loop.h"
 #include "server/daemon/process.h"
 #include "server/daemon/shutdown.h"

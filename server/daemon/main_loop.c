@@ -4,9 +4,9 @@
 #include <string.h>
 #include <systemd/sd-daemon.h>
 
+#include "common/service/log.h"
 #include "common/text.h"
 #include "common/units.h"
-#include "server/base/log.h"
 #include "server/daemon/shutdown.h"
 #include "server/node/drain.h"
 #include "server/node/lifecycle.h"

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "common/limits.h"
-#include "server/base/standard_descriptors.h"
+#include "common/service/standard_descriptors.h"
 #include "server/daemon/ulimits.h"
 
 enum { MALLOC_FROM_HEAP_BYTES = 2 * PIECE_BYTES, MALLOC_KEPT_BYTES = 16 * MIB };

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "common/service/log.h"
 #include "common/units.h"
-#include "server/base/log.h"
 
 /* Some failures pass with no change to a file, such as a certificate that is not valid yet. */
 #define RETRY_INTERVAL (2 * SECOND)

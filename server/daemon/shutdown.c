@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/node/lifecycle.h"
 #include "server/node/vault_status.h"
 

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/service/log.h"
 #include "server/backend/cgroup.h"
-#include "server/base/log.h"
 #include "server/daemon/devices.h"
 #include "server/daemon/ulimits.h"
 #include "server/node/lifecycle.h"

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/device/descriptors.h"
 #include "server/device/health.h"
 #include "server/device/lock.h"

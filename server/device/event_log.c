@@ -1,6 +1,6 @@
 #include "server/device/event_log.h"
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 
 enum { LOGGED_LABEL_BYTES = 512 };
 

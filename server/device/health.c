@@ -1,7 +1,7 @@
 #include "server/device/health.h"
 
+#include "common/service/log.h"
 #include "common/units.h"
-#include "server/base/log.h"
 #include "server/device/lock.h"
 
 /* A thread that makes no progress for so long makes its device unavailable, and then not live. */

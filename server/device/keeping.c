@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/device/addresses.h"
 #include "server/device/dedicated.h"
 #include "server/device/descriptors.h"

@@ -1,6 +1,6 @@
 #include "server/device/reclaim.h"
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/device/addresses.h"
 #include "server/device/dedicated.h"
 #include "server/device/health.h"

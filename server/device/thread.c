@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/device/cache_pages.h"
 #include "server/device/lock.h"
 #include "server/device/plans.h"

@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "common/interrupter.h"
+#include "common/service/log.h"
 #include "server/base/clock.h"
-#include "server/base/log.h"
 #include "server/map_socket/packets.h"
 
 enum { MAX_SOCKETS = 16, FAILURE_PAUSE_MS = 100, SILENCE_CHECK_MS = 100, EVENTS_AT_ONCE = 64 };

@@ -1,6 +1,6 @@
 #include "server/node/admission.h"
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/node/node.h"
 
 static enum role least_role(enum permission permission)

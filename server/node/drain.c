@@ -1,8 +1,8 @@
 #include "server/node/drain.h"
 
+#include "common/service/log.h"
 #include "common/units.h"
 #include "server/base/clock.h"
-#include "server/base/log.h"
 #include "server/node/node.h"
 
 #define MAX_DRAIN_TIME (24 * HOUR)

@@ -5,8 +5,8 @@
 #include <sys/queue.h>
 #include <uv.h>
 
+#include "common/service/log.h"
 #include "common/text.h"
-#include "server/base/log.h"
 #include "server/trust/identify.h"
 
 #define DEFAULT_TENANT "default"

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "common/packet.h"
-#include "server/base/log.h"
+#include "common/service/log.h"
 #include "server/vault/program/vault.h"
 #include "tests/fuzz/fuzz.h"
 

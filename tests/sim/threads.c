@@ -6,9 +6,9 @@
 #include <stdio.h>
 #include <ucontext.h>
 
+#include "common/service/log.h"
 #include "server/base/clock.h"
 #include "server/base/lease_clock.h"
-#include "server/base/log.h"
 #include "tests/sim/sim.h"
 
 enum { STACK_BYTES = 256 * 1024 };

@@ -8,11 +8,11 @@
 
 #include "common/base.h"
 #include "common/flags.h"
+#include "common/service/log.h"
+#include "common/service/socket_files.h"
+#include "common/service/standard_descriptors.h"
 #include "common/text.h"
 #include "common/units.h"
-#include "server/base/log.h"
-#include "server/base/socket_files.h"
-#include "server/base/standard_descriptors.h"
 #include "server/vault/program/vault.h"
 
 enum { EXIT_USAGE = 2 };

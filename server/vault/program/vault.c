@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "common/base.h"
+#include "common/service/log.h"
 #include "common/units.h"
-#include "server/base/log.h"
 
 #define CLAIM_TIMEOUT SECOND
 

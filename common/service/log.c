@@ -1,4 +1,4 @@
-#include "server/base/log.h"
+#include "common/service/log.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -10,8 +10,8 @@
 #include <uv.h>
 
 #include "common/limits.h"
+#include "common/service/log_format.h"
 #include "common/text.h"
-#include "server/base/log_format.h"
 
 /* Each kind of event may have a burst of lines, and then one in each interval. */
 enum { BURST = 100 };

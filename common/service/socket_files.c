@@ -1,4 +1,4 @@
-#include "server/base/socket_files.h"
+#include "common/service/socket_files.h"
 
 #include <errno.h>
 #include <fcntl.h>

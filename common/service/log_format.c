@@ -1,4 +1,4 @@
-#include "server/base/log_format.h"
+#include "common/service/log_format.h"
 
 #include <jansson.h>
 #include <stdlib.h>

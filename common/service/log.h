@@ -1,4 +1,4 @@
-/* The daemon's log: one line an entry, on stderr. The client library never logs. */
+/* A service's log: one line an entry, on stderr. The client library never logs. */
 #pragma once
 
 #include <stddef.h>

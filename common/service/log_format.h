@@ -1,7 +1,7 @@
 /* How an entry of the log is written. Whatever its texts hold, it is one line. */
 #pragma once
 
-#include "server/base/log.h"
+#include "common/service/log.h"
 
 /* It has a message, or else an event and its fields. */
 struct log_entry {
