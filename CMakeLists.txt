@@ -46,8 +46,9 @@ add_subdirectory(client)
 if(GPUPOOL_BUILD_PYTHON)
   add_subdirectory(client/python)
 endif()
-# A wheel has a layout of its own.
+# A wheel has a layout of its own, and no driver for Kubernetes.
 if(NOT SKBUILD)
+  add_subdirectory(client/dra)
   include(cmake/Install.cmake)
 endif()
 if(GPUPOOL_BUILD_TESTS)

@@ -64,13 +64,14 @@ MAY_USE: dict[str, set[str]] = {
     ),
     **stack("client/cli", "support commands", "common", CUDA, PUBLIC),
     "client/cli": {"common", PUBLIC, "client/cli/support", "client/cli/commands"},
+    "client/dra": {"common", CUDA, RPC, RPC_SERVER, SERVICE, PUBLIC, "client/cli/support"},
     "client/python/native": {"common", PUBLIC},
 }  # fmt: skip
 
 # The ledger's files are one data structure, and call each other.
 MAY_BE_CIRCULAR = "server/core"
 # The folders that are linked into one program, within which a symbol has one meaning.
-PROGRAMS = ("server", "client/src", "client/cli", "client/python/native")
+PROGRAMS = ("server", "client/src", "client/cli", "client/dra", "client/python/native")
 
 
 def layer_of(path: str) -> str | None:

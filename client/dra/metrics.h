@@ -1,0 +1,6 @@
+/* Serves /metrics, /healthz and /readyz. */
+#pragma once
+
+#include "common/address.h"
+
+gpupool_error *metrics_start(const struct address *address);
