@@ -41,8 +41,7 @@ gpupool_error *allocation_read(const struct options *options, const json_t *clai
     const json_t *results = json_at(claim, "status.allocation.devices.results"), *result;
     size_t i;
     out->count = 0;
-    json_array_foreach(results, i, result)
-    {
+    json_array_foreach (results, i, result) {
         if (!json_has_text(result, "driver", options->driver_name))
             continue;
         if (out->count == MAX_RESULTS)

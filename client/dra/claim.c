@@ -73,8 +73,7 @@ static gpupool_error *decode_shares(const json_t *shares, struct claim *out)
 {
     const json_t *share;
     size_t i;
-    json_array_foreach(shares, i, share)
-    {
+    json_array_foreach (shares, i, share) {
         const char *uuid = json_text_at(share, "device");
         json_int_t bytes = json_integer_value(json_at(share, "bytes"));
         if (!uuid || strlen(uuid) >= UUID_BYTES || !is_dns_label(device_label(uuid).text))

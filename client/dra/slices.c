@@ -38,8 +38,7 @@ static gpupool_error *read_published(struct slices *slices)
                     SLICES "?fieldSelector=spec.nodeName%%3D%s,spec.driver%%3D%s",
                     options->node_name, options->driver_name));
     json_object_clear(slices->published);
-    json_array_foreach(json_at(list, "items"), i, slice)
-    {
+    json_array_foreach (json_at(list, "items"), i, slice) {
         const char *name = json_text_at(slice, "metadata.name");
         if (is_dns_subdomain(name) && json_has_text(slice, "spec.nodeName", options->node_name) &&
             json_has_text(slice, "spec.driver", options->driver_name))
@@ -73,8 +72,7 @@ static gpupool_error *withdraw_all_but(struct slices *slices, const struct offer
     const char *name;
     json_t *slice;
     void *next;
-    json_object_foreach_safe(slices->published, next, name, slice)
-    {
+    json_object_foreach_safe (slices->published, next, name, slice) {
         if (is_offered(slices, kept, name))
             continue;
         gpupool_error *error = api_request(slices->api, "DELETE", NULL, NULL, SLICES "/%s", name);
@@ -157,7 +155,8 @@ static void count_published(const struct slices *slices)
     const char *name;
     json_t *slice;
     uint64_t bytes = 0;
-    json_object_foreach(slices->published, name, slice) bytes += slice_bytes(slice);
+    json_object_foreach (slices->published, name, slice)
+        bytes += slice_bytes(slice);
     dra_counters.published_bytes = bytes;
     dra_counters.published_devices = json_object_size(slices->published);
 }

@@ -151,8 +151,9 @@ static gpupool_error *sweep_namespaces(struct sweep *sweep)
     gpupool_error *error = list_holdings(sweep, &holdings);
     const char *tenant;
     json_t *list;
-    json_object_foreach(holdings.by_tenant, tenant, list) if (!error_is_transport(error)) error =
-        error_first(sweep_tenant(sweep, tenant, list), error);
+    json_object_foreach (holdings.by_tenant, tenant, list)
+        if (!error_is_transport(error))
+            error = error_first(sweep_tenant(sweep, tenant, list), error);
     json_decref(holdings.by_tenant);
     return error;
 }

@@ -7,8 +7,9 @@ option(GPUPOOL_LIBFUZZER "Link the fuzz targets with libFuzzer; needs clang" OFF
 add_library(fuzzed STATIC fuzz.c
   "$<FILTER:$<TARGET_OBJECTS:gpupoold>,EXCLUDE,/main\\.c\\.o$>"
   "$<FILTER:$<TARGET_OBJECTS:gpupool-vault>,EXCLUDE,/main\\.c\\.o$>"
-  "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|or_exit)\\.c\\.o$>")
-add_dependencies(fuzzed gpupoold gpupool-vault cli)
+  "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|or_exit)\\.c\\.o$>"
+  "$<FILTER:$<TARGET_OBJECTS:gpupool-dra>,INCLUDE,/(allocation|claim|spelling)\\.c\\.o$>")
+add_dependencies(fuzzed gpupoold gpupool-vault gpupool-dra cli)
 target_link_libraries(fuzzed PUBLIC device rpc PkgConfig::grpc PkgConfig::inih)
 
 add_library(rig OBJECT rig.c rig_calls.c rig_maps.c)
@@ -34,6 +35,7 @@ function(add_fuzzer name mutations)
   endif()
 endfunction()
 
+add_fuzzer(claim 5000)
 add_fuzzer(config 3000)
 add_fuzzer(direct 60 rig direct_rig)
 add_fuzzer(frames 20000)
@@ -44,6 +46,7 @@ add_fuzzer(ring 40 rig direct_rig)
 add_fuzzer(text 5000)
 add_fuzzer(vault 500)
 add_fuzzer(wire 25000)
+target_include_directories(fuzz_claim PRIVATE ${PROJECT_SOURCE_DIR}/client/include)
 target_sources(fuzz_journal PRIVATE rich_journal.c)
 target_link_options(fuzz_vault PRIVATE LINKER:--wrap=accept4)
 target_sources(fuzz_requests PRIVATE compose.c inspect.c)
