@@ -1,4 +1,4 @@
-# A client that maps memory from its own node's daemon. docs/deploy.md makes its Secret.
+# A client that maps memory from its own node's daemon. docs/kubernetes.md makes its Secret.
 apiVersion: v1
 kind: Pod
 metadata:

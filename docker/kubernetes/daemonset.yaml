@@ -1,25 +1,33 @@
+# tools/manifests.py renders this from the chart. Change that, or add a patch.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpupool
+  namespace: gpupool
   labels: {app.kubernetes.io/name: gpupool}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gpupool}
-  # A rolling update could not ask whether a node's state is all in its vault, so you choose when
-  # each pod is replaced.
-  updateStrategy: {type: OnDelete}
+  updateStrategy:
+    type: RollingUpdate
+    # No surge, since a node's socket and its vault take one daemon at a time.
+    rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
+  # A daemon that fails soon after its start stops the rollout at its node.
+  minReadySeconds: 10
   template:
     metadata:
       labels: {app.kubernetes.io/name: gpupool}
     spec:
-      # Nodes opt in, since the daemon takes GPU memory without the scheduler's knowledge.
-      nodeSelector: {gpupool/enabled: "true"}
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      nodeSelector:
+        gpupool/enabled: "true"
       tolerations:
-        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - effect: NoSchedule
+          key: nvidia.com/gpu
+          operator: Exists
       runtimeClassName: nvidia
       automountServiceAccountToken: false
-      enableServiceLinks: false
       # At least 10 s more than --drain-timeout.
       terminationGracePeriodSeconds: 630
       securityContext:
@@ -31,7 +39,8 @@ spec:
       initContainers:
         # The kubelet makes a hostPath folder as root, and fsGroup does not apply to it.
         - name: own-socket-folder
-          image: gpupool
+          image: gpupool:0.1.0
+          imagePullPolicy: IfNotPresent
           command: [chown, "7411:7411", /run/gpupool]
           securityContext:
             runAsNonRoot: false
@@ -43,9 +52,12 @@ spec:
             - {name: socket, mountPath: /run/gpupool}
       containers:
         - name: gpupoold
-          image: gpupool
+          image: gpupool:0.1.0
+          imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/gpupool/gpupoold.ini
+            - --tls-cert=/etc/gpupool-tls/tls.crt
+            - --tls-key=/etc/gpupool-tls/tls.key
             - --listen=unix:/run/gpupool/gpupool.sock
             - --listen=0.0.0.0:7411
             - --metrics=0.0.0.0:7412
@@ -53,7 +65,7 @@ spec:
             - --backend=cuda
             - --vault=unix:/run/gpupool-vault/vault.sock
             # Only a daemon whose state is not all in the vault drains.
-            - --drain-timeout=10m
+            - --drain-timeout=600s
             - --log-format=json
             - --node-name=$(NODE_NAME)
           env:
@@ -79,19 +91,23 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          # No limit: the right one depends on the number of GPUs.
           resources:
-            requests: {cpu: 250m, memory: 1Gi}
+            requests:
+              cpu: 250m
+              memory: 1Gi
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: config, mountPath: /etc/gpupool, readOnly: true}
+            - {name: tls, mountPath: /etc/gpupool-tls, readOnly: true}
             - {name: socket, mountPath: /run/gpupool}
             - {name: vault, mountPath: /run/gpupool-vault, readOnly: true}
       volumes:
         - name: config
+          secret: {secretName: gpupool, defaultMode: 0440}
+        - name: tls
           secret: {secretName: gpupool, defaultMode: 0440}
         - name: socket
           hostPath: {path: /run/gpupool, type: DirectoryOrCreate}

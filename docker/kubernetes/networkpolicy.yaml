@@ -1,7 +1,9 @@
+# tools/manifests.py renders this from the chart. Change that, or add a patch.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: gpupool
+  namespace: gpupool
   labels: {app.kubernetes.io/name: gpupool}
 spec:
   podSelector:
@@ -26,6 +28,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: gpupool-vault
+  namespace: gpupool
   labels: {app.kubernetes.io/name: gpupool-vault}
 spec:
   podSelector:

@@ -1,8 +1,10 @@
+# tools/manifests.py renders this from the chart. Change that, or add a patch.
 # Headless, so that dns:gpupool.gpupool.svc.cluster.local:7411 stands for every ready daemon.
 apiVersion: v1
 kind: Service
 metadata:
   name: gpupool
+  namespace: gpupool
   labels: {app.kubernetes.io/name: gpupool}
 spec:
   clusterIP: None

@@ -1,8 +1,10 @@
+# tools/manifests.py renders this from the chart. Change that, or add a patch.
 # The vault keeps a node's memory while the daemon's pod is replaced, so it has a pod of its own.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpupool-vault
+  namespace: gpupool
   labels: {app.kubernetes.io/name: gpupool-vault}
 spec:
   selector:
@@ -13,12 +15,16 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: gpupool-vault}
     spec:
-      nodeSelector: {gpupool/enabled: "true"}
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      nodeSelector:
+        gpupool/enabled: "true"
       tolerations:
-        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - effect: NoSchedule
+          key: nvidia.com/gpu
+          operator: Exists
       # It needs no runtime class and no GPU: the daemon hands it open descriptors.
       automountServiceAccountToken: false
-      enableServiceLinks: false
       # It takes only a daemon of its own user.
       securityContext:
         runAsNonRoot: true
@@ -29,7 +35,8 @@ spec:
       initContainers:
         # The kubelet makes a hostPath folder as root, and fsGroup does not apply to it.
         - name: own-vault-folder
-          image: gpupool
+          image: gpupool:0.1.0
+          imagePullPolicy: IfNotPresent
           command: [chown, "7411:7411", /run/gpupool-vault]
           securityContext:
             runAsNonRoot: false
@@ -41,14 +48,17 @@ spec:
             - {name: vault, mountPath: /run/gpupool-vault}
       containers:
         - name: gpupool-vault
-          image: gpupool
+          image: gpupool:0.1.0
+          imagePullPolicy: IfNotPresent
           command: [gpupool-vault]
           args:
             - --listen=unix:/run/gpupool-vault/vault.sock
+            - --keep=24h
             - --log-format=json
-          # The memory that it keeps is charged to whoever touched it first.
           resources:
-            requests: {cpu: 10m, memory: 64Mi}
+            requests:
+              cpu: 10m
+              memory: 64Mi
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: gpupool
+description: Leased GPU memory, which Kubernetes schedules by the byte
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+keywords: [gpu, cuda, dra]
