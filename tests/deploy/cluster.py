@@ -164,24 +164,31 @@ class Node:
 
     def __init__(self, kubectl, podman, folder):
         self.kubectl, self.podman, self.folder = kubectl, podman, folder
+        # The service account's volume, which a test fills if its pod needs it.
+        self.account = Path(tempfile.mkdtemp(dir=folder))
 
-    def run_pod(self, spec):
-        """Runs the init containers, and returns the one container, started."""
-        group = spec["securityContext"]["fsGroup"]
-        volumes = {volume["name"]: self.make_volume(volume, group) for volume in spec["volumes"]}
+    def run_pod(self, spec, *flags, network="none"):
+        """Runs the init containers, and returns the one container, started with the flags."""
+        group = spec["securityContext"].get("fsGroup", 0)
+        volumes = {each["name"]: self.make_volume(each, group) for each in spec.get("volumes", [])}
         for container in spec.get("initContainers", []):
-            self.start(spec, container, volumes).output()
+            self.podman.start(*self.words(spec, container, volumes)).output()
         (container,) = spec["containers"]
-        return self.start(spec, container, volumes)
+        return self.podman.start(*flags, *self.words(spec, container, volumes), network=network)
+
+    def path(self, text):
+        return self.folder / text.lstrip("/")
 
     def make_volume(self, volume, group):
         if host_path := volume.get("hostPath"):
-            path = self.folder / host_path["path"].lstrip("/")
+            path = self.path(host_path["path"])
             if host_path["type"] == "DirectoryOrCreate" and not path.exists():
                 path.mkdir(parents=True)
                 path.chmod(0o755)
             assert path.is_dir()
             return path
+        if "projected" in volume:
+            return self.account
         path = Path(tempfile.mkdtemp(dir=self.folder))
         path.chmod(0o755)
         for name, data in self.kubectl.get("secret", volume["secret"]["secretName"])[
@@ -192,9 +199,9 @@ class Node:
             os.chown(path / name, 0, group)
         return path
 
-    def start(self, spec, container, volumes):
+    def words(self, spec, container, volumes):
         words = security_flags(spec["securityContext"] | container["securityContext"])
-        for mount in container["volumeMounts"]:
+        for mount in container.get("volumeMounts", []):
             mode = "ro" if mount.get("readOnly") else "rw"
             words.append(f"--volume={volumes[mount['name']]}:{mount['mountPath']}:{mode}")
         settings = {each["name"]: each.get("value", "node-1") for each in container.get("env", [])}
@@ -203,9 +210,8 @@ class Node:
             words += DRIVER
         if "command" in container:
             words.append(f"--entrypoint={json.dumps(container['command'])}")
-        return self.podman.start(
-            *words, container["image"].split(":")[0], *container.get("args", [])
-        )
+        words += [container["image"].split(":")[0], *container.get("args", [])]
+        return [word.replace("$(NODE_NAME)", "node-1") for word in words]
 
 
 def security_flags(context):
@@ -213,8 +219,9 @@ def security_flags(context):
     assert not (context.pop("runAsNonRoot") and user == 0)
     # Podman applies its own profile unless it is told not to.
     assert context.pop("seccompProfile") == {"type": "RuntimeDefault"}
-    groups = [context.pop("fsGroup"), *context.pop("supplementalGroups", [])]
-    words = [f"--user={user}:{context.pop('runAsGroup')}", *(f"--group-add={g}" for g in groups)]
+    group = context.pop("runAsGroup")
+    groups = [context.pop("fsGroup", group), *context.pop("supplementalGroups", [])]
+    words = [f"--user={user}:{group}", *(f"--group-add={each}" for each in groups)]
     words.append(f"--read-only={context.pop('readOnlyRootFilesystem')}")
     if not context.pop("allowPrivilegeEscalation"):
         words.append("--security-opt=no-new-privileges")

@@ -37,6 +37,15 @@ def test_it_serves_with_no_flags_and_no_privileges(podman):
     assert daemon.wait() == 0
 
 
+def test_it_simulates_gpus_only_when_told_to(podman):
+    def names(*flags):
+        daemon = podman.start(*LOCKED_DOWN, "--env=FAKE_CUDA_DEVICES=t4", *flags, "gpupool")
+        return daemon.until_it_says("is ready").exec("gpupool", "devices")
+
+    assert "T4" not in names()
+    assert "T4" in names("--env=LD_LIBRARY_PATH=/usr/lib/gpupool/simulated")
+
+
 def test_the_health_check_fails_for_a_daemon_that_hangs(podman):
     daemon = start_daemon(podman)
     daemon.signal("STOP")

@@ -3,19 +3,19 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
+import installs
 import pytest
 from cluster import Node, api_server
 from containers import resolving_to_loopback, seconds, unprivileged
+from release import RUNTIME_CLASS, STRICT
 
 from support.paths import CLI, ROOT
 from support.processes import check, run, wait_until
 
 NAME = "gpupool.gpupool.svc.cluster.local"
-STRICT = ("--validate=strict", "--warnings-as-errors")
-RUNTIME_CLASS = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass"}
-RUNTIME_CLASS |= {"metadata": {"name": "nvidia"}, "handler": "nvidia"}
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,20 @@ def port_numbers(template):
     return {port["name"]: port["containerPort"] for port in container["ports"]}
 
 
+def test_the_manifests_and_the_chart_have_one_source(tmp_path):
+    helm = installs.from_conda_forge("kubernetes-helm", "helm")
+    for name in ("docker", "tools"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("secrets"))
+    tool = (sys.executable, tmp_path / "tools/manifests.py", f"--helm={helm}")
+    check(*tool, "--check")
+    for name in ("helm/gpupool/values.yaml", "grafana/alerts.yaml"):
+        path = tmp_path / "docker" / name
+        path.write_text(path.read_text().replace("critical", "other"))
+        assert "is out of date" in run(*tool, "--check").stderr
+        check(*tool)
+        check(*tool, "--check")
+
+
 @pytest.mark.parametrize(
     ("field", "typo"),
     [("readinessProbe", "readynessProbe"), ("clusterIP", "clusterIp"), ("policyTypes", "types")],
@@ -74,6 +88,16 @@ def test_an_unknown_field_is_refused(kubectl, manifests, field, typo):
     kubectl(*apply, stdin_text=text)
     result = kubectl.attempt(*apply, stdin_text=text.replace(f" {field}:", f" {typo}:"))
     assert result.returncode != 0 and re.search(rf'unknown field "[^"]*{typo}"', result.stderr)
+
+
+def test_the_manuals_patch_keeps_the_daemons_from_rolling(kubectl, manifests, tmp_path):
+    folder = shutil.copytree(manifests, tmp_path / "patched")
+    patch = re.search(r"^patches:[^`]*", (ROOT / "docs/kubernetes.md").read_text(), re.M)[0]
+    with (folder / "kustomization.yaml").open("a") as kustomization:
+        kustomization.write(patch)
+    objects = json.loads(kubectl("apply", *STRICT, "--dry-run=server", "-ojson", "-k", folder))
+    sets = [each["spec"] for each in objects["items"] if each["kind"] == "DaemonSet"]
+    assert [each["updateStrategy"]["type"] for each in sets] == ["OnDelete", "OnDelete"]
 
 
 def test_the_namespace_admits_the_daemons_pod(kubectl, template):
@@ -92,7 +116,8 @@ def test_the_namespace_admits_the_daemons_pod(kubectl, template):
 
 
 def test_the_objects_agree(kubectl, template):
-    assert kubectl.get("daemonset", "gpupool")["spec"]["updateStrategy"]["type"] == "OnDelete"
+    strategy = kubectl.get("daemonset", "gpupool")["spec"]["updateStrategy"]
+    assert (strategy["type"], strategy["rollingUpdate"]["maxSurge"]) == ("RollingUpdate", 0)
     labels, ports = template["metadata"]["labels"], port_numbers(template)
     service = kubectl.get("service", "gpupool")["spec"]
     assert (service["clusterIP"], service["selector"]) == ("None", labels)
@@ -117,7 +142,7 @@ def test_the_vault_stands_apart_from_the_daemon_and_its_clients(kubectl, templat
     policy = kubectl.get("networkpolicy", "gpupool-vault")["spec"]
     assert policy["podSelector"]["matchLabels"] == labels and "ingress" not in policy
     assert "runtimeClassName" not in spec
-    for key in ("nodeSelector", "tolerations"):
+    for key in ("nodeSelector", "tolerations", "priorityClassName"):
         assert spec[key] == template["spec"][key]
     (folder,) = host_paths(spec)
     (clients_folder,) = host_paths(kubectl.get("pod", "gpupool-example")["spec"])
