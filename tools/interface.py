@@ -134,6 +134,7 @@ def command_facts(programs: Path) -> Iterator[str]:
     for program, *words in [
         ["gpupoold"],
         ["gpupool-vault"],
+        ["gpupool-dra"],
         ["gpupool"],
         *(["gpupool", name] for name in commands),
     ]:

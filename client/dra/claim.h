@@ -31,7 +31,7 @@ struct claim {
     size_t share_count;
 
     /* These are not stored. */
-    uint64_t prepared_at;       /* The last time, or 0 before this process. */
+    uint64_t prepared_at;       /* When the kubelet last asked this process for it, or 0. */
     uint64_t files_instance_id; /* The daemon that its CDI file was written for. */
     bool is_unrestored;
     UT_hash_handle hh;

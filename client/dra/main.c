@@ -5,6 +5,9 @@
 #include <curl/curl.h>
 #include <signal.h>
 #include <unistd.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#endif
 
 #include "client/cli/support/or_exit.h"
 #include "client/dra/kubelet.h"
@@ -69,10 +72,15 @@ static _Noreturn void run(void)
         error = serve(&stop_signals);
         kubelet_stop(&kubelet);
     }
+    int status = error ? EXIT_FAILURE : EXIT_SUCCESS;
     if (error)
         log_error("%s", error->message);
+    error_free(error);
+#ifdef __SANITIZE_ADDRESS__
+    __lsan_do_leak_check();
+#endif
     /* Other threads still use the libraries that exit would take apart. */
-    _exit(error ? EXIT_FAILURE : EXIT_SUCCESS);
+    _exit(status);
 }
 
 int main(int argc, char **argv)

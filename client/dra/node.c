@@ -7,6 +7,8 @@
 
 #define KEY_PREFIX "dra/"
 #define DRIVER_LABEL "driver"
+/* Whom a daemon without tenants takes every caller for. */
+#define OPEN_TENANT "default"
 
 static void take_stored_claim(void *node, struct claim *claim)
 {
@@ -41,6 +43,10 @@ static int copy_devices(const gpupool_server_info *server, void *state)
         query->error = error_new(STATUS_PERMISSION_DENIED,
                                  "GPUPOOL_TOKEN_FILE must have an admin's token, and %s is none",
                                  server->tenant);
+    else if (strcmp(server->tenant, OPEN_TENANT) == 0)
+        query->error = error_new(STATUS_WRONG_STATE,
+                                 "it must have tenants, so that a pod's token binds the pod, and "
+                                 "the driver's must not be called " OPEN_TENANT);
     if (query->error)
         return 1;
     query->devices->instance_id = server->instance_id;
@@ -116,8 +122,8 @@ static int seek_lease(const gpupool_lease_info *lease, void *state)
 }
 
 /* The key may be on a lease of an earlier preparation, whose end the daemon has not heard of. */
-static gpupool_error *acquire(gpupool_client *client, size_t device,
-                              const gpupool_lease_options *terms, gpupool_lease **out)
+static gpupool_error *acquire_or_displace(gpupool_client *client, size_t device,
+                                          const gpupool_lease_options *terms, gpupool_lease **out)
 {
     gpupool_error *error = gpupool_lease_acquire(client, device, terms, out);
     if (!error_is(error, STATUS_WRONG_STATE))
@@ -150,7 +156,10 @@ static gpupool_error *hold_share(struct node *node, const struct claim *claim, s
                                    .key = key,
                                    .token = claim->token};
     share->reported_at = 0;
-    return acquire(node->client, device->ordinal, &terms, &share->lease);
+    /* For a claim that is only being restored, such a lease may well be in use. */
+    if (!claim->prepared_at)
+        return gpupool_lease_acquire(node->client, device->ordinal, &terms, &share->lease);
+    return acquire_or_displace(node->client, device->ordinal, &terms, &share->lease);
 }
 
 gpupool_error *node_hold_claim(struct node *node, struct claim *claim)

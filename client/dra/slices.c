@@ -17,7 +17,7 @@ struct slices {
     struct chore chore;
     const struct options *options;
     _Atomic(struct offers *) news; /* Whoever takes it out owns it. */
-    _Atomic bool needs_check;
+    _Atomic bool needs_check, has_failed;
 
     /* The thread's own. */
     struct api_server *api;
@@ -28,7 +28,19 @@ struct slices {
     char node_uid[UID_BYTES];
 };
 
-/* The kubelet deletes a node's slices when it starts, and when a driver has been away. */
+/* The kubelet deletes a node's slices when it starts, and when a driver has been away. They come
+ * back with no delay. */
+static void replace_published(struct slices *slices, json_t *found)
+{
+    const char *name;
+    json_t *slice;
+    json_object_foreach (slices->published, name, slice)
+        if (!json_object_get(found, name))
+            json_object_del(slices->rise_at, name);
+    json_decref(slices->published);
+    slices->published = found;
+}
+
 static gpupool_error *read_published(struct slices *slices)
 {
     const struct options *options = slices->options;
@@ -37,14 +49,15 @@ static gpupool_error *read_published(struct slices *slices)
     TRY(api_request(slices->api, "GET", NULL, &list,
                     SLICES "?fieldSelector=spec.nodeName%%3D%s,spec.driver%%3D%s",
                     options->node_name, options->driver_name));
-    json_object_clear(slices->published);
+    json_t *found = json_object();
     json_array_foreach (json_at(list, "items"), i, slice) {
         const char *name = json_text_at(slice, "metadata.name");
         if (is_dns_subdomain(name) && json_has_text(slice, "spec.nodeName", options->node_name) &&
             json_has_text(slice, "spec.driver", options->driver_name))
-            json_object_set(slices->published, name, slice);
+            json_object_set(found, name, slice);
     }
     json_decref(list);
+    replace_published(slices, found);
     slices->checked_at = monotonic_ns();
     /* The node may have been made anew. */
     slices->node_uid[0] = '\0';
@@ -176,6 +189,7 @@ static gpupool_error *keep(void *state)
     if (error)
         slices->needs_check = true;
     count_published(slices);
+    slices->has_failed = error != NULL;
     dra_counters.slices_current = !error;
     return error;
 }
@@ -205,7 +219,7 @@ void slices_offer(struct slices *slices, const struct offers *offers)
     *copy = *offers;
     free(atomic_exchange(&slices->news, copy));
     /* An API server that fails is not pressed. */
-    if (dra_counters.slices_current)
+    if (!slices->has_failed)
         chore_hurry(&slices->chore);
 }
 

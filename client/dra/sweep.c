@@ -14,6 +14,7 @@ struct sweep {
     struct node *node;
     struct api_server *api;
     struct devices devices;
+    uint64_t claims_due_at;
 };
 
 /* ---- Claims ---- */
@@ -158,9 +159,15 @@ static gpupool_error *sweep_namespaces(struct sweep *sweep)
     return error;
 }
 
-static gpupool_error *sweep_all(void *sweep)
+static gpupool_error *sweep_all(void *state)
 {
-    gpupool_error *error = sweep_claims(sweep);
+    struct sweep *sweep = state;
+    gpupool_error *error = NULL;
+    /* While only the daemon is away, the API server is not asked for every claim at each try. */
+    if (monotonic_ns() >= sweep->claims_due_at) {
+        error = sweep_claims(sweep);
+        sweep->claims_due_at = error ? 0 : monotonic_ns() + sweep->chore.period;
+    }
     TRY(error_first(error, sweep_namespaces(sweep)));
     dra_counters.sweeps_total++;
     return NULL;

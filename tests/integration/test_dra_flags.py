@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from support.dra import PROGRAM
+from support.dra_node import Node
 from support.paths import ROOT
 from support.processes import check, run, tool, wait_until
 from support.trust import token_of
@@ -81,6 +82,16 @@ def test_a_token_that_is_no_admins_offers_nothing(make_dra):
     dra.stop()
     assert not dra.cluster.slices()
     assert all(json.loads(line)["level"] for line in dra.log.splitlines())
+
+
+def test_a_daemon_without_tenants_offers_nothing(host, cluster, folder):
+    dra = Node(folder / "node", host, cluster).start()
+    try:
+        assert "must have tenants" in dra.try_to_prepare(dra.claim("a", "2Mi")).error
+        dra.await_audit()
+    finally:
+        dra.stop()
+    assert "must have tenants" in dra.log and not cluster.slices()
 
 
 def test_the_reference_has_every_flag_attribute_and_counter(dra):

@@ -168,6 +168,15 @@ def test_a_lease_that_has_the_claims_key_and_another_token_gives_way(make_dra):
     assert dra.guest(claim).read(write_something(dra, claim)) == b"mine"
 
 
+def test_a_lease_that_cannot_be_adopted_is_not_ended_for_that(dra):
+    claim = dra.prepared("a", "64Mi")
+    block, state = write_something(dra, claim), dra.token_path(claim).with_suffix(".json")
+    dra.kill()
+    state.write_text(state.read_text().replace(f": {64 * MIB}", f": {32 * MIB}"))
+    dra.start().await_audit()
+    assert dra.counter("unrestored_claims") == 1 and dra.guest(claim).read(block) == b"mine"
+
+
 def test_a_prepare_that_the_daemon_answers_too_late_leaks_nothing(make_dra, folder):
     faults = f"cuMemGetInfo_v2:@{folder}/stall:hold"
     dra = make_dra(gpus="t4", FAKE_CUDA_FAULTS=faults, GPUPOOL_TIMEOUT="1s").start()

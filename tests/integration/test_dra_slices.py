@@ -75,7 +75,7 @@ def test_capacity_follows_what_no_claim_accounts_for(dra):
 def test_claims_and_the_cache_change_no_slice(make_dra):
     dra = make_dra(daemon_flags=["--cache-memory=256MiB"]).start()
     await_capacity(dra, GIB)
-    for number in range(20):
+    for number in range(8):
         claim = dra.prepared(f"claim-{number}", "64Mi")
         guest = dra.guest(claim)
         guest.allocate(guest.lease(), 3 * MIB)

@@ -19,6 +19,7 @@ def test_the_installed_programs_run(prefix, host):
     assert "peak live" in check(prefix / "bin/gpupool", "replay", trace, "--server", host.address)
     assert check(prefix / "bin/gpupoold", "--version").startswith("gpupoold ")
     assert "--keep" in check(prefix / "bin/gpupool-vault", "--help")
+    assert "--node-name" in check(prefix / "bin/gpupool-dra", "--help")
 
 
 def test_pkg_config_finds_the_protos(installed):

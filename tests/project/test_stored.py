@@ -1,5 +1,5 @@
 """The files of every release still open whole. Each folder of stored/ is one release's, or one
-version's of the vault's formats."""
+version's of the vault's or the Kubernetes driver's formats."""
 
 import contextlib
 import json
@@ -11,8 +11,11 @@ import threading
 
 from support import vault_state
 from support.cache import StockCache
+from support.dra import tenant_flags
+from support.dra_node import Node
+from support.fake_api_server import FakeApiServer
 from support.paths import DAEMON, MIB, ROOT
-from support.processes import CLI, check
+from support.processes import CLI, check, fake_driver, wait_until
 from support.trust import as_tenant
 from support.vault import Visitor
 
@@ -31,6 +34,23 @@ def test_a_trace_of_0_1(host):
     host.json("replay", STORED / "0.1/work.trace")
     stats = host.api.stats()
     assert (stats.num_allocs, stats.peak_active_bytes) == (3, 3.5 * MIB)
+
+
+def test_a_claim_of_version_1(launch, folder):
+    (stored,) = (STORED / "dra-1").iterdir()
+    state = json.loads(stored.read_text())
+    daemon = launch(*tenant_flags(folder), **fake_driver("t4,t4"))
+    with FakeApiServer(folder) as cluster, contextlib.ExitStack() as stack:
+        dra = Node(folder, daemon, cluster)
+        stack.callback(dra.stop)
+        cluster.add_namespace("team", uid=state["namespace_uid"])
+        claim = dra.claim("model", "64Mi", uid=stored.stem)
+        shutil.copytree(stored.parent, dra.claims_folder)
+        wait_until(dra.start().cdi_path(claim).exists)
+        assert dra.token_path(claim).read_text() == state["token"]
+        assert [(each.tenant, each.reserve_bytes) for each in dra.guest(claim).leases()] == [
+            (f"team/{state['namespace_uid']}", size) for size in (64 * MIB, 1024 * MIB)
+        ]
 
 
 def includes(now, then):
