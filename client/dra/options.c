@@ -48,8 +48,8 @@ const char options_help[] =
     X(CLIENT_TIMEOUT, "client-timeout", required_argument, "2m") \
     X(GPU_CDI_KIND, "gpu-cdi-kind", required_argument, "nvidia.com/gpu") \
     X(API_SERVER, "api-server", required_argument, NULL) \
-    X(API_TOKEN_FILE, "api-token-file", required_argument, ACCOUNT_FOLDER "/token") \
-    X(API_CA, "api-ca", required_argument, ACCOUNT_FOLDER "/ca.crt") \
+    X(API_TOKEN_FILE, "api-token-file", required_argument, (ACCOUNT_FOLDER "/token")) \
+    X(API_CA, "api-ca", required_argument, (ACCOUNT_FOLDER "/ca.crt")) \
     X(INTERVAL, "interval", required_argument, "1s") \
     X(METRICS, "metrics", required_argument, NULL) \
     X(LOG_FORMAT, "log-format", required_argument, "text") \

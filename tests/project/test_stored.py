@@ -45,7 +45,12 @@ def test_a_claim_of_version_1(launch, folder):
         stack.callback(dra.stop)
         cluster.add_namespace("team", uid=state["namespace_uid"])
         claim = dra.claim("model", "64Mi", uid=stored.stem)
-        shutil.copytree(stored.parent, dra.claims_folder)
+        dra.claims_folder.mkdir(parents=True)
+        # The fake's UUIDs are not those of the machine that stored it.
+        text = stored.read_text()
+        for share, uuid in zip(state["shares"], dra.uuids, strict=True):
+            text = text.replace(share["device"], uuid)
+        (dra.claims_folder / stored.name).write_text(text)
         wait_until(dra.start().cdi_path(claim).exists)
         assert dra.token_path(claim).read_text() == state["token"]
         assert [(each.tenant, each.reserve_bytes) for each in dra.guest(claim).leases()] == [
