@@ -10,6 +10,7 @@ from support.paths import FAKE_CUDA, ROOT
 from support.processes import check, run, wait_until
 
 SOCKET_FOLDER = "/run/gpupool"
+LIMITS = ("--ulimit=nofile=20000:20000", "--ulimit=nproc=4096:4096", "--memory=2g")
 LOCKED_DOWN = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges")
 
 # Where the NVIDIA runtime would put the driver's libraries.
@@ -27,9 +28,9 @@ print(reply.status, reply.read().decode())
 
 
 class Podman:
-    def __init__(self, folder):
+    def __init__(self, folder, program=None):
         # Otherwise it asks the machine's systemd for a timer to run each health check.
-        self.words = ["env", "DISABLE_HC_SYSTEMD=true", installs.podman()]
+        self.words = ["env", "DISABLE_HC_SYSTEMD=true", program or installs.podman()]
         self.words += ["--runtime=runc", "--cgroup-manager=cgroupfs"]
         self.words += [f"--{name}={folder}/{name}" for name in ("root", "runroot", "tmpdir")]
         self.words += [f"--network-config-dir={folder}/networks", "--events-backend=none"]
@@ -52,9 +53,8 @@ class Podman:
     def start(self, *words, network="none"):
         """As with Docker and Kubernetes, a read-only root has no /tmp or /run to write in."""
         fixed = ("--detach", "--pull=never", f"--network={network}", "--read-only-tmpfs=false")
-        limits = ("--ulimit=nofile=20000:20000", "--ulimit=nproc=4096:4096", "--memory=2g")
         return Container(
-            self, self("run", *fixed, *limits, "--log-driver=k8s-file", *words).strip()
+            self, self("run", *fixed, *LIMITS, "--log-driver=k8s-file", *words).strip()
         )
 
     def clear(self):

@@ -7,14 +7,16 @@ import os
 import tempfile
 from pathlib import Path
 
+import installs
 import pytest
 from cluster import api_server, control_plane
+from containers import LIMITS, LOCKED_DOWN, Podman
 from kubelet import GROUP, Kubelet
 from release import Release
 
 from support.dra import NAME, PREPARE_STEPS, UNPREPARE_STEPS, tenant_flags, uid_of
 from support.fake_api_server import capacity_of
-from support.paths import GIB, MIB, ROOT
+from support.paths import BUILD, GIB, MIB, ROOT
 from support.processes import fake_driver, wait_until
 from support.vault import Vault
 
@@ -286,6 +288,26 @@ def test_pods_share_a_name_within_their_namespace_across_crashes(cluster):
     cluster.kubectl("delete", "namespace", team)
     node.restart()
     wait_until(lambda: node.admin().stats().active_bytes == 0, "the name to go")
+
+
+def test_a_container_runtime_applies_the_cdi_file(cluster, folder):
+    node = cluster.add_node("n1", "t4", "1GiB")
+    (device,) = cluster.add_pod(cluster.add_namespace(), "64Mi").prepared().devices
+    (root := folder / "image").mkdir()
+    for name in ("bin", "lib", "lib64"):
+        (root / name).symlink_to(f"usr/{name}")
+    # Debian's podman is too old for this version of CDI.
+    program = installs.from_conda_forge("podman=5", "podman")
+    podman = Podman(folder, program)
+    script = "echo hello | /build/bin/gpupool put - --name text; /build/bin/gpupool get text -"
+    output = podman(
+        *("--storage-driver=vfs", f"--cdi-spec-dir={node.cdi_folder}", "run", "--rm", *LIMITS),
+        *("--network=none", "--log-driver=k8s-file", "--user=1000:1000", *LOCKED_DOWN),
+        *("--volume=/usr:/usr:ro", f"--volume={BUILD}:/build:ro"),
+        *(f"--device={device.cdi_device_ids[0]}", "--rootfs", root, "/bin/sh", "-ec", script),
+        PATH=f"{program.parent}:{os.environ['PATH']}",
+    )
+    assert output.endswith("hello\n")
 
 
 @pytest.mark.parametrize("victim", ["driver", "daemon", "both"])

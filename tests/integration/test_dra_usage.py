@@ -8,6 +8,7 @@ import pytest
 
 from support.paths import GIB, MIB
 from support.processes import environment, run, wait_until
+from support.python import package_settings
 
 PROGRAM = """
 import ctypes, os, sys
@@ -30,8 +31,9 @@ def using_cuda(dra, size, mounted):
         pytest.skip("a mount namespace cannot be made here")
     (target := dra.folder / "mount point").touch()
     mount = ("sh", "-ec", 'mount --bind "$0" "$1"; shift; exec "$@"', mounted, target)
+    settings = [f"{name}={value}" for name, value in package_settings().items()]
     with subprocess.Popen(
-        [*OWN_MOUNTS, *mount, sys.executable, "-c", PROGRAM, str(size)],
+        [*OWN_MOUNTS, *mount, "env", *settings, sys.executable, "-c", PROGRAM, str(size)],
         env=environment(**dra.settings),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
