@@ -3,10 +3,11 @@
 import hashlib
 import json
 import shutil
+from urllib.parse import urlsplit
 
 import installs
 import pytest
-from cluster import Node, control_plane
+from cluster import Node, control_plane, free_ports
 from containers import resolving_to_loopback, unprivileged
 from release import (
     CHART,
@@ -382,6 +383,10 @@ def shell(release, daemon, script):
     return daemon.exec("env", f"GPUPOOL_TOKEN={token}", "bash", "-ec", script)
 
 
+def holds_all(daemon):
+    return "\ngpupool_vault_holds_all 1\n" in daemon.http(7412, "/metrics")[1]
+
+
 def test_the_credentials_that_it_makes_work(podman, release, node):
     release.install({"tenants": {"vision": tenant("a-token", quota="1GiB", map=False)}})
     daemon = start(release, node, "gpupool")
@@ -401,12 +406,13 @@ def test_the_credentials_that_it_makes_work(podman, release, node):
     for name in ("gpupool-admin", "gpupool-dra"):
         client(release.secret(name)["token"], "gpupool trim")
     assert "needs the role admin" in client("a-token", "! gpupool trim")
-    assert "quota" in client("a-token", "echo a weights 2GiB | { ! gpupool replay -; }")
+    assert "quota" in client("a-token", "! gpupool run --reserve 2GiB -- true")
     assert "token" in client("wrong", "! gpupool devices")
 
 
 def test_simulated_gpus_keep_their_bytes_through_an_upgrade(release, node):
-    values = {"simulate": ["h100", "t4:4GiB"]}
+    # Small ones, since the containers get few descriptors.
+    values = {"simulate": ["h100:8GiB", "t4:4GiB"]}
     release.install(values)
     release.roll_out()
     assert start(release, node, "gpupool-vault").privileges() == unprivileged(7411)
@@ -415,13 +421,14 @@ def test_simulated_gpus_keep_their_bytes_through_an_upgrade(release, node):
     assert devices.count("(simulated)") == 2
     shell(release, first, "seq 1000000 | gpupool put - --name data")
 
-    release.upgrade(values | {"daemon": {"deviceMemory": "40GiB", "cacheMemory": 0}})
+    wait_until(lambda: holds_all(first), "the vault")
+    release.upgrade(values | {"daemon": {"deviceMemory": "2GiB", "cacheMemory": 0}})
     first.signal("TERM")
     assert first.wait() == 0
     release.roll_out()
     second = start(release, node, "gpupool")
     shell(release, second, "seq 1000000 | cmp - <(gpupool get data -)")
-    assert "\ngpupool_vault_holds_all 1\n" in second.http(7412, "/metrics")[1]
+    wait_until(lambda: holds_all(second), "the vault")
     assert "fake_cuda:" not in first.log + second.log
 
 
@@ -443,3 +450,39 @@ def test_the_example_waits_for_a_gpu_that_has_its_bytes(kubectl, release, exampl
     (claim,) = kubectl.list("resourceclaims", "vision")
     (share,) = claim["status"]["allocation"]["devices"]["results"]
     assert share["consumedCapacity"] == {"memory": "10Gi"}
+
+
+def start_driver(kubectl, node, pod, port):
+    """It shares the API server's network, so it listens only on loopback."""
+    bound = ("--bound-object-kind=Pod", f"--bound-object-name={name_of(pod)}")
+    token = kubectl("create", "token", "gpupool-dra", "--namespace=gpupool", *bound)
+    (node.account / "token").write_text(token.strip())
+    shutil.copy(kubectl.ca, node.account / "ca.crt")
+    node.path("/var/lib/kubelet/plugins_registry").mkdir(parents=True, mode=0o750)
+    flags = pod["spec"]["containers"][0]["args"]
+    flags[flags.index("--metrics=0.0.0.0:7413")] = f"--metrics=127.0.0.1:{port}"
+    server = urlsplit(kubectl.server)
+    settings = {"KUBERNETES_SERVICE_HOST": server.hostname, "KUBERNETES_SERVICE_PORT": server.port}
+    words = [f"--env={name}={value}" for name, value in settings.items()]
+    return node.run_pod(pod["spec"], *words, network="host").until_it_says("is ready")
+
+
+@pytest.mark.parametrize("values", [{}, {"simulate": ["t4"]}], ids=["nvidia", "simulated"])
+def test_the_drivers_pod_offers_its_gpu_to_the_example(kubectl, release, node, example, values):
+    release.install(values)
+    pod, (port,) = release.pod("gpupool-dra"), free_ports(1)
+    assert pod["spec"].get("hostPID", False) == (not values)
+    driver = start_driver(kubectl, node, pod, port)
+    assert driver.privileges() == unprivileged(0)
+    assert [driver.http(port, path)[0] for path in ("/healthz", "/readyz")] == [200, 503]
+
+    start(release, node, "gpupool")
+    wait_until(lambda: driver.http(port, "/readyz")[0] == 200, "the driver")
+    assert node.path(f"/var/lib/kubelet/plugins_registry/{DRIVER_NAME}-reg.sock").is_socket()
+    assert wait_until(lambda: example()["spec"].get("nodeName")) == "node-1"
+
+    # In place of a claim's own token, whose tests are the driver's.
+    token = release.secret("gpupool-admin")["token"]
+    edits = [f"--volume={node.path('/run/gpupool')}:/run/gpupool:ro", "--group-add=7411"]
+    hello = node.run_pod(example()["spec"], *edits, f"--env=GPUPOOL_TOKEN={token}")
+    assert "Hello from GPU memory\n" in hello.output()

@@ -15,8 +15,6 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       interval: {{ .Values.podMonitor.interval }}
-      # A namespace or a pod in the driver's metrics is a claim's, and not the driver's own.
-      honorLabels: true
       # Unlike the pod's address, the node's name outlasts an upgrade.
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
