@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import installs
 import pytest
-from cluster import Node, control_plane, free_ports
+from cluster import Node, api_server, control_plane, free_ports
 from containers import resolving_to_loopback, unprivileged
 from release import (
     CHART,
@@ -19,13 +19,14 @@ from release import (
     render,
 )
 
+from support.dra import NAME as DRIVER_NAME
+from support.dra import PLUGIN, PROTOS
 from support.paths import CLI, ROOT
 from support.processes import check, wait_until
 
 NODES = ("node-1", "node-2")
 PROGRAMS = ("gpupool", "gpupool-vault", "gpupool-dra")
 SERVICE = "gpupool.gpupool.svc.cluster.local"
-DRIVER_NAME = "gpu.gpupool.io"
 OPERATORS_KINDS = {
     "PodMonitor": "monitoring.coreos.com",
     "PrometheusRule": "monitoring.coreos.com",
@@ -205,6 +206,19 @@ def test_monitoring_has_the_projects_rules_and_dashboard(kubectl, tmp_path):
         pod = objects["DaemonSet", name]["spec"]["template"]
         assert pod["metadata"]["labels"][monitor["jobLabel"]] == name
         assert endpoint["port"] in [port["name"] for port in pod["spec"]["containers"][0]["ports"]]
+
+
+def test_a_cluster_without_claims_is_told_what_to_set(tmp_path):
+    with api_server(
+        tmp_path,
+        [
+            "--feature-gates=DynamicResourceAllocation=false",
+            "--runtime-config=resource.k8s.io/v1=false",
+        ],
+    ) as kubectl:
+        release = Release(kubectl)
+        assert "dra.enabled=false" in release.attempt("install", {}, "--create-namespace").stderr
+        release.install({"dra": {"enabled": False}}, "--create-namespace")
 
 
 def test_each_labelled_node_gets_three_critical_pods(release):
@@ -467,8 +481,32 @@ def start_driver(kubectl, node, pod, port):
     return node.run_pod(pod["spec"], *words, network="host").until_it_says("is ready")
 
 
+def prepare(node, claim):
+    """Gives the names of its CDI devices."""
+    claims = [{key: claim["metadata"][key] for key in ("namespace", "name", "uid")}]
+    socket = node.path(f"/var/lib/kubelet/plugins/{DRIVER_NAME}/dra.sock")
+    reply = check(
+        *(installs.from_conda_forge("grpcurl", "grpcurl"), "-plaintext", "-proto=dra.proto"),
+        *(f"-import-path={PROTOS}", f"-d={json.dumps({'claims': claims})}"),
+        *(f"unix://{socket}", f"{PLUGIN}/NodePrepareResources"),
+    )
+    (answer,) = json.loads(reply)["claims"].values()
+    assert "error" not in answer, answer
+    return [name for device in answer["devices"] for name in device["cdiDeviceIds"]]
+
+
+def flags_of_the_cdi_file(node):
+    (path,) = node.path("/var/run/cdi").glob("*.json")
+    edits = json.loads(path.read_text())["devices"][0]["containerEdits"]
+    return [
+        *(f"--env={setting}" for setting in edits["env"]),
+        *(f"--group-add={group}" for group in edits["additionalGids"]),
+        *(f"--volume={node.path(m['hostPath'])}:{m['containerPath']}:ro" for m in edits["mounts"]),
+    ]
+
+
 @pytest.mark.parametrize("values", [{}, {"simulate": ["t4"]}], ids=["nvidia", "simulated"])
-def test_the_drivers_pod_offers_its_gpu_to_the_example(kubectl, release, node, example, values):
+def test_the_example_runs_on_what_the_drivers_pod_gives_it(kubectl, release, node, example, values):
     release.install(values)
     pod, (port,) = release.pod("gpupool-dra"), free_ports(1)
     assert pod["spec"].get("hostPID", False) == (not values)
@@ -481,8 +519,8 @@ def test_the_drivers_pod_offers_its_gpu_to_the_example(kubectl, release, node, e
     assert node.path(f"/var/lib/kubelet/plugins_registry/{DRIVER_NAME}-reg.sock").is_socket()
     assert wait_until(lambda: example()["spec"].get("nodeName")) == "node-1"
 
-    # In place of a claim's own token, whose tests are the driver's.
-    token = release.secret("gpupool-admin")["token"]
-    edits = [f"--volume={node.path('/run/gpupool')}:/run/gpupool:ro", "--group-add=7411"]
-    hello = node.run_pod(example()["spec"], *edits, f"--env=GPUPOOL_TOKEN={token}")
+    (claim,) = kubectl.list("resourceclaims", "vision")
+    devices = prepare(node, claim)
+    assert any(name.startswith("nvidia.com/gpu=GPU-") for name in devices) == (not values)
+    hello = node.run_pod(example()["spec"], *flags_of_the_cdi_file(node))
     assert "Hello from GPU memory\n" in hello.output()

@@ -26,6 +26,9 @@ spec:
       securityContext: {{- include "gpupool.podSecurity" 7411 | nindent 8 }}
       initContainers:
         {{- include "gpupool.ownFolder" (dict "volume" "socket" "path" "/run/gpupool" "image" $image "pullPolicy" .Values.image.pullPolicy) | nindent 8 }}
+        {{- if .Values.simulate }}
+        {{- include "gpupool.ownFolder" (dict "volume" "vault" "path" "/run/gpupool-vault" "image" $image "pullPolicy" .Values.image.pullPolicy) | nindent 8 }}
+        {{- end }}
       containers:
         - name: gpupoold
           image: {{ $image }}
@@ -59,8 +62,8 @@ spec:
             - {name: LD_LIBRARY_PATH, value: /usr/lib/gpupool/simulated}
             - {name: FAKE_CUDA_DEVICES, value: {{ join "," .Values.simulate | quote }}}
             - {name: FAKE_CUDA_LABEL, value: simulated}
-            # The file outlasts the pod, and the GPUs' UUIDs derive from its name.
-            - {name: FAKE_CUDA_STATE, value: "/run/gpupool/simulated-$(NODE_NAME)"}
+            # The file outlasts the pod, out of clients' reach. The GPUs' UUIDs derive from its name.
+            - {name: FAKE_CUDA_STATE, value: "/run/gpupool-vault/simulated-$(NODE_NAME)"}
             {{- else if not (dig "resources" "limits" "nvidia.com/gpu" 0 $daemon) }}
             # Asking for nvidia.com/gpu instead would keep every other pod off those GPUs.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
@@ -90,7 +93,7 @@ spec:
             - {name: config, mountPath: /etc/gpupool, readOnly: true}
             - {name: tls, mountPath: /etc/gpupool-tls, readOnly: true}
             - {name: socket, mountPath: /run/gpupool}
-            - {name: vault, mountPath: /run/gpupool-vault, readOnly: true}
+            - {name: vault, mountPath: /run/gpupool-vault, readOnly: {{ not .Values.simulate }}}
       volumes:
         - name: config
           secret: {secretName: {{ .Values.configSecret | default "gpupool-config" }}, defaultMode: 0440}
