@@ -40,3 +40,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A job uses more of device {{ $labels.device }} of {{ $labels.instance }} than it reserved. gpupool events says which."
+      - alert: GpupoolClaimsNotRestored
+        expr: gpupool_dra_unrestored_claims > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pods on {{ $labels.instance }} have claims without a reservation. The log of gpupool-dra says why."

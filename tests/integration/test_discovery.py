@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.fleet import Network, outlive_ttl
-from support.paths import BUILD, CLI, MIB
+from support.paths import BUILD, CLI, MIB, ROOT
 from support.processes import check, fake_driver, pause, wait_until
 from support.trust import Authority, token_of, write_config
 
@@ -149,6 +149,9 @@ def test_certificates_are_checked_against_the_name(network, folder):
     good, bad = connect(network, GPUPOOL_TLS_CA=ca.cert).do("servers")
     assert (good[1], bad[1]) == ("OK", "TLS_FAILED")
     assert f"not for the host name {NAME}" in bad[2]
+    network.name(NAME, A)
+    trace = ROOT / "tests/project/stored/0.1/work.trace"
+    network.do("env", f"GPUPOOL_TLS_CA={ca.cert}", CLI, "replay", trace, "--server", ENTRY)
 
 
 def test_tls_faults_are_named_on_a_system_without_cas(network, folder):

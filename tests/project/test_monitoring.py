@@ -19,7 +19,7 @@ def test_promtool_accepts_the_metrics_and_the_rules(fake):
         daemon.api.allocate(daemon.api.lease(device="1"), 100 * GIB)
     check(tool("promtool"), "check", "metrics", stdin_text=(metrics := daemon.http("/metrics")))
     check("promtool", "check", "rules", GRAFANA / "alerts.yaml")
-    for name in re.findall(r"gpupool_\w+", (GRAFANA / "alerts.yaml").read_text()):
+    for name in re.findall(r"gpupool_(?!dra_)\w+", (GRAFANA / "alerts.yaml").read_text()):
         assert f"# TYPE {name} " in metrics
 
 

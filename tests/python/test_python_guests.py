@@ -4,7 +4,7 @@ import pytest
 
 import gpupool
 from support.clients import connect
-from support.paths import GIB, MIB
+from support.paths import GIB, MIB, ROOT
 from support.processes import fake_driver
 from support.python import check_python
 from support.trust import token_of, write_config
@@ -48,6 +48,8 @@ def test_an_ordinary_program_works_as_a_guest(launch, folder):
             block.write(b"x")
             with pytest.raises(gpupool.QuotaExceededError):
                 device.lease().alloc(GIB)
+            trace = ROOT / "tests/project/stored/0.1/work.trace"
+            assert daemon.cli("replay", trace, GPUPOOL_TOKEN="pod").returncode == 0
             assert guest.cache("c").put(["a"], [b"1"]) == [True]
 
             claim.end()

@@ -113,7 +113,8 @@ typedef struct gpupool_server_info {
     uint64_t role;
     uint64_t has_vault; /* Not 0: it was started with a vault, to keep its state over restarts. */
     const char *vault_shortfall; /* Why a restart would lose something all the same, or "". */
-    uint64_t is_guest; /* Not 0: the client's token is that of some leases, not of a tenant. */
+    uint64_t is_guest;    /* Not 0: the client's token is that of some leases, not of a tenant. */
+    const char *dns_name; /* The NAME of the dns: entry that it is an address of, or "". */
 } gpupool_server_info;
 
 /* Asks all servers at once for their devices, and visits each server, reached or not. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "client/src/base/decode.h"
+#include "client/src/fleet/dns_names.h"
 
 gpupool_error *view_server(const struct answer *answer, gpupool_server_info **out)
 {
@@ -23,7 +24,10 @@ gpupool_error *view_server(const struct answer *answer, gpupool_server_info **ou
                               .server_version = "",
                               .tenant = "",
                               .vault_shortfall = "",
+                              .dns_name = "",
                               .local = answer->server && address_is_local(answer->server->address)};
+    if (answer->server && answer->server->dns_name)
+        info->dns_name = answer->server->dns_name->address.host;
     for (size_t i = 0; i < count; i++) {
         view_device(&views[i], answer->server, answer->reply->devices[i]);
         views[i].info.device = answer->ordinals[i];

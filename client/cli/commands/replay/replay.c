@@ -205,7 +205,7 @@ static void report(struct cli *cli, const gpupool_device_properties *device)
 }
 
 /* Replays on the device that --device names, or else on the first that works. The table numbers
- * devices by itself, so it is given only this server. Its numbers are then the server's indexes. */
+ * devices by itself, so it is given only this server. It then follows the server's own list. */
 static gpupool_error *replay_on(struct visit *visit)
 {
     struct cli *cli = visit->cli;
@@ -213,12 +213,17 @@ static gpupool_error *replay_on(struct visit *visit)
     if (replay.device || (!cli->options.device && device->properties->unavailable_reason[0]))
         return NULL;
     setenv("GPUPOOL_SERVERS", visit->server->server, 1);
+    if (*visit->server->dns_name && !text_from_environment("GPUPOOL_TLS_SERVER_NAME"))
+        setenv("GPUPOOL_TLS_SERVER_NAME", visit->server->dns_name, 1);
     if (cli->options.timeout) {
         char *timeout = text_of("%" PRIu64 "ms", cli->options.timeout / MILLISECOND);
         setenv("GPUPOOL_TIMEOUT", timeout, 1);
         free(timeout);
     }
-    TRY(from_rt(replay.rt->device_at(device->properties->index, &replay.device)));
+    size_t position = 0;
+    while (visit->server->devices[position] != device)
+        position++;
+    TRY(from_rt(replay.rt->device_at(position, &replay.device)));
     TRY(run_trace(cli->options.operands.items[0], device->stats->peak_reserved_bytes));
     report(cli, device->properties);
     return NULL;
