@@ -30,11 +30,12 @@ def from_debian(package, program):
 
 
 def from_conda_forge(package, program):
-    path = DEPS / package / "bin" / program
+    folder = DEPS / package.replace("=", "-")
+    path = folder / "bin" / program
     if not path.exists():
         if not shutil.which("micromamba"):
             pytest.skip(f"{program} comes from conda-forge, and micromamba is not installed")
-        create = ("micromamba", "create", "-q", "-y", "-p", DEPS / package)
+        create = ("micromamba", "create", "-q", "-y", "-p", folder)
         check(*create, "-c", "conda-forge", package, timeout=1800)
     return path
 
