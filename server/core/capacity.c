@@ -28,13 +28,23 @@ static uint64_t driver_free(const struct ledger *ledger)
     return subtract_floor(ledger->free_and_reserved_bytes, reserved_on_device(ledger));
 }
 
-/* An estimate of what other processes have taken of the external reservations, beyond what their
- * reports account for. */
-static uint64_t drawn_by_others(const struct ledger *ledger)
+/* How much other processes have grown, beyond what reports account for. */
+static uint64_t unreported_growth(const struct ledger *ledger)
 {
     INVARIANT(ledger->external_baseline_bytes >= ledger->free_and_reserved_bytes);
     uint64_t rise = ledger->external_baseline_bytes - ledger->free_and_reserved_bytes;
-    return min_u64(subtract_floor(rise, ledger->measured_own_bytes), ledger->guessable_bytes);
+    return subtract_floor(rise, ledger->measured_own_bytes);
+}
+
+/* An estimate of how much of that they have taken of the external reservations. */
+static uint64_t drawn_by_others(const struct ledger *ledger)
+{
+    return min_u64(unreported_growth(ledger), ledger->guessable_bytes);
+}
+
+void ledger_forget_excess_growth(struct ledger *ledger)
+{
+    SUBTRACT(ledger->external_baseline_bytes, unreported_growth(ledger) - drawn_by_others(ledger));
 }
 
 static uint64_t promised(const struct ledger *ledger)

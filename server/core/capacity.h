@@ -6,6 +6,9 @@
 
 /* Only between plans, so that the sample and the pools agree. */
 void ledger_set_driver_free(struct ledger *ledger, uint64_t free_bytes);
+/* Before an external reservation begins. Growth that the others do not explain would otherwise
+ * count as drawn from the new one. */
+void ledger_forget_excess_growth(struct ledger *ledger);
 /* What a heap's shared pool, or dedicated memory outside any reservation, may ask of the driver. */
 uint64_t ledger_room(const struct ledger *ledger, enum heap_kind heap);
 /* The same under a reservation. */

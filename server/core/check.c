@@ -316,7 +316,7 @@ static uint64_t check_reservations(struct recount *recount)
 {
     check_usage_reports(recount);
     struct ledger *ledger = recount->ledger;
-    uint64_t pooled = 0, active = 0, dedicated = 0, undrawn = 0, guessable = 0, externals = 0;
+    uint64_t pooled = 0, active = 0, dedicated = 0, undrawn = 0, guessable = 0;
     uint64_t unbacked = 0;
     struct reservation *own;
     RB_FOREACH (own, reservations, &ledger->reservations) {
@@ -331,15 +331,13 @@ static uint64_t check_reservations(struct recount *recount)
         undrawn += left;
         unbacked += reservation_unbacked_bytes(own);
         guessable += min_u64(left, own->guess_limit_bytes);
-        if (own->is_external && own->lease)
-            externals++;
     }
     expect(recount,
            active == recount->drawing_bytes && dedicated == recount->drawing_dedicated_bytes,
            "reservations miscount what draws on them");
     expect(recount,
            undrawn == ledger->undrawn_bytes && guessable == ledger->guessable_bytes &&
-               unbacked == ledger->unbacked_bytes && externals == ledger->external_count,
+               unbacked == ledger->unbacked_bytes,
            "what is promised differs from the reservations");
     return pooled;
 }

@@ -478,7 +478,6 @@ struct ledger {
     struct reservations reservations;
     uint64_t undrawn_bytes, guessable_bytes; /* The first includes the second. */
     uint64_t unbacked_bytes;
-    uint64_t external_count;
     TAILQ_HEAD(, reservation) measured; /* The first lapses first. */
     uint64_t measured_own_bytes, credited_bytes;
 
@@ -493,7 +492,7 @@ struct ledger {
 
     /* The driver's free memory plus what the daemon holds of it. Only other processes change it. */
     uint64_t free_and_reserved_bytes;
-    /* Its highest value since the last time that there was no external reservation. */
+    /* Its highest value, less the growth that no reservation explained when a new one began. */
     uint64_t external_baseline_bytes;
     struct activity activity;
     uint64_t event_count; /* Ever. */

@@ -109,9 +109,7 @@ void reservation_begin(struct ledger *ledger, struct reservation *reservation, s
     reservation->guest_id = lease->token ? lease->token->guest_id : 0;
     if (reservation->is_external) {
         reservation->guess_limit_bytes = UINT64_MAX;
-        if (ledger->external_count == 0)
-            ledger->external_baseline_bytes = ledger->free_and_reserved_bytes;
-        ledger->external_count++;
+        ledger_forget_excess_growth(ledger);
     }
     lease->reservation = reservation;
     lease->account->used_bytes += reservation->size_bytes;
@@ -128,8 +126,6 @@ void reservation_end(struct ledger *ledger, struct reservation *reservation)
     reservation->lease = NULL;
     if (reservation->active_bytes > 0)
         ledger->is_gain_stale = true;
-    if (reservation->is_external)
-        SUBTRACT(ledger->external_count, 1);
     reservation_review(ledger, reservation);
 }
 

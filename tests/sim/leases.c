@@ -36,8 +36,6 @@ static void add_lease(const struct call *call, uint64_t pool_base)
         EXPECT(lease->id != call->ids[0]);
     while (model.leases[slot].is_live)
         slot = (slot + 1) % LEASES;
-    if (order->topic == ON_reserve_external && !model_external_count())
-        driver.least_others_bytes = driver.sampled_others_bytes;
     model.leases[slot] = (struct model_lease){
         .id = call->ids[0],
         .ttl = order->ttl,
@@ -54,6 +52,14 @@ static void add_lease(const struct call *call, uint64_t pool_base)
         .others_grown_bytes = call->others_grown_bytes,
     };
     model.granted++;
+}
+
+/* What other processes have taken so far can only be of the earlier reservations. */
+static void forget_excess_growth(const struct reservation *newest)
+{
+    uint64_t earlier_bytes = world.device->ledger.guessable_bytes - newest->size_bytes;
+    driver.least_others_bytes = max_u64(driver.least_others_bytes,
+                                        subtract_floor(driver.sampled_others_bytes, earlier_bytes));
 }
 
 static gpupool_error *grant(struct job *job)
@@ -88,6 +94,8 @@ static gpupool_error *grant(struct job *job)
         return error;
     }
     receipt_issue(ledger, receipt, (struct iovec){&lease->id, sizeof lease->id});
+    if (terms.is_external)
+        forget_excess_growth(lease->reservation);
     call->ids[0] = lease->id;
     call->ids[1] = call->is_reserving ? lease->reservation->pool.base : 0;
     return NULL;

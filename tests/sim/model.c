@@ -155,15 +155,6 @@ void model_use_name(struct model_name *name)
     name->used_at = world.steps;
 }
 
-size_t model_external_count(void)
-{
-    size_t count = 0;
-    EACH_LEASE (lease)
-        if (lease->is_live && lease->is_external)
-            count++;
-    return count;
-}
-
 void model_add_block(struct block block, int value)
 {
     uint64_t size = block.is_wrapped ? block.size_bytes : block.rounded_bytes, active_bytes = 0;

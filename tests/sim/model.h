@@ -174,7 +174,6 @@ bool model_name_can_be_evicted(const struct model_name *name);
 uint64_t model_evictable_bytes(size_t tenant);
 /* It is sealed, opened or let go of. */
 void model_use_name(struct model_name *name);
-size_t model_external_count(void);
 
 /* checks.c: the memory at an address must be as that part of the block. */
 void check_contents(const struct block *block, uint64_t offset, uint64_t size, uint64_t address);

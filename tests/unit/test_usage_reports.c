@@ -68,6 +68,16 @@ TEST(a_strangers_growth_is_not_taken_for_the_jobs)
     assert_promised(17);
 }
 
+TEST(growth_from_before_a_reservation_does_not_draw_on_it)
+{
+    reserve(5, true);
+    let_processes_use(30);
+    reserve(20, true);
+    assert_promised(20);
+    let_processes_use(38);
+    assert_promised(12);
+}
+
 TEST(a_strangers_end_does_not_hide_the_jobs_use)
 {
     let_processes_use(30);
@@ -148,6 +158,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         ON_NEW_LEDGER(a_strangers_growth_is_not_taken_for_the_jobs),
+        ON_NEW_LEDGER(growth_from_before_a_reservation_does_not_draw_on_it),
         ON_NEW_LEDGER(a_strangers_end_does_not_hide_the_jobs_use),
         ON_NEW_LEDGER(an_overrun_does_not_draw_on_anothers_reservation),
         ON_NEW_LEDGER(what_a_job_frees_is_promised_again_before_it_says_so),
