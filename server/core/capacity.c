@@ -93,6 +93,9 @@ uint64_t ledger_room_under(const struct ledger *ledger, const struct reservation
                             subtract_floor(driver_free(ledger), ledger->config.slack_bytes));
     uint64_t left = reservation->undrawn_bytes - reservation->guessable_bytes +
                     ledger->guessable_bytes - drawn_by_others(ledger);
+    /* A guest has no shared pool to turn to, and without a report the growth may be another's. */
+    if (reservation->guest_id && reservation->guess_limit_bytes == UINT64_MAX)
+        left += subtract_floor(driver_free(ledger), kept_free(ledger));
     room = min_u64(room, left);
     if (!reservation->was_measured)
         return room;

@@ -77,3 +77,11 @@ def test_without_nvml_it_says_so_once_and_reports_nothing(make_dra):
     wait_until(lambda: "cannot report" in dra.log)
     dra.await_audit()
     assert dra.log.count("NVML does not show") == 1 and not dra.admin().leases()[0].measured
+
+
+def test_without_reports_one_pods_use_costs_no_other_its_room(make_dra):
+    dra = make_dra(gpus="t4", FAKE_CUDA_MODE="no-nvml").start()
+    greedy, modest = dra.prepared("greedy", "1Gi"), dra.prepared("modest", "1Gi")
+    guest = dra.guest(modest)
+    with using_cuda(dra, 3 * GIB, dra.token_path(greedy)):
+        guest.allocate(guest.lease(), GIB)
