@@ -427,6 +427,25 @@ static enum heap_kind heap_lacked(unsigned lacks)
     return (enum heap_kind)__builtin_ctz(lacks);
 }
 
+/* The guest is at fault only if its reservation is as it was promised. */
+static gpupool_error *refuse_confined(struct ledger *ledger, const struct alloc_batch *batch,
+                                      const struct lease *lease, uint64_t bytes)
+{
+    const struct reservation *own = lease->reservation;
+    uint64_t taken_bytes = own->undrawn_bytes - ledger_room_under(ledger, own);
+    if (!taken_bytes ||
+        !range_fits(own->active_bytes + own->credited_bytes, bytes, own->size_bytes))
+        return lease_refuse_beyond_reservation(ledger, lease, bytes);
+    ledger->heaps[HEAP_DEVICE].num_oom++;
+    return event_record_shortage(
+        ledger, batch->scope, holder_of(lease, bytes), HEAP_DEVICE,
+        error_new(STATUS_OUT_OF_MEMORY,
+                  "cannot allocate %s in the reservation of lease %" PRIu64
+                  ": processes on device %u have taken %s of its room through CUDA",
+                  format_size(bytes).text, own->lease->id, ledger->config.device_index,
+                  format_size(taken_bytes).text));
+}
+
 gpupool_error *alloc_batch_refuse(struct ledger *ledger, struct alloc_batch *batch, unsigned lacks)
 {
     INVARIANT(lacks && batch->placed == 0);
@@ -438,7 +457,7 @@ gpupool_error *alloc_batch_refuse(struct ledger *ledger, struct alloc_batch *bat
     batch->short_heap = kind;
     uint64_t bytes = alloc_batch_bytes(ledger, batch, kind);
     if (batch->is_confined)
-        return lease_refuse_beyond_reservation(ledger, lease, bytes);
+        return refuse_confined(ledger, batch, lease, bytes);
     bool is_mappable = batch->items[0]->spec.is_mappable;
     struct counters counters;
     char blocks[48] = "", reserved[96] = "", holders[DESCRIBED_HOLDERS_BYTES];

@@ -9,6 +9,7 @@ import pytest
 from support.paths import GIB, MIB
 from support.processes import environment, run, wait_until
 from support.python import package_settings
+from support.wire import out_of_memory
 
 PROGRAM = """
 import ctypes, os, sys
@@ -85,3 +86,12 @@ def test_without_reports_one_pods_use_costs_no_other_its_room(make_dra):
     guest = dra.guest(modest)
     with using_cuda(dra, 3 * GIB, dra.token_path(greedy)):
         guest.allocate(guest.lease(), GIB)
+
+
+def test_a_guest_is_told_when_another_process_has_taken_its_room(make_dra):
+    dra = make_dra(gpus="t4:4GiB").start()
+    greedy, modest = dra.prepared("greedy", "1Gi"), dra.prepared("modest", "1Gi")
+    guest = dra.guest(modest)
+    with using_cuda(dra, 3 * GIB, dra.token_path(greedy)), out_of_memory("through CUDA"):
+        guest.allocate(guest.lease(), GIB)
+    assert (guest.stats().num_oom, guest.stats().num_quota_refusals) == (1, 0)
