@@ -104,6 +104,12 @@ uint64_t ledger_room_under(const struct ledger *ledger, const struct reservation
     return min_u64(room, subtract_floor(driver_free(ledger), others));
 }
 
+bool ledger_is_overdrawn(const struct ledger *ledger, const struct reservation *reservation)
+{
+    uint64_t guess = min_u64(unreported_growth(ledger), reservation->guess_limit_bytes);
+    return reservation->credited_bytes + guess > reservation->unbacked_bytes;
+}
+
 /* Outer memory that the driver is about to get back, and that is promised to nobody. A pool with a
  * live or unusable block is left out, since that keeps whole extents. */
 static uint64_t leaving_bytes(const struct ledger *ledger, enum heap_kind heap)

@@ -13,6 +13,8 @@ void ledger_forget_excess_growth(struct ledger *ledger);
 uint64_t ledger_room(const struct ledger *ledger, enum heap_kind heap);
 /* The same under a reservation. */
 uint64_t ledger_room_under(const struct ledger *ledger, const struct reservation *reservation);
+/* Whether its job may have taken more through CUDA than the daemon has left free for it. */
+bool ledger_is_overdrawn(const struct ledger *ledger, const struct reservation *reservation);
 /* What a heap could give in all, in however many blocks. */
 uint64_t ledger_available(const struct ledger *ledger, enum heap_kind heap);
 /* What it could give in whole granules. */

@@ -44,6 +44,17 @@ gpupool_error *device_trim(struct device *device, uint64_t idle_since)
     return NULL;
 }
 
+gpupool_error *device_trim_overdrawn(struct device *device)
+{
+    INVARIANT(device_is_locked_by_its_thread(device));
+    struct ledger *ledger = &device->ledger;
+    for (struct reservation *own = reservation_from(ledger, 0); own;
+         own = reservation_from(ledger, span_end(own->offsets)))
+        if (own->lease && ledger_is_overdrawn(ledger, own))
+            TRY(trim_pool(device, &own->pool, ledger->now));
+    return NULL;
+}
+
 /* Gives back what it can of the first reservation that is closing. */
 static void close_reservation(struct device *device)
 {

@@ -23,3 +23,6 @@ gpupool_error *device_await_all_reclaiming(struct device *device);
 /* Gives the driver back the free extents that no block has left since `idle_since`, or with
  * UINT64_MAX all free extents. */
 gpupool_error *device_trim(struct device *device, uint64_t idle_since);
+/* Gives back the free extents of each reservation whose job needs that room for CUDA. They would
+ * otherwise take what is promised to others. */
+gpupool_error *device_trim_overdrawn(struct device *device);

@@ -87,6 +87,7 @@ static gpupool_error *trim_cache(struct device *device)
 {
     struct ledger *ledger = &device->ledger;
     if (!device_has_failed(device)) {
+        TRY(device_trim_overdrawn(device));
         /* Another process may have taken memory that was promised, or the headroom. */
         struct plan plan;
         uint64_t lacking_bytes = ledger_lacking_bytes(ledger, HEAP_DEVICE, 0);

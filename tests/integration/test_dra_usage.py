@@ -95,3 +95,12 @@ def test_a_guest_is_told_when_another_process_has_taken_its_room(make_dra):
     with using_cuda(dra, 3 * GIB, dra.token_path(greedy)), out_of_memory("through CUDA"):
         guest.allocate(guest.lease(), GIB)
     assert (guest.stats().num_oom, guest.stats().num_quota_refusals) == (1, 0)
+
+
+def test_what_a_pod_has_freed_goes_back_when_it_takes_as_much_through_cuda(make_dra):
+    dra = make_dra(gpus="t4", daemon_flags=["--idle-trim=1h"]).start()
+    claim = dra.prepared("a", "1Gi")
+    guest = dra.guest(claim)
+    guest.free(guest.allocate(guest.lease(), GIB))
+    with using_cuda(dra, 800 * MIB, dra.token_path(claim)):
+        wait_until(lambda: guest.stats().reserved_bytes == 0, "the freed memory to go back")
