@@ -16,26 +16,9 @@ struct survey {
     uint64_t audited_at, audited_instance_id;
     uint64_t answered_at;
     uint64_t not_ready_count;
+    uint64_t audited_capacities[MAX_DEVICES];
     struct offers offers;
 };
-
-static gpupool_error *audit_if_due(struct survey *survey)
-{
-    struct node *node = survey->node;
-    uint64_t instance_id = node->devices.instance_id;
-    if (!node->needs_audit && instance_id == survey->audited_instance_id &&
-        monotonic_ns() - survey->audited_at < AUDIT_PERIOD * node->options->interval)
-        return NULL;
-    node->needs_audit = true;
-    TRY(audit_claims(node));
-    TRY(devices_read(node->client, &node->devices));
-    if (node->devices.instance_id != instance_id)
-        return error_new(STATUS_UNAVAILABLE, "it has just restarted");
-    node->needs_audit = false;
-    survey->audited_instance_id = instance_id;
-    survey->audited_at = monotonic_ns();
-    return NULL;
-}
 
 /* The scheduler takes off what it has given to claims, so their reservations count as capacity. */
 static uint64_t capacity_of(const struct node *node, const struct device *device)
@@ -47,6 +30,37 @@ static uint64_t capacity_of(const struct node *node, const struct device *device
             bytes += share->bytes;
     }
     return round_down(bytes, CAPACITY_STEP);
+}
+
+/* A claim's lease that has ended unnoticed would count both as free and as reserved. */
+static bool has_grown_since_audit(const struct survey *survey)
+{
+    const struct node *node = survey->node;
+    for (size_t i = 0; i < node->devices.count; i++)
+        if (capacity_of(node, &node->devices.items[i]) > survey->audited_capacities[i])
+            return true;
+    return false;
+}
+
+static gpupool_error *audit_if_due(struct survey *survey)
+{
+    struct node *node = survey->node;
+    uint64_t instance_id = node->devices.instance_id;
+    if (!node->needs_audit && instance_id == survey->audited_instance_id &&
+        monotonic_ns() - survey->audited_at < AUDIT_PERIOD * node->options->interval &&
+        !has_grown_since_audit(survey))
+        return NULL;
+    node->needs_audit = true;
+    TRY(audit_claims(node));
+    TRY(devices_read(node->client, &node->devices));
+    if (node->devices.instance_id != instance_id)
+        return error_new(STATUS_UNAVAILABLE, "it has just restarted");
+    node->needs_audit = false;
+    survey->audited_instance_id = instance_id;
+    survey->audited_at = monotonic_ns();
+    for (size_t i = 0; i < node->devices.count; i++)
+        survey->audited_capacities[i] = capacity_of(node, &node->devices.items[i]);
+    return NULL;
 }
 
 static gpupool_error *read_offers(struct survey *survey)

@@ -72,6 +72,18 @@ def test_capacity_follows_what_no_claim_accounts_for(dra):
     assert dra.reserved(dra.prepared("all", "1Gi")) == GIB
 
 
+def test_a_revoked_claims_memory_is_not_offered_twice(dra):
+    await_capacity(dra, GIB)
+    claim, admin = dra.prepared("a", "512Mi"), dra.admin()
+    dra.await_audit()
+    for _ in range(3):
+        admin.RevokeLease(lease_id=admin.leases()[0].id)
+        wait_until(lambda: dra.reserved(claim))
+        dra.await_more("surveys_total")
+    dra.await_audit()
+    assert dra.counter("slice_writes_total") == 1
+
+
 def test_claims_and_the_cache_change_no_slice(make_dra):
     dra = make_dra(daemon_flags=["--cache-memory=256MiB"]).start()
     await_capacity(dra, GIB)
