@@ -129,7 +129,8 @@ static gpupool_error *make_sockets(struct kubelet *kubelet)
     return socket_file_make(&kubelet->registration, &kubelet->place);
 }
 
-gpupool_error *kubelet_start(struct kubelet *kubelet, struct node *node, struct slices *slices)
+gpupool_error *kubelet_start(struct kubelet *kubelet, struct node *node, struct slices *slices,
+                             struct survey *survey)
 {
     struct rpc_server_config config = {.methods = methods,
                                        .method_count = COUNT_OF(methods),
@@ -141,7 +142,7 @@ gpupool_error *kubelet_start(struct kubelet *kubelet, struct node *node, struct 
                                        .connections = &kubelet->connections,
                                        .report_connection = report_connection};
     kubelet->slices = slices;
-    TRY(kubelet_calls_start(node, &kubelet->calls));
+    TRY(kubelet_calls_start(node, survey, &kubelet->calls));
     TRY(rpc_server_new(&config, &kubelet->server));
     rpc_server_set_room(kubelet->server, DESCRIPTOR_ROOM, BUFFER_ROOM);
     TRY(make_sockets(kubelet));

@@ -18,7 +18,8 @@ struct kubelet {
 /* Takes the driver's folder, so that no second driver works in it. */
 gpupool_error *kubelet_open(struct kubelet *kubelet, const struct options *options);
 
-gpupool_error *kubelet_start(struct kubelet *kubelet, struct node *node, struct slices *slices);
+gpupool_error *kubelet_start(struct kubelet *kubelet, struct node *node, struct slices *slices,
+                             struct survey *survey);
 
 /* To be called regularly. It makes a socket again that has been removed. */
 gpupool_error *kubelet_tend(struct kubelet *kubelet);

@@ -22,6 +22,7 @@ struct job {
 struct kubelet_calls {
     struct chore chore;
     struct node *node;
+    struct survey *survey;
     struct api_server *api;
     pthread_mutex_t lock;
     STAILQ_HEAD(, job) queue;
@@ -160,6 +161,8 @@ static void run_unprepare(struct kubelet_calls *calls, const struct job *job)
         if (*answer->value.error)
             dra_counters.unprepare_failures_total++;
     }
+    /* The answer lets the scheduler give these bytes away, but a name in use may keep some. */
+    survey_publish_now(calls->survey);
     Kubelet__UnprepareReply reply = KUBELET__UNPREPARE_REPLY__INIT;
     reply.claims = entries;
     reply.n_claims = count;
@@ -216,13 +219,15 @@ void kubelet_calls_unprepare(struct kubelet_calls *calls, struct rpc_call *call,
     submit(calls, (struct job){.call = call, .request = request, .run = run_unprepare});
 }
 
-gpupool_error *kubelet_calls_start(struct node *node, struct kubelet_calls **out)
+gpupool_error *kubelet_calls_start(struct node *node, struct survey *survey,
+                                   struct kubelet_calls **out)
 {
     struct api_server *api = NULL;
     TRY(api_server_open(node->options, &api));
     struct kubelet_calls *calls = or_exit(calloc(1, sizeof *calls));
     calls->chore = (struct chore){.run = run_jobs, .state = calls, .period = HOUR};
     calls->node = node;
+    calls->survey = survey;
     calls->api = api;
     pthread_mutex_init(&calls->lock, NULL);
     STAILQ_INIT(&calls->queue);

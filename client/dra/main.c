@@ -31,13 +31,14 @@ static void *allocate_for_json(size_t size)
 static gpupool_error *start(void)
 {
     struct slices *slices = NULL;
+    struct survey *survey = NULL;
     TRY(kubelet_open(&kubelet, &options));
     TRY(node_open(&node, &options));
     TRY(slices_start(&options, &slices));
     if (options.has_metrics)
         TRY(metrics_start(&options.metrics));
-    TRY(kubelet_start(&kubelet, &node, slices));
-    TRY(survey_start(&node, slices));
+    TRY(survey_start(&node, slices, &survey));
+    TRY(kubelet_start(&kubelet, &node, slices, survey));
     TRY(sweep_start(&node));
     return usage_start(&node);
 }

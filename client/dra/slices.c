@@ -13,11 +13,17 @@
 /* In intervals. Each write wakes the scheduler, so a slice grows only after a time of quiet. */
 enum { RISE_DELAY = 5, RETRY_PERIOD = 5, CHECK_PERIOD = 30 };
 
+#define LONGEST_WAIT (5 * SECOND)
+
 struct slices {
     struct chore chore;
     const struct options *options;
-    _Atomic(struct offers *) news; /* Whoever takes it out owns it. */
     _Atomic bool needs_check, has_failed;
+
+    pthread_mutex_t lock;
+    pthread_cond_t tried;
+    struct offers *news;               /* Whoever takes it out owns it. */
+    uint64_t offer_count, tried_count; /* The second is of those that the thread has dealt with. */
 
     /* The thread's own. */
     struct api_server *api;
@@ -177,11 +183,14 @@ static void count_published(const struct slices *slices)
 static gpupool_error *keep(void *state)
 {
     struct slices *slices = state;
-    struct offers *news = atomic_exchange(&slices->news, NULL);
-    if (news) {
+    pthread_mutex_lock(&slices->lock);
+    uint64_t offer_count = slices->offer_count;
+    if (slices->news) {
         free(slices->offers);
-        slices->offers = news;
+        slices->offers = slices->news;
+        slices->news = NULL;
     }
+    pthread_mutex_unlock(&slices->lock);
     if (!slices->offers)
         return NULL;
     gpupool_error *error = bring_up_to_date(slices);
@@ -191,6 +200,10 @@ static gpupool_error *keep(void *state)
     count_published(slices);
     slices->has_failed = error != NULL;
     dra_counters.slices_current = !error;
+    pthread_mutex_lock(&slices->lock);
+    slices->tried_count = offer_count;
+    pthread_cond_broadcast(&slices->tried);
+    pthread_mutex_unlock(&slices->lock);
     return error;
 }
 
@@ -209,6 +222,8 @@ gpupool_error *slices_start(const struct options *options, struct slices **out)
                               .api = api,
                               .published = json_object(),
                               .rise_at = json_object()};
+    pthread_mutex_init(&slices->lock, NULL);
+    pthread_cond_init(&slices->tried, NULL);
     *out = slices;
     return chore_start(&slices->chore);
 }
@@ -217,10 +232,26 @@ void slices_offer(struct slices *slices, const struct offers *offers)
 {
     struct offers *copy = or_exit(malloc(sizeof *copy));
     *copy = *offers;
-    free(atomic_exchange(&slices->news, copy));
+    pthread_mutex_lock(&slices->lock);
+    free(slices->news);
+    slices->news = copy;
+    slices->offer_count++;
+    pthread_mutex_unlock(&slices->lock);
     /* An API server that fails is not pressed. */
     if (!slices->has_failed)
         chore_hurry(&slices->chore);
+}
+
+void slices_await(struct slices *slices)
+{
+    uint64_t then = monotonic_ns() + LONGEST_WAIT;
+    struct timespec end = {(time_t)(then / SECOND), (long)(then % SECOND)};
+    pthread_mutex_lock(&slices->lock);
+    uint64_t wanted = slices->offer_count;
+    while (slices->tried_count < wanted && !slices->has_failed)
+        if (pthread_cond_clockwait(&slices->tried, &slices->lock, CLOCK_MONOTONIC, &end) != 0)
+            break;
+    pthread_mutex_unlock(&slices->lock);
 }
 
 void slices_check_soon(struct slices *slices)

@@ -18,3 +18,6 @@ gpupool_error *slices_start(const struct options *options, struct slices **out);
 /* Neither blocks. */
 void slices_offer(struct slices *slices, const struct offers *offers);
 void slices_check_soon(struct slices *slices);
+
+/* Until the offers so far have been published, or the API server has failed or is slow. */
+void slices_await(struct slices *slices);

@@ -13,6 +13,9 @@ struct survey {
     struct chore chore;
     struct node *node;
     struct slices *slices;
+
+    /* The node's lock guards the rest. */
+    bool is_ready;
     uint64_t audited_at, audited_instance_id;
     uint64_t answered_at;
     uint64_t not_ready_count;
@@ -99,7 +102,9 @@ static gpupool_error *look(void *state)
     if (!error)
         error = gpupool_list_health(node->client, note_health, &health);
 
+    pthread_mutex_lock(&node->lock);
     uint64_t now = monotonic_ns();
+    survey->is_ready = health == READY;
     if (health != AWAY) {
         survey->answered_at = now;
         survey->not_ready_count = health == READY ? 0 : survey->not_ready_count + 1;
@@ -110,13 +115,28 @@ static gpupool_error *look(void *state)
         survey->offers.count = 0;
     if (is_withdrawn || health == READY)
         slices_offer(survey->slices, &survey->offers);
+    pthread_mutex_unlock(&node->lock);
     dra_counters.daemon_up = health != AWAY;
     dra_counters.surveyed_at = now;
     dra_counters.surveys_total++;
     return error;
 }
 
-gpupool_error *survey_start(struct node *node, struct slices *slices)
+void survey_publish_now(struct survey *survey)
+{
+    struct node *node = survey->node;
+    pthread_mutex_lock(&node->lock);
+    /* A daemon that has just failed to answer is not waited for again. */
+    bool can_look = survey->is_ready && !node->needs_audit;
+    gpupool_error *error = can_look ? read_offers(survey) : NULL;
+    if (can_look && !error)
+        slices_offer(survey->slices, &survey->offers);
+    pthread_mutex_unlock(&node->lock);
+    error_free(error);
+    slices_await(survey->slices);
+}
+
+gpupool_error *survey_start(struct node *node, struct slices *slices, struct survey **out)
 {
     uint64_t interval = node->options->interval;
     struct survey *survey = or_exit(calloc(1, sizeof *survey));
@@ -128,5 +148,6 @@ gpupool_error *survey_start(struct node *node, struct slices *slices)
     survey->node = node;
     survey->slices = slices;
     dra_counters.surveyed_at = survey->answered_at = monotonic_ns();
+    *out = survey;
     return chore_start(&survey->chore);
 }

@@ -4,4 +4,9 @@
 #include "client/dra/node.h"
 #include "client/dra/slices.h"
 
-gpupool_error *survey_start(struct node *node, struct slices *slices);
+struct survey;
+
+gpupool_error *survey_start(struct node *node, struct slices *slices, struct survey **out);
+
+/* Looks at the daemon now, and waits briefly until the slices show any fall of capacity. */
+void survey_publish_now(struct survey *survey);

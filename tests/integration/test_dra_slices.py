@@ -84,6 +84,17 @@ def test_a_revoked_claims_memory_is_not_offered_twice(dra):
     assert dra.counter("slice_writes_total") == 1
 
 
+def test_a_model_that_outlives_its_claim_is_off_the_slice_before_that_is_unprepared(make_dra):
+    dra = make_dra("--interval=5s").start()
+    await_capacity(dra, GIB)
+    loader, reader = dra.prepared("loader", "512Mi"), dra.prepared("reader", "16Mi")
+    publish(dra.guest(loader), "model", 256 * MIB)
+    guest = dra.guest(reader)
+    guest.OpenName(lease_id=guest.lease(), name="model")
+    dra.unprepare(loader)
+    assert dra.capacity() == GIB - 256 * MIB
+
+
 def test_claims_and_the_cache_change_no_slice(make_dra):
     dra = make_dra(daemon_flags=["--cache-memory=256MiB"]).start()
     await_capacity(dra, GIB)
