@@ -143,7 +143,8 @@ void check_cache_counters(const struct counters *real)
         round_down(min_u64(world.cache_bytes, world.heap_bytes[HEAP_DEVICE]), GRANULE);
     EXPECT_EQUAL(real->cache_entries, count);
     EXPECT_EQUAL(real->cache_bytes, bytes);
-    EXPECT_EQUAL(real->cache_limit_bytes, model.has_failed ? 0 : limit_bytes);
+    bool takes_keys = !model.has_failed && world.device->hang == HANG_NONE;
+    EXPECT_EQUAL(real->cache_limit_bytes, takes_keys ? limit_bytes : 0);
     EXPECT_WITHIN(real->cache_reserved_bytes, bytes, min_u64(limit_bytes, real->cached_bytes));
 #define CHECK_TOTAL(name) EXPECT_EQUAL(real->cache_##name, cache_model.name);
     CACHE_TOTALS(CHECK_TOTAL)
