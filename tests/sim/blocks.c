@@ -80,7 +80,9 @@ static uint64_t expect_allocate(const struct order *order)
         return refusals;
     for (size_t i = 0; i < order->count; i++) {
         const struct allocation_spec *spec = item_of(order, i);
-        if (!world.heap_bytes[spec->heap])
+        if (lease->is_confined && (spec->heap != HEAP_DEVICE || spec->is_wrapped))
+            refusals |= IS(PERMISSION_DENIED);
+        else if (!world.heap_bytes[spec->heap])
             refusals |= IS(NO_SUCH_HEAP);
         else if ((spec->is_mappable || spec->is_wrapped) && !world.can_map[spec->heap])
             refusals |= IS(NOT_MAPPABLE);
@@ -96,7 +98,7 @@ static uint64_t expect_allocate(const struct order *order)
     uint64_t allowed = (refusals ? refusals : IS(OK)) | limit_refusals(order, lease);
     if (order->topic == ON_wrap || reservation_promise(order, lease))
         return allowed;
-    if (model_is_over_quota(lease->tenant, bytes))
+    if (lease->is_confined || model_is_over_quota(lease->tenant, bytes))
         allowed |= IS(QUOTA_EXCEEDED);
     return allowed | IS(OUT_OF_MEMORY);
 }
@@ -154,6 +156,10 @@ static void add_blocks(const struct call *call, struct model_lease *lease)
             charged_bytes += block.rounded_bytes;
         if (promise && !block.source)
             fail("a block that its reservation had promised to hold was placed outside it");
+        if (lease->is_confined) {
+            EXPECT(block.source);
+            tally(ON_block_confined);
+        }
         if (!block.source && block.heap == HEAP_DEVICE && root_of(lease)->reserve_bytes)
             tally(ON_block_spilled);
         /* The gaps before aligned blocks are not part of the promise. */

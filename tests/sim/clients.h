@@ -27,6 +27,7 @@ struct order {
     enum topic topic;
     struct caller caller; /* For a child, its lease is the parent. */
     uint64_t ttl, limit_bytes, reserve_bytes;
+    bool has_token;
     struct allocation_spec specs[ORDER_SPECS]; /* A longer batch goes round them. */
     size_t count;
     int wrapped_value;

@@ -69,7 +69,9 @@ void on_eviction(const char *tenant_name, const char *text)
 
     EXPECT(model_name_can_be_evicted(name) && (lease || call->is_reserving));
     check_order(name, owner, asker);
-    if (call->order.is_alone && !call_excuses(call))
+    if (lease && lease->is_confined)
+        EXPECT(owner == asker);
+    else if (call->order.is_alone && !call_excuses(call))
         check_need(&call->order, owner, asker);
     if (owner != asker && heaps_gained(name, &(bool){false}) == 1U << HEAP_DEVICE) {
         call->has_emptied_cache = true;
@@ -159,7 +161,7 @@ static struct order press_with_blocks(struct model_lease *lease, const struct co
     if (heap == HEAP_DEVICE && one_in(4)) {
         order.topic = ON_allocate_mappable;
         order.specs[0].is_mappable = true;
-    } else if (order.count == 1 && bytes <= most &&
+    } else if (order.count == 1 && bytes <= most && !lease->is_confined &&
                !model_is_over_limit(lease, round_up(bytes, 256)) &&
                !model.tenants[lease->tenant].elsewhere.allocations) {
         order.promise = ON_kept_largest_block;

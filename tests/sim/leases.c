@@ -48,6 +48,7 @@ static void add_lease(const struct call *call, uint64_t pool_base)
         .reserve_bytes = order->reserve_bytes,
         .pool_base = pool_base,
         .is_external = order->topic == ON_reserve_external,
+        .is_confined = parent ? parent->is_confined : order->has_token,
         .asked_at = call->moment,
         .others_grown_bytes = call->others_grown_bytes,
     };
@@ -67,7 +68,13 @@ static gpupool_error *grant(struct job *job)
     struct call *call = call_of(job);
     const struct order *order = &call->order;
     struct lease *lease = NULL;
+    /* A guest's id is the start of its token's hash, with the lowest bit set. */
+    static uint64_t token[TOKEN_HASH_BYTES / sizeof(uint64_t)];
+    token[0] += 2;
+    uint8_t token_hash[TOKEN_HASH_BYTES];
+    memcpy(token_hash, token, sizeof token_hash);
     struct lease_terms terms = {
+        .token_hash = order->has_token ? token_hash : NULL,
         .tenant = order->caller.lease_id ? NULL : &model.tenants[order->caller.tenant].real,
         .scope = scope_of(order->caller),
         .labels = labels_new(&(struct label){"job", "sim"}, 1),
@@ -140,7 +147,8 @@ static void acquire(struct order order)
         if (lease->is_live)
             count++;
     order.ttl = SECOND + below(world.is_scripted ? HOUR : 30 * SECOND);
-    order.limit_bytes = blunders(4) ? 1 + below(world.heap_bytes[HEAP_DEVICE] / 3) : 0;
+    order.limit_bytes =
+        !order.has_token && blunders(4) ? 1 + below(world.heap_bytes[HEAP_DEVICE] / 3) : 0;
     if (count < MOST_LIVE)
         order_send(&order, start_acquire);
 }
@@ -159,7 +167,7 @@ void step_reserve(void)
 {
     uint64_t most = world.heap_bytes[HEAP_DEVICE] / (blunders(2) ? 1 : 3);
     acquire((struct order){one_in(3) ? ON_reserve_external : ON_reserve,
-                           .caller.tenant = below(TENANTS),
+                           .caller.tenant = below(TENANTS), .has_token = one_in(4),
                            .reserve_bytes = round_up(1 + below(most), GRANULE)});
 }
 

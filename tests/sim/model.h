@@ -35,7 +35,8 @@ struct model_lease {
 
     uint64_t reserve_bytes, pool_base;
     bool is_external;
-    bool has_freed; /* Or done anything else that voids the reservation's promise. */
+    bool is_confined; /* It, or its parent, has a token. */
+    bool has_freed;   /* Or done anything else that voids the reservation's promise. */
     struct moment asked_at;
     uint64_t others_grown_bytes; /* As of then. */
 };

@@ -29,7 +29,10 @@ uint64_t pick_cache_bytes(void)
 
 static struct device_config configure(void)
 {
+    static struct guest_list guests;
+    guests = EMPTY_GUEST_LIST;
     struct device_config config = {.index = 1,
+                                   .guests = &guests,
                                    .id_slot = 1,
                                    .headroom_bytes = world.headroom_bytes,
                                    .cache_bytes = world.cache_bytes,

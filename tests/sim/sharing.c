@@ -15,13 +15,21 @@ static uint64_t holds_refusal(const struct model_lease *lease)
     return model.tenants[lease->tenant].elsewhere.holds ? IS(LIMIT_EXCEEDED) : 0;
 }
 
+/* A confined family reaches only its own blocks and its tenant's names. */
+static bool can_reach(struct model_lease *lease, const struct block *block)
+{
+    return !lease->is_confined || block->name || block->source == root_of(lease) ||
+           block->holders & model_family(root_of(lease));
+}
+
 static uint64_t expect_hold(struct model_lease *lease, const uint64_t *ids, size_t count)
 {
     struct block *added[NAME_BLOCKS];
     size_t added_count = 0;
     for (size_t i = 0; i < count; i++) {
         const struct block *block = model_block(ids[i]);
-        if (!block || block->tenant != lease->tenant || (!block->holders && !block->name))
+        if (!block || block->tenant != lease->tenant || (!block->holders && !block->name) ||
+            !can_reach(lease, block))
             return IS(NOT_FOUND);
     }
     for (size_t i = 0; i < count; i++) {
@@ -352,8 +360,10 @@ void seal_name(struct caller caller, size_t index, struct model_name wanted)
     const struct model_lease *lease = model_lease_of(caller);
     struct model_name *name = &model.tenants[lease ? lease->tenant : 0].names[index];
     wanted.writer_id = caller.lease_id;
+    struct model_name asked = wanted;
+    wanted.is_evictable |= lease && lease->is_confined;
     uint64_t allowed = expect_seal(caller, index, &wanted);
-    if (!answer_now(ON_seal_name, seal(caller, index, &wanted), allowed) || !name->writer)
+    if (!answer_now(ON_seal_name, seal(caller, index, &asked), allowed) || !name->writer)
         return;
     *name = wanted;
     model_use_name(name);

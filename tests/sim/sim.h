@@ -149,6 +149,7 @@ void *own_resize(void *memory, size_t size);
     X(block_freed_in_transfer, IS(OK)) \
     X(block_outlived_reservation, IS(OK)) \
     X(block_spilled, IS(OK)) \
+    X(block_confined, IS(OK)) \
     X(linger_ran_out, IS(OK)) \
     X(writer_died, IS(OK)) \
     X(evicted_for_quota, IS(OK)) \

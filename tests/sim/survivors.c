@@ -189,6 +189,7 @@ static void adopt_lease(struct ledger *ledger, struct model_lease *lease)
     EXPECT_EQUAL(real->created_at, lease->created_at);
     EXPECT_EQUAL(real->parent ? real->parent->id : 0, lease->parent ? lease->parent->id : 0);
     EXPECT_EQUAL(lease_reserve_bytes(real), lease->reserve_bytes);
+    EXPECT_EQUAL(lease_is_confined(real), lease->is_confined);
     EXPECT(real->labels->count == 1 && strcmp(labels_get(real->labels, "job"), "sim") == 0);
     lease->deadline = model.now + lease->ttl;
     if (lease->reserve_bytes) {
