@@ -1,4 +1,4 @@
-file(GLOB common_sources CONFIGURE_DEPENDS *.c)
+file(GLOB common_sources CONFIGURE_DEPENDS *.c manual/*.c)
 add_library(common STATIC ${common_sources})
 target_link_libraries(common PUBLIC settings PRIVATE xxhash_header m)
 

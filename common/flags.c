@@ -10,6 +10,16 @@ static int index_of(const struct option *table, const char *name, size_t length)
     return -1;
 }
 
+void flags_fill_table(const struct manual_flag *flags, struct option *out)
+{
+    int i = 0;
+    for (; flags[i].name; i++) {
+        int argument = flags[i].value_name ? required_argument : no_argument;
+        out[i] = (struct option){flags[i].name, argument, NULL, FIRST_FLAG + i};
+    }
+    out[i] = (struct option){0};
+}
+
 gpupool_error *flags_next(int argc, char **argv, const struct option *table, int *out_index)
 {
     opterr = 0;

@@ -2,7 +2,6 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 add_subdirectory(bench)
-add_subdirectory(fake_cuda)
 add_subdirectory(fake_nss)
 add_subdirectory(fuzz)
 add_subdirectory(soak)

@@ -86,7 +86,7 @@ static gpupool_error *read_all(struct parser *parser, int argc, char **argv)
 
 static gpupool_error *check_flags(const struct command *command, uint64_t given)
 {
-    uint64_t allowed = COMMON_FLAGS | command->flags | command->needed_flags;
+    uint64_t allowed = command_flags(command);
     for (enum flag flag = 0; flag < FLAG_KINDS; flag++)
         if (has_flag(given, flag) && !has_flag(allowed, flag))
             return error_new(STATUS_INVALID_ARGUMENT, "%s does not take --%s", command->name,

@@ -26,7 +26,9 @@
     X(trim) \
     X(drain) \
     X(init) \
-    X(token)
+    X(token) \
+    X(demo) \
+    X(completion)
 
 #define DECLARE_COMMAND(name) extern const struct command name##_command;
 COMMANDS(DECLARE_COMMAND)

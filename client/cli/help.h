@@ -5,3 +5,6 @@
 
 void help_print_program(FILE *stream);
 void help_print_command(FILE *stream, const struct command *command);
+
+/* Prints the man page or a shell's completions, and gives the exit status. */
+int help_generate(enum manual_format format);

@@ -54,6 +54,8 @@ static int run_command_line(struct cli *cli, int argc, char **argv)
             help_print_program(stdout);
         return EXIT_OK;
     }
+    if (has_flag(invocation.given_flags, FLAG_GENERATE))
+        return help_generate(cli->options.generated);
     if (!command) {
         help_print_program(stderr);
         return EXIT_USAGE;

@@ -93,8 +93,10 @@ int main(int argc, char **argv)
         error_free(error);
         return EXIT_USAGE;
     }
-    if (!options.wants_help && !options.wants_version)
+    if (options.wants_manual)
+        return manual_print(&options_manual, options.generated);
+    if (!options.wants_version)
         run();
-    (void)fputs(options.wants_help ? options_help : "gpupool-dra " PROJECT_VERSION "\n", stdout);
+    puts("gpupool-dra " PROJECT_VERSION);
     return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

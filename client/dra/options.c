@@ -14,54 +14,48 @@
 /* With the driver's and a device's, it must fit into a slice's name. */
 enum { MAX_NODE_NAME_BYTES = 140 };
 
-const char options_help[] =
-    "Usage: gpupool-dra --node-name NAME [FLAGS]\n"
-    "\n"
-    "Lets Kubernetes schedule pods by bytes of GPU memory. It runs beside gpupoold on each node,\n"
-    "and takes an admin's token for that daemon from the file GPUPOOL_TOKEN_FILE.\n"
-    "\n"
-    "  --node-name NAME        this node, as the cluster knows it\n"
-    "  --driver-name NAME      default gpu.gpupool.io\n"
-    "  --server unix:PATH      the daemon; default unix:/run/gpupool/gpupool.sock\n"
-    "  --kubelet-dir FOLDER    default /var/lib/kubelet\n"
-    "  --cdi-dir FOLDER        default /var/run/cdi\n"
-    "  --socket-group GID      the group of the daemon's socket, which pods join; default 7411\n"
-    "  --client-timeout TIME   the pods' GPUPOOL_TIMEOUT; default 2m\n"
-    "  --gpu-cdi-kind KIND     what brings a GPU into a pod, or empty; default nvidia.com/gpu\n"
-    "  --api-server URL        default: the cluster that it runs in\n"
-    "  --api-token-file FILE   default: its service account's\n"
-    "  --api-ca FILE           default: its service account's\n"
-    "  --interval TIME         the pace of its upkeep; default 1s\n"
-    "  --metrics HOST:PORT     serve /metrics, /healthz and /readyz\n"
-    "  --log-format FORMAT     text or json; default text\n"
-    "  --version\n"
-    "  --help\n";
+#define DEFAULT_SERVER "unix:/run/gpupool/gpupool.sock"
 
-/* Each with its default. */
-#define FLAGS(X) \
-    X(NODE_NAME, "node-name", required_argument, NULL) \
-    X(DRIVER_NAME, "driver-name", required_argument, "gpu.gpupool.io") \
-    X(SERVER, "server", required_argument, "unix:/run/gpupool/gpupool.sock") \
-    X(KUBELET_DIR, "kubelet-dir", required_argument, "/var/lib/kubelet") \
-    X(CDI_DIR, "cdi-dir", required_argument, "/var/run/cdi") \
-    X(SOCKET_GROUP, "socket-group", required_argument, "7411") \
-    X(CLIENT_TIMEOUT, "client-timeout", required_argument, "2m") \
-    X(GPU_CDI_KIND, "gpu-cdi-kind", required_argument, "nvidia.com/gpu") \
-    X(API_SERVER, "api-server", required_argument, NULL) \
-    X(API_TOKEN_FILE, "api-token-file", required_argument, (ACCOUNT_FOLDER "/token")) \
-    X(API_CA, "api-ca", required_argument, (ACCOUNT_FOLDER "/ca.crt")) \
-    X(INTERVAL, "interval", required_argument, "1s") \
-    X(METRICS, "metrics", required_argument, NULL) \
-    X(LOG_FORMAT, "log-format", required_argument, "text") \
-    X(VERSION, "version", no_argument, NULL) \
-    X(HELP, "help", no_argument, NULL)
+/* X is a flag with a default, which the help shows after the text. */
+#define FLAGS(X, PLAIN) \
+    PLAIN(NODE_NAME, "node-name", "NAME", "this node, as the cluster knows it") \
+    X(DRIVER_NAME, "driver-name", "NAME", "its name in the cluster", "gpu.gpupool.io") \
+    X(SERVER, "server", "unix:PATH", "the daemon", DEFAULT_SERVER) \
+    X(KUBELET_DIR, "kubelet-dir", "FOLDER", "the kubelet's folder", "/var/lib/kubelet") \
+    X(CDI_DIR, "cdi-dir", "FOLDER", "where the runtime reads CDI files", "/var/run/cdi") \
+    X(SOCKET_GROUP, "socket-group", "GID", "the group of the daemon's socket, which pods join", \
+      "7411") \
+    X(CLIENT_TIMEOUT, "client-timeout", "TIME", "the pods' GPUPOOL_TIMEOUT", "2m") \
+    X(GPU_CDI_KIND, "gpu-cdi-kind", "KIND", "what brings a GPU into a pod, or empty", \
+      "nvidia.com/gpu") \
+    PLAIN(API_SERVER, "api-server", "URL", "Default: the cluster that it runs in") \
+    X(API_TOKEN_FILE, "api-token-file", "FILE", "its token", ACCOUNT_FOLDER "/token") \
+    X(API_CA, "api-ca", "FILE", "the cluster's CA", ACCOUNT_FOLDER "/ca.crt") \
+    X(INTERVAL, "interval", "TIME", "the pace of its upkeep", "1s") \
+    PLAIN(METRICS, "metrics", "HOST:PORT", "serve /metrics, /healthz and /readyz") \
+    X(LOG_FORMAT, "log-format", "text|json", "the form of the log", "text") \
+    PLAIN(GENERATE, "generate", MANUAL_FORMATS, GENERATE_HELP) \
+    PLAIN(VERSION, "version", NULL, "print the version") \
+    PLAIN(HELP, "help", NULL, "print this text")
 
-#define FLAG_MEMBER(id, name, kind, fallback) FLAG_##id,
-#define FLAG_ROW(id, name, kind, fallback) {name, kind, NULL, FIRST_FLAG + FLAG_##id},
-#define FLAG_DEFAULT(id, name, kind, fallback) fallback,
+#define FLAG_MEMBER(id, ...) FLAG_##id,
+#define FLAG_ROW(id, name, value, help, fallback) {name, value, help ". Default: " fallback, NULL},
+#define PLAIN_ROW(id, name, value, help) {name, value, help, NULL},
+#define FLAG_DEFAULT(id, name, value, help, fallback) (fallback),
+#define NO_DEFAULT(...) NULL,
 
-enum flag { FLAGS(FLAG_MEMBER) FLAG_COUNT };
-static const struct option table[FLAG_COUNT + 1] = {FLAGS(FLAG_ROW)};
+enum flag { FLAGS(FLAG_MEMBER, FLAG_MEMBER) FLAG_COUNT };
+static const struct manual_flag table[FLAG_COUNT + 1] = {FLAGS(FLAG_ROW, PLAIN_ROW)};
+
+const struct manual options_manual = {
+    .name = "gpupool-dra",
+    .summary = "lets Kubernetes schedule pods by bytes of GPU memory",
+    .usage = "--node-name NAME [FLAGS]",
+    .details = "It runs beside gpupoold on each node, and takes an admin's token for that daemon\n"
+               "from the file GPUPOOL_TOKEN_FILE.",
+    .flags = table,
+    .exit_statuses = "0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage.",
+};
 
 static gpupool_error *require(bool is_met, enum flag flag, const char *what)
 {
@@ -165,18 +159,22 @@ static gpupool_error *read_metrics(const char *text, struct options *out)
 
 gpupool_error *options_read(int argc, char **argv, struct options *out)
 {
-    const char *values[FLAG_COUNT] = {FLAGS(FLAG_DEFAULT)};
+    const char *values[FLAG_COUNT] = {FLAGS(FLAG_DEFAULT, NO_DEFAULT)};
+    struct option known[FLAG_COUNT + 1];
+    flags_fill_table(table, known);
     for (int flag;;) {
-        TRY(flags_next(argc, argv, table, &flag));
+        TRY(flags_next(argc, argv, known, &flag));
         if (flag < 0)
             break;
         values[flag] = text_or(optarg, "");
     }
     if (optind < argc)
         return error_new(STATUS_INVALID_ARGUMENT, "unexpected argument \"%s\"", argv[optind]);
-    out->wants_help = values[FLAG_HELP] != NULL;
+    if (values[FLAG_GENERATE])
+        TRY(error_wrap(manual_format_parse(values[FLAG_GENERATE], &out->generated), "--generate"));
+    out->wants_manual = values[FLAG_HELP] || values[FLAG_GENERATE];
     out->wants_version = values[FLAG_VERSION] != NULL;
-    if (out->wants_help || out->wants_version)
+    if (out->wants_manual || out->wants_version)
         return NULL;
     TRY(error_wrap(log_format_parse(values[FLAG_LOG_FORMAT], &out->log_format), "--log-format"));
     TRY(read_names(values, out));

@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include "common/address.h"
+#include "common/manual/manual.h"
 #include "common/service/log.h"
 
 struct options {
@@ -20,9 +21,10 @@ struct options {
     struct address metrics;
     enum log_format log_format;
     uint64_t interval; /* Every period of the upkeep is a multiple of it. */
-    bool wants_help, wants_version;
+    enum manual_format generated;
+    bool wants_manual, wants_version;
 };
 
-extern const char options_help[];
+extern const struct manual options_manual;
 
 gpupool_error *options_read(int argc, char **argv, struct options *out);

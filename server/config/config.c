@@ -145,6 +145,8 @@ void config_print(const struct config *config, FILE *stream)
     if (config->certificate)
         (void)fprintf(stream, "certificate: valid until %s\n",
                       format_time(config->expires_at).text);
+    if (config->options.simulate[0])
+        (void)fprintf(stream, "SIMULATED GPUs: %s\n", text_escaped(config->options.simulate).text);
     tenant_config_print(config->tenant_config, stream);
     (void)fputs("the config is valid\n", stream);
 }

@@ -53,6 +53,18 @@ static gpupool_error *set_backend(struct options *options, const char *value)
     return error_new(STATUS_INVALID_ARGUMENT, "\"%s\" is not auto, cuda or host", value);
 }
 
+static gpupool_error *set_simulate(struct options *options, const char *value)
+{
+    TRY(gpu_models_check(value));
+    text_copy(options->simulate, sizeof options->simulate, value);
+    return NULL;
+}
+
+static gpupool_error *set_generate(struct options *options, const char *value)
+{
+    return manual_format_parse(value, &options->generated);
+}
+
 static gpupool_error *set_size(uint64_t *size, const char *value)
 {
     TRY(parse_size(value, size));
@@ -182,6 +194,9 @@ static const struct setting {
      "allow a listener beyond loopback without TLS or without tenants"},
     {"backend", "auto|cuda|host", set_backend, FIELD(backend), 0,
      "auto serves the GPUs if there are any, else host memory"},
+    {"simulate", "GPUS", set_simulate, FIELD(simulate), 0,
+     "serve simulated GPUs in place of real ones, such as h100,h100,t4:4GiB.\n"
+     "The models are h100, a100, t4, gtx1650 and mig"},
     {"host-memory", "SIZE", set_host_memory, FIELD(host_memory_bytes), 0,
      "the host device's size. Default: half of RAM or of the cgroup's limit"},
     {"device-memory", "SIZE", set_device_memory, FIELD(heap_bytes[HEAP_DEVICE]), 0,
@@ -211,6 +226,7 @@ static const struct setting {
      "after SIGTERM, serve what clients hold for up to this long, unless a vault\n"
      "holds it all. Default: 0"},
     {"log-format", "text|json", set_log_format, FIELD(log_format), 0, "Default: text"},
+    {"generate", MANUAL_FORMATS, set_generate, FIELD(generated), IS_ONLY_A_FLAG, GENERATE_HELP},
     {"version", NULL, NULL, FIELD(wants_version), IS_SWITCH | IS_ONLY_A_FLAG, "print the version"},
     {"help", NULL, NULL, FIELD(wants_help), IS_SWITCH | IS_ONLY_A_FLAG, "print this text"},
 };
@@ -332,6 +348,8 @@ gpupool_error *options_finish(struct options *options)
         return error_new(STATUS_INVALID_ARGUMENT, "--tls-client-ca needs --tls-cert and --tls-key");
     if (options->discards_state && !options->vault.text[0])
         return error_new(STATUS_INVALID_ARGUMENT, "--discard-state needs --vault");
+    if (options->simulate[0] && options->backend == BACKEND_HOST)
+        return error_new(STATUS_INVALID_ARGUMENT, "--simulate does not go with --backend host");
     if (options->listen_count > 0)
         return NULL;
     options->listen_count = 1;
@@ -364,34 +382,28 @@ void options_name_restarts(const struct options *running, const struct options *
             *at = '_';
 }
 
-static void print_setting(const struct setting *setting, FILE *stream)
+const struct manual *options_manual(void)
 {
-    (void)fprintf(stream, "  --%s", setting->name);
-    if (setting->value_name)
-        (void)fprintf(stream, " %s", setting->value_name);
-    (void)fputs("\n      ", stream);
-    for (const char *at = setting->help; *at; at++) {
-        (void)fputc(*at, stream);
-        if (*at == '\n')
-            (void)fputs("      ", stream);
-    }
-    (void)fputc('\n', stream);
-}
-
-void options_print_help(FILE *stream)
-{
-    (void)fputs("gpupoold serves this machine's GPU memory over gRPC.\n\n"
-                "Examples:\n"
-                "  gpupoold\n"
-                "      for this user alone, on a unix socket that clients find by themselves\n"
-                "  gpupool init pool --host gpu-1.example.com && "
-                "gpupoold --config pool/gpupoold.ini\n"
-                "      for other users and machines, with TLS and tokens\n\n",
-                stream);
+    static struct manual_flag flags[COUNT_OF(settings) + 1];
+    static const struct manual manual = {
+        .name = "gpupoold",
+        .summary = "serves this machine's GPU memory over gRPC",
+        .usage = "[FLAGS]",
+        .details =
+            "Examples:\n"
+            "  gpupoold\n"
+            "      for this user alone, on a unix socket that clients find by themselves\n"
+            "  gpupoold --simulate h100,h100,t4\n"
+            "      the same on a machine without GPUs\n"
+            "  gpupool init pool --host gpu-1.example.com && gpupoold --config pool/gpupoold.ini\n"
+            "      for other users and machines, with TLS and tokens",
+        .flags = flags,
+        .notes = "Sizes are written 4096, 512MiB or 2GB, and durations 500ms, 15s or 1h30m.",
+        .exit_statuses = "0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage,\n"
+                         "a bad config, or a state in the vault that it cannot restore.",
+    };
     for (size_t i = 0; i < COUNT_OF(settings); i++)
-        print_setting(&settings[i], stream);
-    (void)fputs("\nSizes are written 4096, 512MiB or 2GB, and durations 500ms, 15s or 1h30m.\n"
-                "Exit status: 0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage,\n"
-                "a bad config, or a state in the vault that it cannot restore.\n",
-                stream);
+        flags[i] =
+            (struct manual_flag){settings[i].name, settings[i].value_name, settings[i].help, NULL};
+    return &manual;
 }

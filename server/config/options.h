@@ -7,6 +7,8 @@
 
 #include "common/address.h"
 #include "common/counters.h"
+#include "common/gpu_models.h"
+#include "common/manual/manual.h"
 #include "common/service/log.h"
 #include "common/service/socket_files.h"
 #include "server/base/ini_file.h"
@@ -20,6 +22,7 @@ struct options {
     size_t listen_count;
     gid_t socket_group;
     enum backend_choice backend;
+    char simulate[GPU_LIST_BYTES]; /* Empty for real GPUs. */
     uint64_t host_memory_bytes;
     uint64_t heap_bytes[HEAP_COUNT];
     uint64_t headroom_bytes, cache_bytes;
@@ -32,6 +35,7 @@ struct options {
     char config[PATH_MAX], tls_cert[PATH_MAX], tls_key[PATH_MAX], tls_client_ca[PATH_MAX];
     bool insecure, discards_state;
     bool wants_check, wants_help, wants_version;
+    enum manual_format generated;
     uint32_t from_flags, from_file; /* A bit for each setting that was given there. */
 };
 
@@ -49,4 +53,4 @@ gpupool_error *options_finish(struct options *options);
 void options_name_restarts(const struct options *running, const struct options *wanted, char *out,
                            size_t size);
 
-void options_print_help(FILE *stream);
+const struct manual *options_manual(void);

@@ -5,6 +5,7 @@
 #include "common/service/log.h"
 #include "common/units.h"
 #include "server/daemon/inheritance.h"
+#include "server/daemon/simulation.h"
 #include "server/node/lifecycle.h"
 
 /* Tiny entries would otherwise take more of the host's memory than of the device's. */
@@ -28,6 +29,10 @@ static gpupool_error *open_backends(const struct daemon *daemon, struct backend 
                                     size_t *out_count)
 {
     enum backend_choice choice = daemon->options.backend;
+    if (daemon->options.simulate[0]) {
+        TRY(simulation_start());
+        choice = BACKEND_CUDA;
+    }
     if (choice == BACKEND_HOST) {
         log_info("using the host backend, as asked");
     } else {

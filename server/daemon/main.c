@@ -66,10 +66,8 @@ int main(int argc, char **argv)
     gpupool_error *error = options_parse(argc, argv, &flags);
     if (error)
         return complain(error, "See gpupoold --help.\n");
-    if (flags.wants_help) {
-        options_print_help(stdout);
-        return EXIT_SUCCESS;
-    }
+    if (flags.wants_help || flags.generated)
+        return manual_print(options_manual(), flags.generated);
     if (flags.wants_version) {
         puts("gpupoold " PROJECT_VERSION);
         return EXIT_SUCCESS;

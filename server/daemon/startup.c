@@ -6,6 +6,7 @@
 #include "common/service/log.h"
 #include "server/backend/cgroup.h"
 #include "server/daemon/devices.h"
+#include "server/daemon/simulation.h"
 #include "server/daemon/ulimits.h"
 #include "server/node/lifecycle.h"
 #include "server/node/vault_status.h"
@@ -16,6 +17,8 @@ enum { LATER_DESCRIPTORS = 16 };
 gpupool_error *daemon_init(struct daemon *daemon)
 {
     daemon->options = daemon->reloader.config->options;
+    if (daemon->options.simulate[0])
+        TRY(simulation_prepare(&daemon->options));
     TRY(access_new(daemon->options.tls_client_ca[0], &daemon->access));
     node_init(&daemon->node, daemon->access, daemon->options.node_name);
     daemon->node.fails_connections = &daemon->connections.is_failing;

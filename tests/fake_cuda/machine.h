@@ -3,17 +3,14 @@
 
 #include "common/base.h"
 #include "common/error.h"
+#include "common/gpu_models.h"
+
+/* 1 in the copy that is installed for gpupoold --simulate. */
+#ifndef IS_SHIPPED
+#define IS_SHIPPED 0
+#endif
 
 #define EXPORT __attribute__((visibility("default")))
-
-enum { MAX_GPUS = 16 };
-
-struct gpu_model {
-    const char *key, *name;
-    int major, minor, sm_count;
-    bool is_mig;
-    uint64_t total_bytes, driver_reserved_bytes, bar1_bytes, context_bytes;
-};
 
 struct fake_gpu {
     struct gpu_model model;

@@ -54,12 +54,28 @@ static void forget_usage_file(void)
     own_row = 0;
 }
 
-static void open_usage_file(void)
+/* The shipped driver leaves it to the daemon to make the file. A process that may not open it keeps
+ * a count of its own. */
+static int open_shared_file(void)
 {
     const char *path = text_from_environment("FAKE_CUDA_STATE");
-    if (path)
-        fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    else
+    if (!path)
+        return -1;
+    if (IS_SHIPPED)
+        return open(path, O_RDWR | O_NOFOLLOW | O_CLOEXEC);
+    int file = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (file < 0) {
+        machine_report("cannot open FAKE_CUDA_STATE");
+        _Exit(2);
+    }
+    fchmod(file, 0666); /* Like a GPU, it is for every user. */
+    return file;
+}
+
+static void open_usage_file(void)
+{
+    fd = open_shared_file();
+    if (fd < 0)
         fd = memfd_create("fake_cuda", MFD_CLOEXEC);
     if (fd < 0 || ftruncate(fd, sizeof *table) != 0 ||
         (table = mmap(NULL, sizeof *table, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) ==
@@ -67,7 +83,6 @@ static void open_usage_file(void)
         machine_report("cannot open FAKE_CUDA_STATE");
         _Exit(2);
     }
-    fchmod(fd, 0666); /* Like a GPU, it is for every user. */
     madvise(table, sizeof *table, MADV_DONTFORK);
     pthread_atfork(NULL, NULL, forget_usage_file);
     set_lock(fd, F_OFD_SETLKW, F_WRLCK, TABLE_LOCK);
@@ -139,7 +154,7 @@ void usage_refund(int gpu, uint64_t bytes)
 static int open_again(void)
 {
     char own_path[64];
-    const char *path = text_from_environment("FAKE_CUDA_STATE");
+    const char *path = IS_SHIPPED ? NULL : text_from_environment("FAKE_CUDA_STATE");
     (void)snprintf(own_path, sizeof own_path, "/proc/self/fd/%d", fd);
     return open(path ? path : own_path, O_RDONLY | O_CLOEXEC);
 }

@@ -196,6 +196,7 @@ const struct command cache_command = {
     .details = "A clear goes to every server, and fails unless each of them confirms it.",
     .flags = TAKES(DEVICE) | TAKES(TENANT),
     .operands = {"[clear NAME]"},
+    .completion = "clear",
     .takes_any_count = true,
     .check = check_cache,
     .run = run_cache,

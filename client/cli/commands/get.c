@@ -119,6 +119,7 @@ const struct command get_command = {
     .summary = "copy a name's bytes to a file; - is stdout",
     .flags = TAKES(DEVICE),
     .operands = {"NAME", "FILE"},
+    .completion = "FILE",
     .check = check_get,
     .run = run_get,
 };

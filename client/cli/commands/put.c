@@ -278,6 +278,7 @@ const struct command put_command = {
     .flags = TAKES(DEVICE) | TAKES(MAPPABLE) | TAKES(EVICTABLE),
     .needed_flags = TAKES(NAME),
     .operands = {"FILE"},
+    .completion = "FILE",
     .check = check_put,
     .run = run_put,
 };

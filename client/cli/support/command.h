@@ -20,7 +20,9 @@ struct command {
     uint64_t needed_flags;                  /* Those that it must be given. */
     const char *operands[MAX_OPERANDS + 1]; /* Their names. */
     bool takes_any_count;                   /* Its one operand may be repeated, or left out. */
-    bool takes_command; /* The words from its first operand on belong to another program. */
+    bool takes_command;         /* The words from its first operand on belong to another program. */
+    bool takes_no_common_flags; /* Apart from --help. */
+    const char *completion; /* Optional: what a shell offers as an operand, as in struct manual. */
 
     /* The steps, in the order in which main takes them. Only `run` is required. */
 
@@ -33,3 +35,10 @@ struct command {
     /* Starts with output_begin. It returns the exit status, which output_end gives. */
     int (*run)(struct cli *cli);
 };
+
+/* All that it may be given. */
+static inline uint64_t command_flags(const struct command *command)
+{
+    uint64_t common = command->takes_no_common_flags ? TAKES(HELP) : COMMON_FLAGS;
+    return common | command->flags | command->needed_flags;
+}

@@ -5,6 +5,7 @@
 #include "client/cli/support/options.h"
 #include "client/cli/support/strings.h"
 #include "common/counters.h"
+#include "common/gpu_models.h"
 #include "common/limits.h"
 #include "common/text.h"
 #include "common/units.h"
@@ -169,6 +170,23 @@ static gpupool_error *set_stops(void *field, char *value)
     return NULL;
 }
 
+static gpupool_error *set_gpus(void *field, char *value)
+{
+    TRY(gpu_models_check(value));
+    return set_trimmed(field, value);
+}
+
+static gpupool_error *set_format(void *field, char *value)
+{
+    return manual_format_parse(text_trim(value), field);
+}
+
+const char *const flag_choices[FLAG_KINDS] = {
+    [FLAG_VIEW] = "clika|extended|cal",  [FLAG_HEAP] = "device|pinned|write_combined|managed",
+    [FLAG_ON_LOST] = "stop|continue",    [FLAG_ON_OVERRUN] = "stop|continue",
+    [FLAG_ROLE] = "observer|user|admin", [FLAG_GENERATE] = MANUAL_FORMATS,
+};
+
 #define INTO(set, field) set, offsetof(struct options, field)
 
 const struct flag_info flags[FLAG_KINDS] = {
@@ -179,6 +197,11 @@ const struct flag_info flags[FLAG_KINDS] = {
     [FLAG_JSON] = {"json", NULL, INTO(set_true, json), "print one JSON object"},
     [FLAG_HELP] = {"help", NULL, NULL, 0, "print this text"},
     [FLAG_VERSION] = {"version", NULL, NULL, 0, "print the version"},
+    [FLAG_GENERATE] = {"generate", "FORMAT", INTO(set_format, generated),
+                       "print the page for man, or completions for a shell"},
+    [FLAG_SIMULATE] = {"simulate", "GPUS", INTO(set_gpus, simulate),
+                       "on simulated GPUs, such as h100,h100,t4"},
+    [FLAG_KEEP] = {"keep", NULL, INTO(set_true, keep), "leave the daemon running"},
     [FLAG_DEVICE] = {"device", "DEVICE", INTO(set_trimmed, device),
                      "a UUID or, with one server, an index"},
     [FLAG_LEASE] = {"lease", "ID", INTO(set_lease, lease_id), "only this lease's"},

@@ -40,11 +40,14 @@ enum flag {
     FLAG_QUOTA,
     FLAG_NO_MAP,
     FLAG_OUTPUT,
+    FLAG_SIMULATE,
+    FLAG_KEEP,
     FLAG_SERVER,
     FLAG_TIMEOUT,
     FLAG_JSON,
     FLAG_HELP,
     FLAG_VERSION,
+    FLAG_GENERATE,
     FLAG_KINDS
 };
 
@@ -74,3 +77,6 @@ struct flag_info {
 };
 
 extern const struct flag_info flags[FLAG_KINDS];
+
+/* The values that a shell offers, as a|b|c, or NULL. */
+extern const char *const flag_choices[FLAG_KINDS];

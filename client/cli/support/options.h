@@ -6,6 +6,7 @@
 
 #include "client/cli/support/words.h"
 #include "common/error.h"
+#include "common/manual/manual.h"
 
 enum view { VIEW_ALL, VIEW_CLIKA, VIEW_EXTENDED, VIEW_CAL };
 
@@ -49,6 +50,12 @@ struct options {
     const char *role, *output_path;
     uint64_t quota_bytes;
     bool may_not_map;
+
+    /* demo */
+    const char *simulate;
+    bool keep;
+
+    enum manual_format generated;
 };
 
 struct options options_default(void);

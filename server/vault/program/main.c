@@ -21,39 +21,43 @@ enum { OWN_DESCRIPTORS = 16 };
 #define DEFAULT_KEEP (10 * MINUTE)
 #define REPAIR_INTERVAL SECOND
 
-static const char help[] =
-    "gpupool-vault keeps a gpupoold's memory while that is restarted, upgraded or killed.\n\n"
-    "Example:\n"
-    "  gpupool-vault --listen unix:/run/gpupool-vault/vault.sock &\n"
-    "  gpupoold --vault unix:/run/gpupool-vault/vault.sock\n\n"
-    "  --listen unix:PATH\n"
-    "      the socket, which only this user may open\n"
-    "  --keep DURATION\n"
-    "      free everything after this long without a daemon. Default: 10m\n"
-    "  --log-format text|json\n"
-    "      Default: text\n"
-    "  --version\n"
-    "      print the version\n"
-    "  --help\n"
-    "      print this text\n\n"
-    "Exit status: 0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage.\n";
-
 struct settings {
     struct address listen;
     uint64_t keep;
     enum log_format log_format;
-    bool wants_version, wants_help;
+    enum manual_format generated;
+    bool wants_version, wants_manual;
 };
 
-enum flag { FLAG_LISTEN, FLAG_KEEP, FLAG_LOG_FORMAT, FLAG_VERSION, FLAG_HELP };
+enum flag {
+    FLAG_LISTEN,
+    FLAG_KEEP,
+    FLAG_LOG_FORMAT,
+    FLAG_GENERATE,
+    FLAG_VERSION,
+    FLAG_HELP,
+    FLAG_COUNT
+};
 
-static const struct option flags[] = {
-    {"listen", required_argument, NULL, FIRST_FLAG + FLAG_LISTEN},
-    {"keep", required_argument, NULL, FIRST_FLAG + FLAG_KEEP},
-    {"log-format", required_argument, NULL, FIRST_FLAG + FLAG_LOG_FORMAT},
-    {"version", no_argument, NULL, FIRST_FLAG + FLAG_VERSION},
-    {"help", no_argument, NULL, FIRST_FLAG + FLAG_HELP},
-    {0},
+static const struct manual_flag flags[FLAG_COUNT + 1] = {
+    [FLAG_LISTEN] = {"listen", "unix:PATH", .help = "the socket, which only this user may open"},
+    [FLAG_KEEP] = {"keep", "DURATION",
+                   .help = "free everything after this long without a daemon. Default: 10m"},
+    [FLAG_LOG_FORMAT] = {"log-format", "text|json", .help = "Default: text"},
+    [FLAG_GENERATE] = {"generate", MANUAL_FORMATS, .help = GENERATE_HELP},
+    [FLAG_VERSION] = {"version", .help = "print the version"},
+    [FLAG_HELP] = {"help", .help = "print this text"},
+};
+
+static const struct manual manual = {
+    .name = "gpupool-vault",
+    .summary = "keeps a gpupoold's memory while that is restarted, upgraded or killed",
+    .usage = "--listen unix:PATH [FLAGS]",
+    .details = "Example:\n"
+               "  gpupool-vault --listen unix:/run/gpupool-vault/vault.sock &\n"
+               "  gpupoold --vault unix:/run/gpupool-vault/vault.sock",
+    .flags = flags,
+    .exit_statuses = "0 after SIGTERM or SIGINT, 1 if it cannot start, 2 for wrong usage.",
 };
 
 static gpupool_error *apply(struct settings *settings, enum flag flag, char *value)
@@ -65,27 +69,32 @@ static gpupool_error *apply(struct settings *settings, enum flag flag, char *val
         return parse_duration(text_trim(value), &settings->keep);
     case FLAG_LOG_FORMAT:
         return log_format_parse(text_trim(value), &settings->log_format);
+    case FLAG_GENERATE:
+        settings->wants_manual = true;
+        return manual_format_parse(text_trim(value), &settings->generated);
     case FLAG_VERSION:
         settings->wants_version = true;
         return NULL;
     default:
-        settings->wants_help = true;
+        settings->wants_manual = true;
         return NULL;
     }
 }
 
 static gpupool_error *parse(int argc, char **argv, struct settings *settings)
 {
+    struct option table[FLAG_COUNT + 1];
+    flags_fill_table(flags, table);
     for (;;) {
         int found;
-        TRY(flags_next(argc, argv, flags, &found));
+        TRY(flags_next(argc, argv, table, &found));
         if (found < 0)
             break;
         TRY(error_wrap(apply(settings, (enum flag)found, optarg), "--%s", flags[found].name));
     }
     if (optind < argc)
         return error_new(STATUS_INVALID_ARGUMENT, "unexpected argument \"%s\"", argv[optind]);
-    if (!settings->listen.text[0] && !settings->wants_help && !settings->wants_version)
+    if (!settings->listen.text[0] && !settings->wants_manual && !settings->wants_version)
         return error_new(STATUS_INVALID_ARGUMENT, "--listen unix:PATH is missing");
     return NULL;
 }
@@ -213,11 +222,10 @@ int main(int argc, char **argv)
         error_free(error);
         return EXIT_USAGE;
     }
-    if (settings.wants_help)
-        (void)fputs(help, stdout);
-    else if (settings.wants_version)
-        puts("gpupool-vault " PROJECT_VERSION);
-    else
+    if (settings.wants_manual)
+        return manual_print(&manual, settings.generated);
+    if (!settings.wants_version)
         return run(&settings);
+    puts("gpupool-vault " PROJECT_VERSION);
     return EXIT_SUCCESS;
 }

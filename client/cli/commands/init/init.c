@@ -153,6 +153,7 @@ const struct command init_command = {
                "It overwrites nothing.",
     .needed_flags = TAKES(HOST),
     .operands = {"DIR"},
+    .completion = "FOLDER",
     .check = check_init,
     .needs_no_server = true,
     .run = run_init,

@@ -264,5 +264,6 @@ const struct command replay_command = {
     .summary = "run a recorded workload on a device",
     .flags = TAKES(DEVICE) | TAKES(VERIFY),
     .operands = {"TRACE"},
+    .completion = "FILE",
     .run = run_replay,
 };

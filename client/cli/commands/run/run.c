@@ -324,6 +324,7 @@ const struct command run_command = {
     .needed_flags = TAKES(RESERVE),
     .operands = {"COMMAND"},
     .takes_command = true,
+    .completion = "COMMAND",
     .check = check_run,
     .before_connecting = become_guardian,
     .run = run_with_reservation,

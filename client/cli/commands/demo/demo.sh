@@ -1,29 +1,23 @@
-#!/usr/bin/env bash
-# A tour of gpupool on this machine. ./run demo builds first, then runs this.
+# The tour that gpupool demo gives. Its arguments are the programs' folder, --simulate and --keep.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-build=${GPUPOOL_BUILD:-$PWD/build}
-PATH=$build/bin:$PATH
+programs=$1 simulate=$2 keep=$3
+trace=$(dirname "$0")/train-step.trace
+PATH=$programs:$PATH
 
 fail() { printf 'demo: %s\n' "$*" >&2; exit 1; }
 step() { printf '\n== %s\n' "$*"; }
 show() { printf '$ %s\n' "$*"; "$@"; }
 
-simulate= keep=
-while [ $# != 0 ]; do
-    case $1 in
-    --simulate) simulate=${2:-} && shift && [ -n "$simulate" ] || fail "--simulate needs GPUs, such as h100,t4" ;;
-    --simulate=?*) simulate=${1#*=} ;;
-    --keep) keep=1 ;;
-    *) echo "Usage: ./run demo [--simulate h100,a100,t4,gtx1650] [--keep]" >&2 && exit 2 ;;
-    esac
-    shift
-done
-
 folder=$(mktemp -d /tmp/gpupool-demo.XXXXXX)
 vault= daemon= client=
+
+# Each process is disowned, since the shell would otherwise print a line when it is killed.
+wait_for_end() {
+    while kill -0 "$1" 2>/dev/null; do sleep 0.05; done
+}
+
 clean_up() {
-    for pid in $client $daemon $vault; do kill "$pid" 2>/dev/null && wait "$pid" || true; done
+    for pid in $client $daemon $vault; do kill "$pid" 2>/dev/null && wait_for_end "$pid" || true; done
     rm -rf "$folder"
 }
 trap clean_up EXIT
@@ -36,21 +30,22 @@ wait_for() {
         kill -0 "$vault" 2>/dev/null || fail "the vault has stopped:"$'\n'"$(cat "$folder/vault.log")"
         [ -z "$daemon" ] || kill -0 "$daemon" 2>/dev/null ||
             fail "the daemon has stopped:"$'\n'"$(cat "$folder/log")"
+        [ -z "$client" ] || kill -0 "$client" 2>/dev/null ||
+            fail "the job has stopped:"$'\n'"$(cat "$folder/client.log")"
         sleep 0.1
     done
     fail "gave up waiting for $what"
 }
 
-active_bytes() {
-    gpupool stats --device 0 --json | grep -o '"active_bytes": [0-9]*' | head -n 1 | tr -dc 0-9
-}
-is_empty() { [ "$(active_bytes)" = 0 ]; }
+has_lease() { [[ $(gpupool leases 2>/dev/null) == *512MiB* ]]; }
+has_no_lease() { ! has_lease; }
 
 start_daemon() {
     : >"$folder/log"
-    env "${settings[@]}" setsid gpupoold --listen "$GPUPOOL_SERVERS" --host-memory 8GiB \
-        --vault "unix:$folder/vault.sock" </dev/null >"$folder/log" 2>&1 &
+    setsid gpupoold --listen "$GPUPOOL_SERVERS" "${flags[@]}" --vault "unix:$folder/vault.sock" \
+        </dev/null >"$folder/log" 2>&1 &
     daemon=$!
+    disown
     wait_for "the daemon" grep -qs "is ready" "$folder/log"
     cut -d ' ' -f 2- "$folder/log"
 }
@@ -60,7 +55,7 @@ survive_a_kill() {
     head -c 64M /dev/urandom >"$folder/weights"
     show gpupool put "$folder/weights" --name weights --device 0
     show kill -KILL "$daemon"
-    wait "$daemon" 2>/dev/null || true
+    wait_for_end "$daemon"
 
     step "A new daemon finds the memory in the vault"
     start_daemon
@@ -75,17 +70,18 @@ survive_a_kill() {
 # Settings that the caller has for real servers must not reach this one.
 unset "${!GPUPOOL_@}"
 export GPUPOOL_SERVERS=unix:$folder/gpupool.sock
-settings=()
+flags=(--host-memory 8GiB)
 if [ -n "$simulate" ]; then
     step "Start a vault and a daemon on SIMULATED GPUs ($simulate): a fake driver, with the bytes in host RAM"
-    settings=(-u CUDA_VISIBLE_DEVICES "LD_LIBRARY_PATH=$build/fake_cuda" "FAKE_CUDA_DEVICES=$simulate" FAKE_CUDA_LABEL=simulated
-        "FAKE_CUDA_STATE=$folder/gpus")
+    flags=(--simulate "$simulate")
+    unset CUDA_VISIBLE_DEVICES
 else
     step "Start a vault and a daemon"
 fi
 # Each is in a session of its own, so that with --keep it outlives this terminal.
 setsid gpupool-vault --listen "unix:$folder/vault.sock" </dev/null >"$folder/vault.log" 2>&1 &
 vault=$!
+disown
 wait_for "the vault" grep -qs "is ready" "$folder/vault.log"
 start_daemon
 
@@ -93,20 +89,22 @@ step "List its devices"
 show gpupool devices
 
 step "Replay a PyTorch training step through the clika_rt table"
-show gpupool replay examples/train-step.trace --verify
+show gpupool replay "$trace" --verify
 
-step "A client takes 512 MiB under a 2 s lease, and is killed"
-GPUPOOL_TTL=2s "$build/examples/hold" 512 >"$folder/client" &
+step "A job reserves 512 MiB under a 2 s lease, and is killed"
+echo '$ GPUPOOL_TTL=2s gpupool run --reserve 512MiB -- sleep 600 &'
+GPUPOOL_TTL=2s gpupool run --reserve 512MiB -- sleep 600 </dev/null >"$folder/client.log" 2>&1 &
 client=$!
-wait_for "the client" grep -qs holding "$folder/client"
+disown
+wait_for "the job" has_lease
 show gpupool leases
 show gpupool stats
 show kill -KILL "$client"
-wait "$client" 2>/dev/null || true
+wait_for_end "$client"
 client=
 
 step "Nobody renews its lease, so the memory comes back"
-wait_for "the memory" is_empty
+wait_for "the memory" has_no_lease
 show gpupool stats
 
 shortfall=$(gpupool devices --device 0 --json | sed -n 's/.*"vault_shortfall": "\(.*\)".*/\1/p')
@@ -119,6 +117,10 @@ fi
 if [ -n "$keep" ]; then
     trap - EXIT
     step "The daemon is still running${simulate:+, on SIMULATED GPUs}. To use it:"
-    printf 'export GPUPOOL_SERVERS=%s PATH=%q:$PATH\n' "$GPUPOOL_SERVERS" "$build/bin"
+    printf 'export GPUPOOL_SERVERS=%s PATH=%q:$PATH\n' "$GPUPOOL_SERVERS" "$programs"
+    if [ -n "$simulate" ]; then
+        printf '\nTo map their memory or call CUDA on them, add this, which hides any real GPU:\n'
+        sed -n 's/.*a client needs: //p' "$folder/log"
+    fi
     printf '\nIts log is %s. To stop it:\nkill %s %s && rm -r %s\n' "$folder/log" "$daemon" "$vault" "$folder"
 fi
