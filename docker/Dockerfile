@@ -8,10 +8,9 @@ WORKDIR /src
 COPY tools/setup.sh tools/
 RUN bash -euc 'source tools/setup.sh; need_build_tools; need_packages dpkg-dev file'
 COPY . .
-RUN cmake -B build -G Ninja -DGPUPOOL_BUILD_TESTS=OFF -DGPUPOOL_BUILD_FAKE_CUDA=ON \
+RUN cmake -B build -G Ninja -DGPUPOOL_BUILD_TESTS=OFF \
     && cmake --build build \
-    && cpack --config build/CPackConfig.cmake -B build/package \
-    && install -Ds -m 0644 -t build/simulated build/fake_cuda/*.so.1 build/fake_cuda/libfake_machine.so
+    && cpack --config build/CPackConfig.cmake -B build/package
 
 FROM $BASE AS installed
 # Not RUN --mount, whose contents podman's cache ignores: a rebuild would keep the old package.
@@ -25,8 +24,6 @@ RUN groupadd --gid 7411 gpupool \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin /tmp/gpupool.deb /etc/gpupool \
     && install -d -o gpupool -g gpupool /etc/gpupool /run/gpupool \
     && install -d -o gpupool -g gpupool -m 0700 /run/gpupool-vault
-# Simulated GPUs. No program finds this driver unless LD_LIBRARY_PATH names its folder.
-COPY --from=build /src/build/simulated /usr/lib/gpupool/simulated
 # XDG_RUNTIME_DIR makes /run/gpupool/gpupool.sock the default socket, whatever flags are given.
 # NVIDIA_VISIBLE_DEVICES is left unset: with it, every pod of this image would get every GPU.
 ENV XDG_RUNTIME_DIR=/run \

@@ -9,7 +9,7 @@ ENGINES=$DEPS/engines
 BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
     protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
     libinih-dev libsystemd-dev libmicrohttpd-dev libxxhash-dev libcurl4-openssl-dev libcmocka-dev)
-TEST_PACKAGES=(g++ patchelf dpkg-dev file iproute2 openssl strace)
+TEST_PACKAGES=(g++ patchelf dpkg-dev file iproute2 openssl strace zsh fish mandoc)
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() { printf 'run: %s\n' "$*" >&2; exit 1; }

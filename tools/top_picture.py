@@ -29,13 +29,8 @@ GIB = 1 << 30
 
 @contextlib.contextmanager
 def simulated_daemon() -> Iterator[None]:
-    settings = {
-        "LD_LIBRARY_PATH": str(BUILD / "fake_cuda"),
-        "FAKE_CUDA_DEVICES": "h100,t4",
-        "FAKE_CUDA_LABEL": "simulated",
-    }
-    command = [str(BUILD / "bin/gpupoold"), "--listen", SERVER]
-    with subprocess.Popen(command, env=settings, stderr=subprocess.PIPE, text=True) as daemon:
+    command = [str(BUILD / "bin/gpupoold"), "--listen", SERVER, "--simulate", "h100,t4"]
+    with subprocess.Popen(command, env={}, stderr=subprocess.PIPE, text=True) as daemon:
         try:
             if not any("is ready" in line for line in daemon.stderr or ()):
                 raise SystemExit("the daemon did not start")

@@ -31,8 +31,11 @@ static void print_paragraphs(const char *text)
         size_t length = strcspn(text, "\n");
         if (length == 0)
             printf(".PP");
+        /* An example is one line, which a reader may copy. */
+        if (*text == ' ')
+            printf(".nf\n");
         print_escaped(text, length);
-        putchar('\n');
+        printf("%s\n", *text == ' ' ? "\n.fi" : "");
         text += length + (text[length] == '\n');
     }
 }

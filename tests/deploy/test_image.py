@@ -39,11 +39,11 @@ def test_it_serves_with_no_flags_and_no_privileges(podman):
 
 def test_it_simulates_gpus_only_when_told_to(podman):
     def names(*flags):
-        daemon = podman.start(*LOCKED_DOWN, "--env=FAKE_CUDA_DEVICES=t4", *flags, "gpupool")
+        daemon = podman.start(*LOCKED_DOWN, "--env=FAKE_CUDA_DEVICES=t4", "gpupool", *flags)
         return daemon.until_it_says("is ready").exec("gpupool", "devices")
 
     assert "T4" not in names()
-    assert "T4" in names("--env=LD_LIBRARY_PATH=/usr/lib/gpupool/simulated")
+    assert "T4 (simulated)" in names("--simulate=t4")
 
 
 def test_the_health_check_fails_for_a_daemon_that_hangs(podman):

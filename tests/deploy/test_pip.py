@@ -39,6 +39,9 @@ def assert_it_works(venv, folder):
             daemon.send_signal(signal.SIGTERM)
     assert daemon.returncode == 0
     assert "--keep" in check("gpupool-vault", "--help", **settings)
+    assert "Every byte has survived" in check("gpupool", "demo", "--simulate=t4", **settings)
+    assert "complete -F _gpupoold" in check("gpupool", "completion", "bash", **settings)
+    assert (venv / "share/man/man1/gpupoold.1").exists()
 
     (folder / "typed.py").write_text(PROGRAM + "    reveal_type(lease.device.stats().num_oom)\n")
     mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", venv / "bin/python"]

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/text.h"
+#include "common/uuid.h"
 
 static struct fake_gpu gpus[MAX_GPUS];
 static int gpu_count;
@@ -32,7 +33,7 @@ static void make_uuid(struct fake_gpu *gpu, int number)
     for (int i = 0; i < 16; i++) {
         for (const char *byte = seed; *byte; byte++)
             hash = (hash ^ (uint8_t)*byte) * 0x100000001B3;
-        gpu->uuid[i] = (uint8_t)(hash >> 32);
+        gpu->uuid[i] = IS_SHIPPED && i >= 16 - SIMULATED_UUID_ZEROS ? 0 : (uint8_t)(hash >> 32);
         at += snprintf(at, 4, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x",
                        gpu->uuid[i]);
     }

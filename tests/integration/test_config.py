@@ -126,7 +126,7 @@ def test_a_long_value_is_read_to_its_end(folder):
 def test_every_flag_is_a_key(folder):
     flags = set(re.findall(r"^  --(\S+)", check(DAEMON, "--help"), re.M))
     assert len(flags) > 10
-    for flag in flags - {"config", "check-config", "discard-state", "help", "version"}:
+    for flag in flags - {"config", "check-config", "discard-state", "generate", "help", "version"}:
         for key in (flag, flag.replace("-", "_")):
             assert f"ini:2: {key}: " in checked(folder, f"[server]\n{key} =").stderr
 

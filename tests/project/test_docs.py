@@ -45,10 +45,10 @@ def examples(language):
 
 
 @pytest.fixture
-def shell(page, prefix, installed, launch, fake, tmp_path):
+def shell(page, prefix, installed, launch, tmp_path):
     """Runs a script as a user who has installed gpupool and has a daemon running."""
     if simulated := re.search(r"<!-- simulated GPUs: (\S+) -->", page.read_text()):
-        daemon = fake(simulated[1], FAKE_CUDA_LABEL="simulated")
+        daemon = launch("--simulate", simulated[1])
     else:
         daemon = launch("--backend", "host", "--host-memory", "4GiB")
     (tmp_path / "examples").symlink_to(ROOT / "examples")

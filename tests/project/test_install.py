@@ -1,17 +1,13 @@
-"""Building on an installed gpupool, the Debian package, the bundle and the demo."""
+"""Building on an installed gpupool, the Debian package and the bundle."""
 
-import os
 import re
 import shutil
-import signal
 import socket
 import sys
 from pathlib import Path
 
-import pytest
-
-from support.paths import BUILD, CLI, ROOT
-from support.processes import check, run, wait_until
+from support.paths import BUILD, ROOT
+from support.processes import check, run
 
 
 def test_the_installed_programs_run(prefix, host):
@@ -89,25 +85,3 @@ def test_the_bundle_runs_after_a_move(tmp_path):
     assert status == 1 and "**FAILED**" in text and "\n1 passed, 4 failed" in text
     for words in "test_fails[fake] failed", "status -9", "out of time", "named 'missing'":
         assert words in text
-
-
-@pytest.mark.parametrize("flags", [(), ("--simulate", "t4")], ids=["plain", "simulated"])
-def test_the_demo_shows_a_killed_daemon_come_back(flags):
-    output = check(ROOT / "tools/demo.sh", *flags, CUDA_VISIBLE_DEVICES="")
-    assert re.search(r"kill the daemon.*is ready.*Every byte has survived", output, re.S), output
-
-
-def test_the_demo_can_leave_simulated_gpus_running():
-    output = check(ROOT / "tools/demo.sh", "--simulate", "h100,h100,t4", "--keep")
-    *pids, folder = re.search(r"kill (\d+) (\d+) && rm -r (\S+)", output).groups()
-    try:
-        assert "verified" in output and "SIMULATED" in output
-        before, after = re.findall(r"^0 +(?:\S+GiB +){3}(\S+)", output, re.M)
-        assert (before, after) == ("512MiB", "0B")
-        rows = check(CLI, "devices", "--server", f"{folder}/gpupool.sock").splitlines()[1:]
-        assert len(rows) == 3 and all(row.endswith("(simulated)") for row in rows)
-    finally:
-        for pid in pids:
-            os.kill(int(pid), signal.SIGTERM)
-        wait_until(lambda: not any(Path(folder).glob("*.sock*")))
-        shutil.rmtree(folder)

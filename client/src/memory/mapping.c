@@ -11,6 +11,7 @@
 #include "client/src/base/parents.h"
 #include "client/src/memory/map_socket.h"
 #include "common/units.h"
+#include "common/uuid.h"
 
 /* Room to align a memfd's mapping, and to leave the page behind it unused. */
 #define SPARE_ADDRESS_BYTES (2 * MAX_ALIGNMENT)
@@ -27,6 +28,8 @@ static gpupool_error *retain_context(gpupool_client *client, const char *uuid,
     INVARIANT(!client_is_locked(client));
     gpupool_error *error = gpu_find(uuid, &mapping->gpu.ordinal);
     int ordinal = mapping->gpu.ordinal;
+    if (error && strstr(uuid, SIMULATED_UUID_END))
+        error = error_wrap(error, "it is simulated, and needs the export line of the daemon's log");
     if (!error)
         error = gpu_retain(ordinal, &mapping->context);
     if (error && !error_is(error, STATUS_OUT_OF_MEMORY))

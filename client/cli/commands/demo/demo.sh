@@ -42,7 +42,7 @@ has_no_lease() { ! has_lease; }
 
 start_daemon() {
     : >"$folder/log"
-    setsid gpupoold --listen "$GPUPOOL_SERVERS" "${flags[@]}" --vault "unix:$folder/vault.sock" \
+    setsid gpupoold --listen "$GPUPOOL_SERVERS" "${flags[@]}" "$@" --vault "unix:$folder/vault.sock" \
         </dev/null >"$folder/log" 2>&1 &
     daemon=$!
     disown
@@ -50,7 +50,25 @@ start_daemon() {
     cut -d ' ' -f 2- "$folder/log"
 }
 
+replace_daemon() {
+    kill "$daemon"
+    wait_for_end "$daemon"
+    start_daemon --discard-state "$@" >/dev/null
+}
+
+shortfall() {
+    gpupool devices --device 0 --json | sed -n 's/.*"vault_shortfall": "\(.*\)".*/\1/p'
+}
+
+# The arguments are more flags for the new daemon.
 survive_a_kill() {
+    local reason
+    reason=$(shortfall)
+    if [ -n "$reason" ]; then
+        step "This daemon would not survive a kill: $reason"
+        return
+    fi
+
     step "Store 64 MiB under a name, and kill the daemon"
     head -c 64M /dev/urandom >"$folder/weights"
     show gpupool put "$folder/weights" --name weights --device 0
@@ -58,7 +76,7 @@ survive_a_kill() {
     wait_for_end "$daemon"
 
     step "A new daemon finds the memory in the vault"
-    start_daemon
+    start_daemon "$@"
     show gpupool names
     show gpupool get weights "$folder/copy"
     show cmp "$folder/weights" "$folder/copy"
@@ -107,11 +125,13 @@ step "Nobody renews its lease, so the memory comes back"
 wait_for "the memory" has_no_lease
 show gpupool stats
 
-shortfall=$(gpupool devices --device 0 --json | sed -n 's/.*"vault_shortfall": "\(.*\)".*/\1/p')
-if [ -z "$shortfall" ]; then
-    survive_a_kill
+if [[ $(shortfall) == *"ulimit -n"* ]]; then
+    step "ulimit -n is too low for a vault to keep whole GPUs, so go on with --device-memory 512MiB"
+    replace_daemon --device-memory 512MiB
+    survive_a_kill --device-memory 512MiB
+    [ -z "$keep" ] || replace_daemon
 else
-    step "This daemon would not survive a kill: $shortfall"
+    survive_a_kill
 fi
 
 if [ -n "$keep" ]; then

@@ -43,6 +43,9 @@ spec:
             - --metrics=0.0.0.0:7412
             # With auto, a pod that got no driver would quietly serve host memory.
             - --backend=cuda
+            {{- with .Values.simulate }}
+            - {{ printf "--simulate=%s" (join "," .) | quote }}
+            {{- end }}
             - --vault=unix:/run/gpupool-vault/vault.sock
             # Only a daemon whose state is not all in the vault drains.
             - --drain-timeout={{ int $daemon.drainSeconds }}s
@@ -58,13 +61,7 @@ spec:
             {{- end }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            {{- if .Values.simulate }}
-            - {name: LD_LIBRARY_PATH, value: /usr/lib/gpupool/simulated}
-            - {name: FAKE_CUDA_DEVICES, value: {{ join "," .Values.simulate | quote }}}
-            - {name: FAKE_CUDA_LABEL, value: simulated}
-            # The file outlasts the pod, out of clients' reach. The GPUs' UUIDs derive from its name.
-            - {name: FAKE_CUDA_STATE, value: "/run/gpupool-vault/simulated-$(NODE_NAME)"}
-            {{- else if not (dig "resources" "limits" "nvidia.com/gpu" 0 $daemon) }}
+            {{- if not (or .Values.simulate (dig "resources" "limits" "nvidia.com/gpu" 0 $daemon)) }}
             # Asking for nvidia.com/gpu instead would keep every other pod off those GPUs.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             {{- end }}
