@@ -56,8 +56,11 @@ static gpupool_error *set_backend(struct options *options, const char *value)
 static gpupool_error *set_simulate(struct options *options, const char *value)
 {
     TRY(gpu_models_check(value));
-    text_copy(options->simulate, sizeof options->simulate, value);
-    return NULL;
+    char *list = options->simulate;
+    size_t length = strlen(list), room = sizeof options->simulate - length;
+    if ((size_t)snprintf(list + length, room, "%s%s", length ? "," : "", value) >= room)
+        return error_new(STATUS_INVALID_ARGUMENT, "the list is too long");
+    return gpu_models_check(list);
 }
 
 static gpupool_error *set_generate(struct options *options, const char *value)
@@ -194,9 +197,9 @@ static const struct setting {
      "allow a listener beyond loopback without TLS or without tenants"},
     {"backend", "auto|cuda|host", set_backend, FIELD(backend), 0,
      "auto serves the GPUs if there are any, else host memory"},
-    {"simulate", "GPUS", set_simulate, FIELD(simulate), 0,
+    {"simulate", "GPUS", set_simulate, FIELD(simulate), IS_REPEATABLE,
      "serve simulated GPUs in place of real ones, such as h100,h100,t4:4GiB.\n"
-     "The models are h100, a100, t4, gtx1650 and mig"},
+     "The models are h100, a100, t4, gtx1650 and mig; repeatable"},
     {"host-memory", "SIZE", set_host_memory, FIELD(host_memory_bytes), 0,
      "the host device's size. Default: half of RAM or of the cgroup's limit"},
     {"device-memory", "SIZE", set_device_memory, FIELD(heap_bytes[HEAP_DEVICE]), 0,

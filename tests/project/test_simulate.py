@@ -28,7 +28,7 @@ def devices_of(daemon):
 
 
 def test_the_gpus_say_that_they_are_simulated_whatever_the_environment(launch, folder):
-    (folder / "ini").write_text("[server]\nsimulate = H100, t4:4GiB\n")
+    (folder / "ini").write_text("[server]\nsimulate = H100\nsimulate = t4:4GiB\n")
     other_driver = {"LD_LIBRARY_PATH": FAKE_CUDA, "FAKE_CUDA_LABEL": "real"}
     daemon = launch("--config", folder / "ini", CUDA_VISIBLE_DEVICES="", **other_driver)
     names = [name for name, _ in devices_of(daemon)]
