@@ -13,7 +13,7 @@ struct manual_flag {
     const char *choices; /* Optional: a|b|c, where the value's name does not list them. */
 };
 
-/* A program, or one of its commands. In the texts, a line that starts with a space is an example.
+/* A program, or one of its commands. In `details`, a line that starts with a space is an example.
  */
 struct manual {
     const char *name, *summary;

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/invariant.h"
 #include "common/own_files.h"
 #include "common/service/log.h"
 
@@ -104,7 +105,7 @@ static void print_setting(FILE *stream, const char *name, const char *value)
     (void)fputc('\'', stream);
 }
 
-static gpupool_error *tell_clients(const char *folder)
+static gpupool_error *tell_clients(const char *folder, const char *gpus, const char *state)
 {
     char *settings = NULL;
     size_t size = 0;
@@ -112,8 +113,8 @@ static gpupool_error *tell_clients(const char *folder)
     if (!stream)
         return error_no_memory();
     print_setting(stream, "LD_LIBRARY_PATH", folder);
-    print_setting(stream, "FAKE_CUDA_DEVICES", getenv("FAKE_CUDA_DEVICES"));
-    print_setting(stream, "FAKE_CUDA_STATE", getenv("FAKE_CUDA_STATE"));
+    print_setting(stream, "FAKE_CUDA_DEVICES", gpus);
+    print_setting(stream, "FAKE_CUDA_STATE", state);
     bool is_whole = fclose(stream) == 0;
     if (is_whole)
         log_info("to map their memory or call CUDA on them, a client needs: export%s", settings);
@@ -123,11 +124,13 @@ static gpupool_error *tell_clients(const char *folder)
 
 gpupool_error *simulation_start(void)
 {
+    const char *gpus = getenv("FAKE_CUDA_DEVICES"), *state = getenv("FAKE_CUDA_STATE");
     char folder[PATH_MAX];
+    INVARIANT(gpus && state);
     TRY(error_wrap(own_file_find(DRIVER_FOLDER, folder), "cannot simulate GPUs"));
-    TRY(make_state_file(getenv("FAKE_CUDA_STATE")));
+    TRY(make_state_file(state));
     TRY(load(folder, "libcuda.so.1"));
     TRY(load(folder, "libnvidia-ml.so.1"));
     log_warning("the GPUs are SIMULATED: their bytes are in RAM, and they run no kernels");
-    return tell_clients(folder);
+    return tell_clients(folder, gpus, state);
 }

@@ -56,6 +56,7 @@ def test_a_client_maps_with_the_settings_that_the_log_gives(launch):
     daemon = launch("--simulate=t4", "--node-name=it's a/node")
     settings = {"PYTHONPATH": BUILD / "python", "GPUPOOL_SERVERS": daemon.address}
     assert "is simulated" in run(sys.executable, "-c", MAP, **settings).stderr
+    assert "It is simulated" in daemon.cli("doctor").stdout
     settings |= client_settings(daemon)
     job = daemon.cli("run", "--reserve=1GiB", "--", sys.executable, "-c", MAP, **settings)
     assert job.returncode == 0 and "fake_cuda" not in job.stderr, job.stderr

@@ -184,7 +184,7 @@ static gpupool_error *set_format(void *field, char *value)
 const char *const flag_choices[FLAG_KINDS] = {
     [FLAG_VIEW] = "clika|extended|cal",  [FLAG_HEAP] = "device|pinned|write_combined|managed",
     [FLAG_ON_LOST] = "stop|continue",    [FLAG_ON_OVERRUN] = "stop|continue",
-    [FLAG_ROLE] = "observer|user|admin", [FLAG_GENERATE] = MANUAL_FORMATS,
+    [FLAG_ROLE] = "observer|user|admin", [FLAG_GENERATE] = (MANUAL_FORMATS),
 };
 
 #define INTO(set, field) set, offsetof(struct options, field)

@@ -51,11 +51,10 @@ struct options {
     uint64_t quota_bytes;
     bool may_not_map;
 
-    /* demo */
-    const char *simulate;
+    /* demo, completion and --generate */
     bool keep;
-
     enum manual_format generated;
+    const char *simulate;
 };
 
 struct options options_default(void);

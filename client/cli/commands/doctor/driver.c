@@ -115,6 +115,8 @@ bool check_gpu(struct findings *findings, const struct driver_info *driver, gpup
         if (*driver->failure)
             remedy = "To map it, give this process the driver and the GPU: see the finding on the "
                      "driver, CUDA_VISIBLE_DEVICES, and a container's --gpus.";
+        if (strstr(device->properties->uuid, SIMULATED_UUID_END))
+            remedy = "It is simulated. To map it, use the export line in the daemon's log.";
         add_finding(findings, "mapping", RESULT_WARNING, remedy,
                     "this process does not see the GPU, so it can copy to it but not map it");
         return false;
