@@ -30,7 +30,7 @@ static gpupool_error *open_backends(const struct daemon *daemon, struct backend 
 {
     enum backend_choice choice = daemon->options.backend;
     if (daemon->options.simulate[0]) {
-        TRY(simulation_start());
+        TRY(simulation_start(&daemon->options));
         choice = BACKEND_CUDA;
     }
     if (choice == BACKEND_HOST) {

@@ -8,7 +8,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/invariant.h"
 #include "common/own_files.h"
 #include "common/service/log.h"
 
@@ -122,15 +121,14 @@ static gpupool_error *tell_clients(const char *folder, const char *gpus, const c
     return is_whole ? NULL : error_no_memory();
 }
 
-gpupool_error *simulation_start(void)
+gpupool_error *simulation_start(const struct options *options)
 {
-    const char *gpus = getenv("FAKE_CUDA_DEVICES"), *state = getenv("FAKE_CUDA_STATE");
-    char folder[PATH_MAX];
-    INVARIANT(gpus && state);
+    char folder[PATH_MAX], state[2 * PATH_MAX];
+    TRY(name_state_file(options, state, sizeof state));
     TRY(error_wrap(own_file_find(DRIVER_FOLDER, folder), "cannot simulate GPUs"));
     TRY(make_state_file(state));
     TRY(load(folder, "libcuda.so.1"));
     TRY(load(folder, "libnvidia-ml.so.1"));
     log_warning("the GPUs are SIMULATED: their bytes are in RAM, and they run no kernels");
-    return tell_clients(folder, gpus, state);
+    return tell_clients(folder, options->simulate, state);
 }

@@ -7,4 +7,4 @@
 gpupool_error *simulation_prepare(const struct options *options);
 
 /* After the listeners have made their folders. It logs what clients need to use the same driver. */
-gpupool_error *simulation_start(void);
+gpupool_error *simulation_start(const struct options *options);
