@@ -2,6 +2,11 @@ cmake_minimum_required(VERSION 3.22)
 
 file(STRINGS client/include/gpupool/client.h version_line REGEX "#define GPUPOOL_VERSION ")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+include(cmake/Missing.cmake)
+if(NOT CMAKE_C_COMPILER AND NOT DEFINED ENV{CC} AND NOT CMAKE_TOOLCHAIN_FILE)
+  find_program(compiler NAMES cc gcc clang NO_CACHE)
+  require(compiler "a C compiler")
+endif()
 project(gpupool VERSION ${version} DESCRIPTION "Leased GPU memory over gRPC" LANGUAGES C)
 
 option(GPUPOOL_BUILD_TESTS "Build the examples and the tests" ON)
@@ -29,7 +34,8 @@ target_include_directories(settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(settings INTERFACE _GNU_SOURCE OPENSSL_API_COMPAT=10101 PROJECT_VERSION="${PROJECT_VERSION}")
 target_compile_options(settings INTERFACE
   -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes -fstack-protector-strong)
-target_link_libraries(settings INTERFACE Threads::Threads)
+# Before 2.34, glibc keeps dlopen and the timers in libraries of their own.
+target_link_libraries(settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} rt)
 if(GPUPOOL_CHECK_INVARIANTS)
   target_compile_definitions(settings INTERFACE GPUPOOL_CHECK_INVARIANTS)
 endif()

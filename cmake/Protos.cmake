@@ -17,8 +17,8 @@ list(TRANSFORM stems APPEND .pb-c.c OUTPUT_VARIABLE generated_sources)
 list(TRANSFORM stems APPEND .pb-c.h OUTPUT_VARIABLE generated_headers)
 
 set(protoc ${PROTOC_C} -I${PROJECT_SOURCE_DIR}/proto -I${PROJECT_SOURCE_DIR}/common/rpc
-  -I${GRPC_PROTO_DIR} -I${PROTOBUF_PROTO_DIR} --c_out=${generated_dir})
-file(GLOB error_protos ${PROJECT_SOURCE_DIR}/common/rpc/google/rpc/*.proto)
+  -I${PROTOBUF_PROTO_DIR} --c_out=${generated_dir})
+file(GLOB_RECURSE standard_protos ${PROJECT_SOURCE_DIR}/common/rpc/*.proto)
 # Reflection reads the descriptor set with these messages, which the set itself does not need.
 list(APPEND generated_sources ${generated_dir}/google/protobuf/descriptor.pb-c.c)
 
@@ -28,7 +28,7 @@ add_custom_command(
   COMMAND ${protoc} google/protobuf/descriptor.proto
   COMMAND ${protoc} --include_imports --include_source_info --descriptor_set_out=${descriptor_set}
     ${proto_files}
-  DEPENDS ${own_protos} ${error_protos}
+  DEPENDS ${own_protos} ${standard_protos}
   COMMENT "Compiling the protos")
 
 add_library(messages STATIC ${generated_sources})

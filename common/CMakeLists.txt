@@ -4,7 +4,7 @@ target_link_libraries(common PUBLIC settings PRIVATE xxhash_header m)
 
 sources_in(rpc_sources rpc)
 add_library(rpc STATIC ${rpc_sources})
-target_link_libraries(rpc PUBLIC common messages PRIVATE PkgConfig::grpc PkgConfig::uv PkgConfig::ssl PkgConfig::crypto)
+target_link_libraries(rpc PUBLIC common messages PRIVATE grpc_c PkgConfig::uv PkgConfig::ssl PkgConfig::crypto)
 
 sources_in(cuda_sources cuda)
 add_library(cuda_loader STATIC ${cuda_sources})

@@ -94,6 +94,11 @@ static inline uint64_t wall_ns(void)
     return clock_ns(CLOCK_REALTIME);
 }
 
+static inline struct timespec to_timespec(uint64_t time)
+{
+    return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
+}
+
 /* Puts a file into the program as `name`, which ends at `name_end` and is followed by a NUL. */
 #define EMBED_FILE(name, path) \
     __asm__(".pushsection .rodata\n" #name ": .incbin \"" path "\"\n" #name \

@@ -8,6 +8,7 @@
 #include <sys/queue.h>
 
 #include "common/signals.h"
+#include "common/threads.h"
 
 /* A look-up that has taken longer may never end, so later callers start another. */
 #define MOST_SHARED_AGE (30 * SECOND)
@@ -23,7 +24,12 @@ struct dns_lookup {
 
 static LIST_HEAD(, dns_lookup) running;
 static pthread_mutex_t running_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t one_is_done = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t one_is_done;
+
+static void init_one_is_done(void)
+{
+    condition_init(&one_is_done);
+}
 
 static gpupool_error *copy_addresses(struct dns_lookup *lookup, const struct addrinfo *list)
 {
@@ -92,6 +98,8 @@ static gpupool_error *start_thread(const struct address *name, struct dns_lookup
 
 gpupool_error *dns_start(const struct address *name, struct dns_lookup **out)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, init_one_is_done);
     gpupool_error *error = NULL;
     pthread_mutex_lock(&running_lock);
     struct dns_lookup *newest = LIST_FIRST(&running);
@@ -114,10 +122,9 @@ const struct dns_result *dns_poll(const struct dns_lookup *lookup)
 
 const struct dns_result *dns_wait(const struct dns_lookup *lookup, uint64_t deadline)
 {
-    struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
     pthread_mutex_lock(&running_lock);
     while (!lookup->is_done && monotonic_ns() < deadline)
-        pthread_cond_clockwait(&one_is_done, &running_lock, CLOCK_MONOTONIC, &until);
+        condition_wait(&one_is_done, &running_lock, deadline);
     pthread_mutex_unlock(&running_lock);
     return dns_poll(lookup);
 }

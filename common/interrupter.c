@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <unistd.h>
 
+#include "common/invariant.h"
+
 #ifndef sigev_notify_thread_id
 #define sigev_notify_thread_id _sigev_un._tid
 #endif
@@ -24,7 +26,7 @@ bool interrupter_open(struct interrupter *interrupter)
     pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
 
     struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = INTERRUPTER_SIGNAL};
-    event.sigev_notify_thread_id = gettid();
+    event.sigev_notify_thread_id = thread_id();
     interrupter->has_timer = timer_create(CLOCK_MONOTONIC, &event, &interrupter->timer) == 0;
     return interrupter->has_timer;
 }

@@ -31,11 +31,14 @@ _Noreturn void invariant_failed(const char *condition, const char *file, int lin
         (counter) -= (amount); \
     } while (0)
 
+/* gettid, which glibc has only from 2.30 on. */
+pid_t thread_id(void);
+
 /* Whether the calling thread holds the mutex, which may be a uv_mutex_t. For invariants only: it
  * reads the owner that glibc records. */
 static inline bool holds_mutex(const pthread_mutex_t *mutex)
 {
-    return __atomic_load_n(&mutex->__data.__owner, __ATOMIC_RELAXED) == gettid();
+    return __atomic_load_n(&mutex->__data.__owner, __ATOMIC_RELAXED) == thread_id();
 }
 
 static inline bool is_on_thread(pthread_t thread)

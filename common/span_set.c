@@ -94,14 +94,9 @@ static void link_span(struct span_set *set, struct span *span)
 /* Like link_span, but it saves the search, since the parent has been found already. */
 static void link_below(struct span_set *set, struct span *parent, struct span *span)
 {
-    RB_SET(span, parent, by_start);
-    if (!parent)
-        RB_ROOT(&set->by_start) = span;
-    else if (span->start < parent->start)
-        RB_LEFT(parent, by_start) = span;
-    else
-        RB_RIGHT(parent, by_start) = span;
-    span_starts_RB_INSERT_COLOR(&set->by_start, span);
+    enum tree_side side = parent && span->start < parent->start ? TREE_LEFT : TREE_RIGHT;
+    RB_ROOT(&set->by_start) =
+        tree_attach(RB_ROOT(&set->by_start), offsetof(struct span, by_start), span, parent, side);
     link_size(set, span);
 }
 

@@ -18,11 +18,11 @@ target_link_libraries(device PUBLIC core backend base)
 
 sources_in(vault_program_sources vault/program)
 add_executable(gpupool-vault ${vault_program_sources})
-target_link_libraries(gpupool-vault PRIVATE base PkgConfig::systemd)
+target_link_libraries(gpupool-vault PRIVATE base)
 
 sources_in(daemon_sources trust config node handlers grpc direct http map_socket daemon)
 add_executable(gpupoold ${daemon_sources})
-target_link_libraries(gpupoold PRIVATE device rpc PkgConfig::jansson PkgConfig::systemd PkgConfig::http PkgConfig::inih)
+target_link_libraries(gpupoold PRIVATE device rpc PkgConfig::jansson PkgConfig::http)
 set_source_files_properties(grpc/reflection_service.c PROPERTIES
   COMPILE_DEFINITIONS DESCRIPTOR_SET_PATH="${descriptor_set}" OBJECT_DEPENDS ${descriptor_set})
 target_link_options(gpupoold PRIVATE LINKER:--as-needed)

@@ -1,4 +1,4 @@
-pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+require_module(cmocka cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 add_subdirectory(bench)
@@ -11,6 +11,8 @@ foreach(source IN LISTS unit_tests)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE device rpc PkgConfig::cmocka)
+  # cmocka 2 deprecates macros whose successors cmocka 1 lacks.
+  target_compile_options(${name} PRIVATE -Wno-deprecated-declarations)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 target_link_libraries(test_loop PRIVATE fuzzed)
@@ -30,7 +32,7 @@ target_link_libraries(probe PRIVATE cuda_loader)
 sources_in(sim_sources sim)
 add_executable(sim ${sim_sources})
 target_link_libraries(sim PRIVATE device)
-foreach(name malloc calloc reallocarray strdup open_memstream free clock_gettime gettid pthread_self
+foreach(name malloc calloc reallocarray strdup open_memstream free clock_gettime thread_id pthread_self
     close fcntl getrlimit ledger_check journal_create journal_close journal_commit journal_trim
     entry_evict cache_give_up_page device_shrink_cache)
   target_link_options(sim PRIVATE LINKER:--wrap=${name})

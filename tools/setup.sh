@@ -5,10 +5,11 @@ VENV=$DEPS/venv
 TORCH=$DEPS/torch
 CUDA_TORCH=$DEPS/cuda-torch
 ENGINES=$DEPS/engines
+TOOLCHAIN=$DEPS/toolchain
 
-BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev grpc-proto libprotobuf-c-dev
-    protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libbsd-dev uthash-dev
-    libinih-dev libsystemd-dev libmicrohttpd-dev libxxhash-dev libcurl4-openssl-dev libcmocka-dev)
+BUILD_PACKAGES=(gcc libc6-dev cmake ninja-build pkgconf libgrpc-dev libprotobuf-c-dev
+    protobuf-c-compiler libprotobuf-dev libuv1-dev libssl-dev libjansson-dev libmicrohttpd-dev
+    libxxhash-dev libcurl4-openssl-dev libcmocka-dev python3 libpython3-dev python3-pycparser)
 TEST_PACKAGES=(g++ patchelf dpkg-dev file iproute2 openssl strace zsh fish mandoc)
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -16,6 +17,40 @@ die() { printf 'run: %s\n' "$*" >&2; exit 1; }
 
 as_root() {
     if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+# Whether the compiler and the libraries come from conda-forge, and not from Debian 12.
+uses_conda() {
+    case ${GPUPOOL_TOOLCHAIN:-} in
+    conda-forge) true ;;
+    debian) false ;;
+    '') ! grep -qsx VERSION_CODENAME=bookworm /etc/os-release ;;
+    *) die "GPUPOOL_TOOLCHAIN must be debian or conda-forge" ;;
+    esac
+}
+
+# need_conda FOLDER PACKAGE...
+need_conda() {
+    local folder=$1
+    shift
+    [ "$*" != "$(cat "$folder/stamp" 2>/dev/null)" ] || return 0
+    command -v micromamba >/dev/null ||
+        die "this needs packages from conda-forge. Install micromamba, which is one file and" \
+            "needs no root: https://mamba.readthedocs.io"
+    say "Installing from conda-forge, into .deps/${folder##*/}: $*"
+    rm -rf "$folder"
+    micromamba create -q -y --no-pyc -p "$folder" --override-channels -c conda-forge "$@" >&2
+    echo "$*" >"$folder/stamp"
+}
+
+# Its compiler makes programs for glibc 2.28.
+need_toolchain() {
+    local sysroot=sysroot_linux-$(uname -m | sed s/x86_//)=2.28
+    need_conda "$TOOLCHAIN" "$sysroot" $(grep -v '^#' packaging/toolchain.txt)
+    local folder
+    folder=$(realpath "$TOOLCHAIN")
+    [ "${PATH%%:*}" = "$folder/bin" ] || PATH=$folder/bin:$PATH
+    export CC=$folder/bin/cc CXX=$folder/bin/c++ CMAKE_PREFIX_PATH=$folder
 }
 
 need_packages() {
@@ -35,9 +70,13 @@ need_packages() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+need_python() {
+    if uses_conda; then need_toolchain; else need_packages python3-venv ca-certificates; fi
+}
+
 need_venv() {
     "$VENV/bin/python" -m pip --version >/dev/null 2>&1 && return
-    need_packages python3-venv ca-certificates
+    need_python
     say "Making a Python environment in .deps/venv"
     python3 -m venv --clear "$VENV"
 }
@@ -66,9 +105,21 @@ need_cuda_header() {
 }
 
 need_build_tools() {
-    need_packages "${BUILD_PACKAGES[@]}" python3 libpython3-dev python3-pycparser
+    if uses_conda; then need_toolchain; else need_packages "${BUILD_PACKAGES[@]}"; fi
     need_cuda_header cuda.h nvidia-cuda-runtime==13.0.96
     need_cuda_header nvml.h nvidia-nvml-dev==13.0.87
+}
+
+need_test_tools() {
+    if uses_conda; then
+        need_toolchain
+        need_conda "$DEPS/test-tools" file strace
+        PATH=$PATH:$DEPS/test-tools/bin
+        command -v ip >/dev/null || die "the tests need the command ip: install iproute2 or iproute"
+    else
+        need_packages "${TEST_PACKAGES[@]}"
+    fi
+    need_python_tools
 }
 
 # Debian has neither, so without them or micromamba their tests are skipped.
@@ -97,6 +148,11 @@ need_server() {
 
 # The servers that the tests start: Prometheus, and nginx as a proxy.
 need_prometheus() {
+    if uses_conda; then
+        need_conda "$DEPS/servers" prometheus nginx
+        PATH=$PATH:$DEPS/servers/bin
+        return
+    fi
     need_server prometheus promtool
     need_server nginx nginx
 }
@@ -122,7 +178,7 @@ need_cuda_torch() {
     local wanted=torch==2.16.0 stamp
     stamp=$(echo "$wanted" && cat requirements-dev.txt requirements-torch.txt)
     [ "$stamp" != "$(cat "$CUDA_TORCH/stamp" 2>/dev/null)" ] || return 0
-    need_packages python3-venv ca-certificates
+    need_python
     say "Installing PyPI's $wanted, with CUDA, and transformers, into .deps/cuda-torch"
     python3 -m venv "$CUDA_TORCH"
     "$CUDA_TORCH/bin/python" -m pip install -q --no-compile \
@@ -145,7 +201,7 @@ need_engines() {
     local install=("$ENGINES/bin/uv" pip install -q --system-certs -p "$ENGINES")
     stamp=$(echo "$uv $torch $sglang" && cat requirements-engines.txt)
     [ "$stamp" != "$(cat "$ENGINES/stamp" 2>/dev/null)" ] || return 0
-    need_packages python3-venv ca-certificates
+    need_python
     say "Installing vLLM, LMCache and SGLang, about 6 GB, into .deps/engines"
     python3 -m venv --clear "$ENGINES"
     "$ENGINES/bin/python" -m pip install -q "$uv" >&2
@@ -158,7 +214,7 @@ need_engines() {
 
 need_wheel_tools() {
     [ -x "$DEPS/auditwheel/bin/auditwheel" ] && return
-    need_packages python3-venv ca-certificates
+    need_python
     say "Installing auditwheel and patchelf, into .deps/auditwheel"
     python3 -m venv --clear "$DEPS/auditwheel"
     "$DEPS/auditwheel/bin/python" -m pip install -q 'auditwheel>=6.4' patchelf >&2

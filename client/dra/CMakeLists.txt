@@ -1,4 +1,4 @@
-pkg_check_modules(curl REQUIRED IMPORTED_TARGET libcurl)
+require_module(curl libcurl)
 
 add_custom_command(
   OUTPUT ${generated_dir}/kubelet.pb-c.c ${generated_dir}/kubelet.pb-c.h

@@ -94,14 +94,14 @@ static gpupool_error *restore(struct node *node, struct claim *claim)
 gpupool_error *audit_claims(struct node *node)
 {
     INVARIANT(holds_mutex(&node->lock));
-    for (struct claim *claim = node->claims; claim; claim = claim->hh.next)
+    for (struct claim *claim = node->claims; claim; claim = claim->next)
         for (size_t i = 0; i < claim->share_count; i++)
             claim->shares[i].is_listed = false;
     /* Strays go first, since they may have the room that a claim needs. */
     for (size_t i = 0; i < node->devices.count; i++)
         TRY(audit_device(node, &node->devices.items[i]));
     uint64_t unrestored = 0;
-    for (struct claim *claim = node->claims; claim; claim = claim->hh.next) {
+    for (struct claim *claim = node->claims; claim; claim = claim->next) {
         TRY(forget_lost_leases(claim));
         TRY(restore(node, claim));
         if (claim->is_unrestored)

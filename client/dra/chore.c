@@ -4,15 +4,6 @@
 
 #include "common/service/log.h"
 
-static void rest(struct chore *chore, uint64_t duration)
-{
-    uint64_t then = monotonic_ns() + duration;
-    struct timespec end = {(time_t)(then / SECOND), (long)(then % SECOND)};
-    sem_clockwait(&chore->hurry, CLOCK_MONOTONIC, &end);
-    while (sem_trywait(&chore->hurry) == 0)
-        continue;
-}
-
 static _Noreturn void *repeat(void *argument)
 {
     struct chore *chore = argument;
@@ -25,14 +16,15 @@ static _Noreturn void *repeat(void *argument)
         }
         logged = error ? error->status : STATUS_OK;
         error_free(error);
-        rest(chore, logged == STATUS_OK ? chore->period : chore->period_after_failure);
+        uint64_t rest = logged == STATUS_OK ? chore->period : chore->period_after_failure;
+        bell_wait(&chore->hurry, monotonic_ns() + rest);
     }
 }
 
 gpupool_error *chore_start(struct chore *chore)
 {
     pthread_t thread;
-    sem_init(&chore->hurry, 0, 0);
+    bell_init(&chore->hurry);
     if (pthread_create(&thread, NULL, repeat, chore) != 0)
         return error_no_thread();
     pthread_detach(thread);
@@ -41,5 +33,5 @@ gpupool_error *chore_start(struct chore *chore)
 
 void chore_hurry(struct chore *chore)
 {
-    sem_post(&chore->hurry);
+    bell_ring(&chore->hurry);
 }

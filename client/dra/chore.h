@@ -1,10 +1,9 @@
 /* A thread that does one thing again and again, for as long as the process lasts. */
 #pragma once
 
-#include <semaphore.h>
-
 #include "common/base.h"
 #include "common/error.h"
+#include "common/threads.h"
 
 struct chore {
     const char *failure; /* What the log says before an error's message. */
@@ -12,7 +11,7 @@ struct chore {
     void *state;
     uint64_t period, period_after_failure;
 
-    sem_t hurry;
+    struct bell hurry;
 };
 
 /* The first run is at once. A failure is logged when it begins, and each hour while it lasts. */

@@ -1,8 +1,6 @@
 /* A prepared claim, and the form in which it is stored. */
 #pragma once
 
-#include <uthash.h>
-
 #include "client/dra/allocation.h"
 #include "gpupool/gpupool.h"
 
@@ -34,7 +32,7 @@ struct claim {
     uint64_t prepared_at;       /* When the kubelet last asked this process for it, or 0. */
     uint64_t files_instance_id; /* The daemon that its CDI file was written for. */
     bool is_unrestored;
-    UT_hash_handle hh;
+    struct claim *next;
 };
 
 gpupool_error *claim_name_set(struct claim_name *out, const char *uid, const char *name_space,

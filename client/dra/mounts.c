@@ -1,6 +1,7 @@
 #include "client/dra/mounts.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #include "client/dra/claim_files.h"
 #include "client/dra/files.h"

@@ -1,5 +1,7 @@
 #include "client/dra/node.h"
 
+#include <string.h>
+
 #include "client/dra/claim_files.h"
 #include "client/dra/counters.h"
 #include "client/dra/files.h"
@@ -69,15 +71,26 @@ gpupool_error *devices_read(gpupool_client *client, struct devices *out)
 struct claim *node_find_claim(const struct node *node, const char *uid)
 {
     INVARIANT(holds_mutex(&node->lock));
-    struct claim *claim;
-    HASH_FIND_STR(node->claims, uid, claim);
+    struct claim *claim = node->claims;
+    while (claim && strcmp(claim->id.uid, uid) != 0)
+        claim = claim->next;
     return claim;
+}
+
+/* The pointer to a claim of the list, or with NULL the one at its end. */
+static struct claim **link_to(struct node *node, const struct claim *claim)
+{
+    struct claim **link = &node->claims;
+    while (*link != claim)
+        link = &(*link)->next;
+    return link;
 }
 
 void node_add_claim(struct node *node, struct claim *claim)
 {
     INVARIANT(!node_find_claim(node, claim->id.uid));
-    HASH_ADD_STR(node->claims, id.uid, claim);
+    claim->next = NULL;
+    *link_to(node, NULL) = claim;
     dra_counters.claims++;
 }
 
@@ -194,7 +207,7 @@ gpupool_error *node_free_claim(struct node *node, const char *uid)
             node->needs_audit = true;
         error_free(error);
     }
-    HASH_DEL(node->claims, claim);
+    *link_to(node, claim) = claim->next;
     dra_counters.claims--;
     free(claim);
     return NULL;

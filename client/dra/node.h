@@ -27,7 +27,7 @@ struct node {
     gpupool_client *client;
 
     pthread_mutex_t lock;
-    struct claim *claims; /* By UID. */
+    struct claim *claims; /* A list, the oldest first. */
     struct devices devices;
     bool needs_audit; /* The daemon's leases may differ from the claims'. */
 };

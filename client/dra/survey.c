@@ -27,7 +27,7 @@ struct survey {
 static uint64_t capacity_of(const struct node *node, const struct device *device)
 {
     uint64_t bytes = device->reservable_bytes;
-    for (struct claim *claim = node->claims; claim; claim = claim->hh.next) {
+    for (struct claim *claim = node->claims; claim; claim = claim->next) {
         const struct share *share = claim_share(claim, device->properties.uuid);
         if (share && share->lease)
             bytes += share->bytes;

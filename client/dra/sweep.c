@@ -1,5 +1,7 @@
 #include "client/dra/sweep.h"
 
+#include <string.h>
+
 #include "client/cli/support/or_exit.h"
 #include "client/dra/api_server.h"
 #include "client/dra/chore.h"
@@ -53,8 +55,8 @@ static gpupool_error *sweep_claims(struct sweep *sweep)
     struct node *node = sweep->node;
     size_t count = 0;
     pthread_mutex_lock(&node->lock);
-    struct claim_name *ids = or_exit(calloc(HASH_COUNT(node->claims) + 1, sizeof *ids));
-    for (const struct claim *claim = node->claims; claim; claim = claim->hh.next)
+    struct claim_name *ids = or_exit(calloc(dra_counters.claims + 1, sizeof *ids));
+    for (const struct claim *claim = node->claims; claim; claim = claim->next)
         ids[count++] = claim->id;
     pthread_mutex_unlock(&node->lock);
 

@@ -49,14 +49,14 @@ static json_t *charge_all(struct usage *usage, const char *uuid, size_t process_
     struct node *node = usage->node;
     json_t *due = json_array();
     pthread_mutex_lock(&node->lock);
-    for (struct claim *claim = node->claims; claim; claim = claim->hh.next) {
+    for (struct claim *claim = node->claims; claim; claim = claim->next) {
         struct share *share = claim_share(claim, uuid);
         if (share)
             share->measured_bytes = 0;
     }
     for (size_t i = 0; i < process_count; i++)
         charge(node, uuid, &usage->mounted[i], usage->processes[i].used_bytes);
-    for (struct claim *claim = node->claims; claim; claim = claim->hh.next)
+    for (struct claim *claim = node->claims; claim; claim = claim->next)
         if (is_due(claim_share(claim, uuid)))
             json_array_append_new(due, json_string(claim->id.uid));
     pthread_mutex_unlock(&node->lock);

@@ -1,12 +1,16 @@
 # The package, importable from build/python. It keeps to the stable ABI, so that one build loads on
-# any CPython from 3.11 up.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# any CPython from 3.10 up. The buffer protocol joined that ABI in 3.11, unchanged from 3.10, so only
+# a build with the headers of 3.10 is for that release alone.
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+require(Python_FOUND "Python 3.10 or later, with its headers")
 set(package_dir ${PROJECT_BINARY_DIR}/python/gpupool)
 
 sources_in(native_sources native)
 add_library(python_native MODULE ${native_sources})
 target_include_directories(python_native SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
-target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030B0000)
+if(Python_VERSION VERSION_GREATER_EQUAL 3.11)
+  target_compile_definitions(python_native PRIVATE Py_LIMITED_API=0x030B0000)
+endif()
 target_link_libraries(python_native PRIVATE gpupool common)
 set_target_properties(python_native PROPERTIES
   PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${package_dir})
@@ -27,8 +31,9 @@ endforeach()
 
 # Two modules are generated from the public headers. pycparser is pure Python, so any interpreter
 # can use the one that pip puts on the prefix path, or Debian's.
-find_path(PYCPARSER_DIR pycparser/c_parser.py REQUIRED
+find_path(PYCPARSER_DIR pycparser/c_parser.py
   HINTS ${CMAKE_PREFIX_PATH} ${Python_SITELIB} PATHS /usr/lib/python3/dist-packages)
+require(PYCPARSER_DIR pycparser)
 set(header_dir ${PROJECT_SOURCE_DIR}/client/include/gpupool)
 file(GLOB generator_inputs CONFIGURE_DEPENDS bindings/*.py ${header_dir}/*.h)
 set(generated_modules ${package_dir}/_abi.py ${package_dir}/_records.py)

@@ -95,7 +95,8 @@ struct rpc_server_config {
     void (*report_connection)(const char *event, const char *reason, const char *peer);
 };
 
-/* Gives `report` the errors that gRPC would print to stderr itself. */
+/* Gives `report` the errors that gRPC 1.51 would print to stderr itself. Those of newer releases
+ * are dropped. */
 void rpc_divert_log(void (*report)(const char *message));
 
 gpupool_error *rpc_server_new(const struct rpc_server_config *config, struct rpc_server **out);

@@ -1,25 +1,16 @@
 #include "server/base/ini_file.h"
 
 #include <ctype.h>
-#include <ini.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "common/text.h"
 
-/* Debian's inih has its options as variables, and these definitions take the place of its own.
- * Upstream's has macros of the same names in capitals, to be set when it is compiled. */
-bool ini_allow_inline_comments = false; /* It would find one even between quotes. */
-bool ini_use_stack = false;
-int ini_initial_alloc = MAX_INI_BYTES + 3; /* Its buffer for a line, CR, LF and NUL. */
-
 struct reader {
-    char *rest;
     int line;
     gpupool_error *(*take)(void *state, const struct ini_entry *entry);
     void *state;
-    gpupool_error *error; /* Of `line`. Nothing is read after it. */
 };
 
 /* A line ends with LF, CRLF or CR. */
@@ -56,29 +47,6 @@ static gpupool_error *take_heading(struct reader *reader, char *line)
                         &(struct ini_entry){.heading = text_trim(line + 1), .line = reader->line});
 }
 
-/* Gives inih its next line. A heading is taken here and becomes an empty line, because however inih
- * is built it keeps only 49 bytes of one, and a tenant's name may have 64. */
-static char *next_line(char *out, int size, void *state)
-{
-    struct reader *reader = state;
-    if (!reader->rest || reader->error)
-        return NULL;
-    char *line = cut_line(&reader->rest);
-    reader->line++;
-    cut_comment(line);
-    line = text_trim(line);
-    *out = '\0';
-    if (*line == '[')
-        reader->error = take_heading(reader, line);
-    else if (strlen(line) <= (size_t)size - 3)
-        text_copy(out, (size_t)size, line);
-    else
-        reader->error =
-            error_new(STATUS_INVALID_ARGUMENT, "the line has %zu bytes; the limit is %d",
-                      strlen(line), size - 3);
-    return out;
-}
-
 /* Whether it starts and ends with a quote, and has no other of that kind. */
 static bool is_in_quotes(const char *value)
 {
@@ -108,28 +76,31 @@ static gpupool_error *take_pair(struct reader *reader, const char *key, const ch
     return error;
 }
 
-static int on_pair(void *state, const char *section, const char *key, const char *value)
+static gpupool_error *take_line(struct reader *reader, char *line)
 {
-    struct reader *reader = state;
-    (void)section;
-    reader->error = take_pair(reader, key, value);
-    return true;
+    cut_comment(line);
+    line = text_trim(line);
+    if (*line == '\0')
+        return NULL;
+    if (*line == '[')
+        return take_heading(reader, line);
+    char *key = strsep(&line, "=:");
+    if (!line)
+        return error_new(STATUS_INVALID_ARGUMENT, "expected KEY = VALUE or [SECTION]");
+    return take_pair(reader, text_trim(key), text_trim(line));
 }
 
 gpupool_error *ini_read(const char *path, char *text,
                         gpupool_error *(*take)(void *state, const struct ini_entry *entry),
                         void *state)
 {
-    struct reader reader = {.rest = text_skip_byte_order_mark(text), .take = take, .state = state};
-    int bad_line = ini_parse_stream(next_line, &reader, on_pair, &reader);
-    if (bad_line == 0)
-        return error_wrap(reader.error, "%s:%d", path, reader.line);
-    /* inih reads on after a line that it cannot parse, so any other error is a later one. */
-    error_free(reader.error);
-    if (bad_line < 0)
-        return error_no_memory();
-    return error_new(STATUS_INVALID_ARGUMENT, "%s:%d: expected KEY = VALUE or [SECTION]", path,
-                     bad_line);
+    struct reader reader = {.take = take, .state = state};
+    gpupool_error *error = NULL;
+    for (char *rest = text_skip_byte_order_mark(text); rest && !error;) {
+        reader.line++;
+        error = take_line(&reader, cut_line(&rest));
+    }
+    return error_wrap(error, "%s:%d", path, reader.line);
 }
 
 static int fold(char character)

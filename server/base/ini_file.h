@@ -1,4 +1,4 @@
-/* An INI text as people write it, read with inih. */
+/* An INI text as people write it. */
 #pragma once
 
 #include "common/base.h"

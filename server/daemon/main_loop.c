@@ -2,9 +2,9 @@
 
 #include <signal.h>
 #include <string.h>
-#include <systemd/sd-daemon.h>
 
 #include "common/service/log.h"
+#include "common/service/notify.h"
 #include "common/text.h"
 #include "common/units.h"
 #include "server/daemon/shutdown.h"
@@ -48,10 +48,11 @@ static void report_vault(struct main_loop *loop, bool is_first)
     text_copy(loop->shortfall, sizeof loop->shortfall, status.shortfall);
     if (vault_holds_all(&status)) {
         log_event("vault_holds_all", NULL, 0);
-        sd_notify(0, "STATUS=All state is in the vault");
+        notify_systemd("STATUS=All state is in the vault");
     } else {
         log_event("vault_shortfall", &(struct log_field){"message", status.shortfall, 0}, 1);
-        sd_notifyf(0, "STATUS=A restart would lose state: %s", text_escaped(status.shortfall).text);
+        notify_systemd("STATUS=A restart would lose state: %s",
+                       text_escaped(status.shortfall).text);
     }
 }
 
@@ -76,7 +77,7 @@ static void on_tick(uv_timer_t *timer)
         rpc_server_tend(loop->daemon->server, STALL_LIMIT);
     }
     if (loop->daemon->node.is_drained) {
-        sd_notify(0, "STOPPING=1");
+        notify_systemd("STOPPING=1");
         log_info("stopping, since an admin has drained the daemon");
         uv_stop(&loop->uv);
     } else if (loop->drain_deadline) {
@@ -90,8 +91,8 @@ static void begin_drain(struct main_loop *loop, uint64_t timeout)
     loop->drain_deadline = add_ceiling(monotonic_ns(), timeout);
     log_info("draining on SIGTERM, for up to %s", format_duration(timeout).text);
     /* Or systemd would kill it after its own timeout. */
-    sd_notifyf(0, "EXTEND_TIMEOUT_USEC=%" PRIu64,
-               add_ceiling(timeout, 2 * SECOND * STOP_LIMIT_SECONDS) / 1000);
+    notify_systemd("EXTEND_TIMEOUT_USEC=%" PRIu64,
+                   add_ceiling(timeout, 2 * SECOND * STOP_LIMIT_SECONDS) / 1000);
 }
 
 static void on_signal(uv_signal_t *watcher, int number)
@@ -101,7 +102,7 @@ static void on_signal(uv_signal_t *watcher, int number)
         file_watcher_reload(&loop->daemon->file_watcher);
         return;
     }
-    sd_notify(0, "STOPPING=1");
+    notify_systemd("STOPPING=1");
     uint64_t drain_timeout = loop->daemon->reloader.drain_timeout;
     struct vault_status vault = node_vault_status(&loop->daemon->node);
     if (number == SIGTERM && drain_timeout && !loop->drain_deadline && !vault_holds_all(&vault)) {
@@ -150,7 +151,7 @@ gpupool_error *main_loop_run(struct daemon *daemon)
 
     report_vault(&loop, true);
     log_info("gpupoold " PROJECT_VERSION " is ready");
-    sd_notify(0, "READY=1");
+    notify_systemd("READY=1");
     mask_signals(SIG_UNBLOCK);
     uv_run(&loop.uv, UV_RUN_DEFAULT);
     mask_signals(SIG_BLOCK);

@@ -7,6 +7,8 @@
 #include <unistd.h>
 #include <uv.h>
 
+#include "common/threads.h"
+
 /* A new thread's stack has the size of the soft limit, so that is not raised beyond this. */
 #define STACK_BYTES (8 * MIB)
 #define LEAST_STACK_BYTES MIB
@@ -75,7 +77,7 @@ static void wait_for_release(void *lock)
 gpupool_error *ulimits_try_threads(void)
 {
     uv_thread_t threads[FIXED_GRPC_THREADS + MOST_GRPC_THREADS_FOR_CORES];
-    size_t wanted = min_u64(FIXED_GRPC_THREADS + uv_available_parallelism(), COUNT_OF(threads));
+    size_t wanted = min_u64(FIXED_GRPC_THREADS + processor_count(), COUNT_OF(threads));
     size_t count = 0;
     uv_mutex_t lock;
     uv_mutex_init(&lock);

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "common/threads.h"
 #include "server/direct/loop.h"
 
 enum { MAX_LOOPS = 8 };
@@ -49,7 +50,7 @@ gpupool_error *direct_start(struct node *node, struct rpc_server_config *config,
     direct->context.counters = config->connections;
     direct->context.report_connection = config->report_connection;
     TRY(spin_read_setting(&direct->context.may_spin));
-    size_t wanted = min_u64(uv_available_parallelism(), MAX_LOOPS);
+    size_t wanted = min_u64(processor_count(), MAX_LOOPS);
     for (; direct->loop_count < wanted; direct->loop_count++)
         TRY(loop_start(&direct->loops[direct->loop_count], &direct->context));
     config->direct = (struct rpc_direct_hook){.context = direct, .serve = serve, .review = review};

@@ -77,6 +77,11 @@ static gpupool_error *explain_refusal(const struct claim *claim, struct vault_me
     return explain_errno(claim);
 }
 
+/* The headers of Linux 4.18 lack it. Every architecture has the same number. */
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
 /* A kernel without pidfds gives -1. The vault then goes by the end of the connection. */
 static bool send_claim(const struct claim *claim)
 {

@@ -8,7 +8,9 @@
 #include <unistd.h>
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): glibc's name. */
-__attribute__((visibility("default"))) nss_gethostbyname4_r _nss_fake_gethostbyname4_r;
+__attribute__((visibility("default"))) enum nss_status
+_nss_fake_gethostbyname4_r(const char *name, struct gaih_addrtuple **out, char *buffer, size_t size,
+                           int *out_errno, int *out_h_errno, int32_t *out_ttl);
 
 // NOLINTBEGIN(readability-non-const-parameter): the signature is glibc's.
 enum nss_status _nss_fake_gethostbyname4_r(const char *name, struct gaih_addrtuple **out,

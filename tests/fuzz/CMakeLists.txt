@@ -10,7 +10,7 @@ add_library(fuzzed STATIC fuzz.c
   "$<FILTER:$<TARGET_OBJECTS:cli>,INCLUDE,/(trace|or_exit)\\.c\\.o$>"
   "$<FILTER:$<TARGET_OBJECTS:gpupool-dra>,INCLUDE,/(allocation|claim|spelling)\\.c\\.o$>")
 add_dependencies(fuzzed gpupoold gpupool-vault gpupool-dra cli)
-target_link_libraries(fuzzed PUBLIC device rpc PkgConfig::grpc PkgConfig::inih)
+target_link_libraries(fuzzed PUBLIC device rpc grpc_c)
 
 add_library(rig OBJECT rig.c rig_calls.c rig_maps.c)
 target_link_libraries(rig PUBLIC fuzzed)

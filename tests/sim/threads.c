@@ -153,8 +153,8 @@ static pid_t id_of(size_t thread)
 }
 
 /* With these two, the invariants tell the coroutines apart. */
-pid_t fake_gettid(void) __asm__("__wrap_gettid");
-pid_t fake_gettid(void)
+pid_t fake_thread_id(void) __asm__("__wrap_thread_id");
+pid_t fake_thread_id(void)
 {
     return id_of(current);
 }

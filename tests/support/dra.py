@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import subprocess
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -46,7 +47,8 @@ def tenant_flags(folder):
 def message_classes():
     with tempfile.NamedTemporaryFile() as out:
         protos = PROTOS.glob("*.proto")
-        check("protoc-c", f"-I{PROTOS}", f"--descriptor_set_out={out.name}", *protos)
+        compiler = shutil.which("protoc-c") or "protoc"
+        check(compiler, f"-I{PROTOS}", f"--descriptor_set_out={out.name}", *protos)
         return message_factory.GetMessages(
             list(descriptor_pb2.FileDescriptorSet.FromString(out.read()).file)
         )

@@ -12,9 +12,10 @@ OPENING = '''\
 """What the library reports, field by field as in gpupool.h. The build generates this file."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from gpupool import _abi, _errors, _results'''
+from gpupool import _abi, _errors, _results
+from gpupool._typing import Self'''
 
 # The structs that become records, each with its docstring.
 RECORDS = {

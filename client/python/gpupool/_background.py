@@ -10,13 +10,14 @@ import select
 import threading
 import weakref
 from collections.abc import Generator
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gpupool import _abi
 from gpupool._calls import Function, call
 from gpupool._errors import Error
 from gpupool._resource import Resource
 from gpupool._results import take_error
+from gpupool._typing import Self
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """What a buffer does with its bytes: it copies them, and exports them to other libraries."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 from gpupool import _abi, _native
 from gpupool._abi import HEAPS, Heap
@@ -12,6 +12,7 @@ from gpupool._errors import InvalidArgumentError, OutOfRangeError
 from gpupool._native import Handle
 from gpupool._options import sized
 from gpupool._resource import Resource
+from gpupool._typing import Self
 
 # Python sees Ctrl-C only between calls, so a long copy is made of pieces.
 PIECE_BYTES = 32 << 20

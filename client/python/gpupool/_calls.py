@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from gpupool import _abi
 from gpupool._native import Handle
 from gpupool._options import sized
 from gpupool._resource import Resource, free_garbage
 from gpupool._results import take_error
+from gpupool._typing import Self
 
 
 class Record(Protocol):

@@ -1,7 +1,9 @@
 """The extension that native/ builds. It does what ctypes cannot do safely."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self, final
+from typing import Any, final
+
+from gpupool._typing import Self
 
 # The kinds of handle, as in native/owner.h.
 CLIENT: int

@@ -11,7 +11,7 @@ import ctypes
 import dataclasses
 import os
 from collections.abc import Generator, Iterable, Mapping
-from typing import Protocol, Self, TypeAlias
+from typing import Protocol, TypeAlias
 
 from gpupool import _abi, _native
 from gpupool._abi import HEAPS, TRANSPORTS, Heap, OpenMode, Transport
@@ -46,6 +46,7 @@ from gpupool._records import (
 )
 from gpupool._resource import Resource, WeakMembers
 from gpupool._transfer import Transfer
+from gpupool._typing import Self
 
 Piece: TypeAlias = "tuple[Buffer, Array] | tuple[Buffer, Array, int]"
 

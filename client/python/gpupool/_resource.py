@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Generic, NoReturn, Self, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from gpupool import _native
 from gpupool._native import Handle
+from gpupool._typing import Self
 
 T = TypeVar("T")
 

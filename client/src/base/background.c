@@ -4,7 +4,7 @@
 
 void background_init(struct background *background)
 {
-    pthread_cond_init(&background->wake, NULL);
+    condition_init(&background->wake);
 }
 
 void background_destroy(struct background *background)

@@ -12,6 +12,7 @@
 #include "client/src/base/pointers.h"
 #include "common/address.h"
 #include "common/limits.h"
+#include "common/threads.h"
 
 /* A thread of one server, which starts when it first has work. The lock guards it. */
 struct background {
@@ -184,17 +185,11 @@ static inline void client_unlock(gpupool_client *client)
     pthread_mutex_unlock(&client->lock);
 }
 
-static inline struct timespec to_timespec(uint64_t time)
-{
-    return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
-}
-
 /* Drops the lock while it waits. */
 static inline void client_wait(gpupool_client *client, pthread_cond_t *condition, uint64_t until)
 {
     INVARIANT(client_is_locked(client));
-    struct timespec time = to_timespec(until);
-    pthread_cond_clockwait(condition, &client->lock, CLOCK_MONOTONIC, &time);
+    condition_wait(condition, &client->lock, until);
 }
 
 static inline void server_note_daemon(struct server *server, uint64_t instance_id, bool has_vault)

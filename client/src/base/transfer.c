@@ -9,7 +9,7 @@ void transfer_init(gpupool_transfer *transfer, void (*free_work)(gpupool_transfe
 {
     *transfer = (gpupool_transfer){.free_work = free_work, .descriptor = -1};
     pthread_mutex_init(&transfer->lock, NULL);
-    pthread_cond_init(&transfer->has_ended, NULL);
+    condition_init(&transfer->has_ended);
 }
 
 void transfer_free(gpupool_transfer *transfer)
@@ -46,10 +46,9 @@ void transfer_cancel(gpupool_transfer *transfer)
 
 bool transfer_wait(gpupool_transfer *transfer, uint64_t deadline)
 {
-    struct timespec until = to_timespec(deadline);
     pthread_mutex_lock(&transfer->lock);
     while (transfer->jobs_left && monotonic_ns() < deadline)
-        pthread_cond_clockwait(&transfer->has_ended, &transfer->lock, CLOCK_MONOTONIC, &until);
+        condition_wait(&transfer->has_ended, &transfer->lock, deadline);
     bool has_ended = transfer->jobs_left == 0;
     pthread_mutex_unlock(&transfer->lock);
     return has_ended;

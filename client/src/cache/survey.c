@@ -228,8 +228,8 @@ static void *run_survey(void *argument)
 void survey_init(struct survey *survey, gpupool_client *client)
 {
     *survey = (struct survey){.client = client};
-    pthread_cond_init(&survey->wake, NULL);
-    pthread_cond_init(&survey->became_ready, NULL);
+    condition_init(&survey->wake);
+    condition_init(&survey->became_ready);
 }
 
 void survey_destroy(struct survey *survey)

@@ -69,7 +69,7 @@ gpupool_error *servers_add(gpupool_client *client, const struct address *address
         .serial = client->servers_version,
     };
     TAILQ_INIT(&server->changes);
-    pthread_cond_init(&server->changes_progressed, NULL);
+    condition_init(&server->changes_progressed);
     STAILQ_INIT(&server->transfer_jobs);
     for_each_thread(server, background_init);
     gpupool_error *error = set_address(server, address, host_name);

@@ -71,6 +71,8 @@ static void note_fork(void)
 
 static void start_grpc(void)
 {
+    if (IS_NEWER_GRPC)
+        silence_grpc_log();
     sigset_t previous = signals_block_all();
     grpc_init();
     signals_restore(&previous);

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/rpc/abseil_log.h"
 #include "common/signals.h"
 
-/* Newer releases of gRPC have no such hook, and no GPR_ERROR either. */
-#ifdef GPR_ERROR
+#if !IS_NEWER_GRPC
 static void filter_log(gpr_log_func_args *line)
 {
     /* gRPC is about to abort, and this is all that will say why. */
@@ -20,9 +20,12 @@ static void filter_log(gpr_log_func_args *line)
 
 void silence_grpc_log(void)
 {
-#ifdef GPR_ERROR
-    if (!getenv("GRPC_VERBOSITY") && !getenv("GRPC_TRACE"))
-        gpr_set_log_function(filter_log);
+    if (getenv("GRPC_VERBOSITY") || getenv("GRPC_TRACE"))
+        return;
+#if IS_NEWER_GRPC
+    silence_abseil();
+#else
+    gpr_set_log_function(filter_log);
 #endif
 }
 

@@ -44,7 +44,7 @@ bool client_connection_is_outdated(const struct client_connection *connection,
                                    const struct rpc_peer *peer);
 
 /* The library never prints, and gRPC would for each failed handshake. The setting is the whole
- * process's, so it is made only where TLS is used. */
+ * process's, so with gRPC 1.51, which is otherwise quiet, it is made only where TLS is used. */
 void silence_grpc_log(void);
 
 /* A deadline of 0 is none. */

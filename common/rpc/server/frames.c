@@ -4,9 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
 /* RFC 9113. */
 enum { DATA = 0, HEADERS = 1, RST_STREAM = 3, WINDOW_UPDATE = 8, CONTINUATION = 9 };
 enum { END_STREAM = 1, END_HEADERS = 4 };
@@ -17,7 +14,7 @@ enum { STREAM_COST = 24 * KIB, FRAME_COST = 256 };
 
 struct stream {
     struct stream_state state;
-    UT_hash_handle hh;
+    RB_ENTRY(stream) in_frames;
     uint64_t held_bytes;
     uint64_t header_cost;
     int64_t unread_bytes; /* Sent, less the window that gRPC has given back. */
@@ -59,11 +56,16 @@ static void move(struct byte_cursor *in, struct byte_cursor *out, size_t count)
 
 /* ---- Streams ---- */
 
+static int compare_streams(const struct stream *a, const struct stream *b)
+{
+    return compare_u64(a->state.id, b->state.id);
+}
+
+TREE_DEFINE(stream_tree, stream, in_frames, compare_streams)
+
 static struct stream *find_stream(const struct frames *frames, uint32_t id)
 {
-    struct stream *stream;
-    HASH_FIND(hh, frames->streams, &id, sizeof id, stream);
-    return stream;
+    return RB_FIND(stream_tree, &frames->streams, &(struct stream){.state.id = id});
 }
 
 /* gRPC gives the window back for a message that it is gathering, though it still has the bytes. */
@@ -81,11 +83,7 @@ static struct stream *open_stream(struct frames *frames, uint32_t id)
     if (!stream)
         return NULL;
     stream->state.id = id;
-    HASH_ADD(hh, frames->streams, state.id, sizeof id, stream);
-    if (!stream->hh.tbl) {
-        free(stream);
-        return NULL;
-    }
+    RB_INSERT(stream_tree, &frames->streams, stream);
     frames->last_stream_id = id;
     frames->unlabelled_id = id;
     return stream;
@@ -94,7 +92,7 @@ static struct stream *open_stream(struct frames *frames, uint32_t id)
 static void close_stream(struct frames *frames, struct stream *stream)
 {
     SUBTRACT(frames->held_bytes, stream->held_bytes);
-    HASH_DEL(frames->streams, stream);
+    RB_REMOVE(stream_tree, &frames->streams, stream);
     free(stream);
 }
 
@@ -112,9 +110,8 @@ void frames_forget_transient(struct frames *frames)
 
 void frames_clear(struct frames *frames)
 {
-    while (frames->streams)
-        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it cannot follow uthash's lists. */
-        close_stream(frames, frames->streams);
+    while (!RB_EMPTY(&frames->streams))
+        close_stream(frames, RB_ROOT(&frames->streams));
     frames_forget_transient(frames);
     INVARIANT(frames->held_bytes == 0);
 }

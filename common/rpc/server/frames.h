@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/byte_cursor.h"
+#include "common/tree.h"
 
 /* gRPC does not say which connection or stream a call is on, so each call gains this header, after
  * all others. It is called the stream's label, and its value is the connection's key and the
@@ -46,7 +47,7 @@ struct frames {
     uint64_t held_bytes;      /* An estimate of what gRPC holds for the peer. */
     uint64_t transient_bytes; /* Those of them that no open stream accounts for. */
 
-    struct stream *streams;
+    RB_HEAD(stream_tree, stream) streams;
     size_t preface_bytes;
     struct frame inbound, outbound;
     uint32_t last_stream_id, last_labelled_id;

@@ -18,23 +18,28 @@ enum { STRANGER_PAIR_BUFFER_BYTES = 4 * KIB };
 
 /* ---- Keys ---- */
 
+static int compare_keys(const struct http2_connection *a, const struct http2_connection *b)
+{
+    return compare_u64(a->key, b->key);
+}
+
+TREE_DEFINE(key_tree, http2_connection, in_keys, compare_keys)
+
 static struct http2_connection *find_by_key(const struct http2_connections *all, uint64_t key)
 {
     INVARIANT(holds_mutex(&all->table->lock));
-    struct http2_connection *http2;
-    HASH_FIND(hh, all->by_key, &key, sizeof key, http2);
-    return http2;
+    return RB_FIND(key_tree, &all->by_key, &(struct http2_connection){.key = key});
 }
 
 static void remove_key(struct http2_connection *http2)
 {
     INVARIANT(holds_mutex(&http2->all->table->lock));
     if (http2->can_be_found)
-        HASH_DEL(http2->all->by_key, http2);
+        RB_REMOVE(key_tree, &http2->all->by_key, http2);
     http2->can_be_found = false;
 }
 
-/* False without memory. */
+/* False if another connection has drawn the same key. */
 static bool add_key(struct http2_connection *http2, int grpc_fd)
 {
     struct http2_connections *all = http2->all;
@@ -49,8 +54,7 @@ static bool add_key(struct http2_connection *http2, int grpc_fd)
     struct http2_connection *earlier = find_by_key(all, (uint64_t)grpc_fd);
     if (earlier)
         remove_key(earlier);
-    HASH_ADD(hh, all->by_key, key, sizeof http2->key, http2);
-    bool is_added = http2->hh.tbl != NULL;
+    bool is_added = RB_INSERT(key_tree, &all->by_key, http2) == NULL;
     http2->can_be_found = is_added;
     uv_mutex_unlock(&all->table->lock);
     return is_added;
@@ -139,7 +143,8 @@ void http2_close(struct http2_connection *http2)
 void http2_shed_handed_over(struct http2_connections *all)
 {
     uv_mutex_lock(&all->table->lock);
-    for (struct http2_connection *http2 = all->by_key; http2; http2 = http2->hh.next)
+    struct http2_connection *http2;
+    RB_FOREACH (http2, key_tree, &all->by_key)
         if (http2->is_handed_over && http2->connection->is_listed)
             connection_table_shed(all->table, http2->connection, "tenants_added");
     uv_mutex_unlock(&all->table->lock);
@@ -148,7 +153,8 @@ void http2_shed_handed_over(struct http2_connections *all)
 void http2_hang_up_all(struct http2_connections *all)
 {
     uv_mutex_lock(&all->table->lock);
-    for (struct http2_connection *http2 = all->by_key; http2; http2 = http2->hh.next)
+    struct http2_connection *http2;
+    RB_FOREACH (http2, key_tree, &all->by_key)
         connection_table_hang_up(all->table, http2->connection);
     uv_mutex_unlock(&all->table->lock);
 }

@@ -5,12 +5,10 @@
  * end of a socket pair, and a relay moves the bytes between the other end and the peer's socket. */
 #pragma once
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
-
 #include "common/rpc/grpc_api.h"
 #include "common/rpc/listener/connection_table.h"
 #include "common/rpc/server/frames.h"
+#include "common/tree.h"
 
 /* gRPC 1.51 calls a peer "fd:N", and keeps N open while a call lives. Later releases close it
  * early, so that only a relay's label can tell which connection a call came on. */
@@ -46,7 +44,7 @@ struct http2_connection {
 
     /* Under the connection table's lock. */
     bool can_be_found;
-    UT_hash_handle hh;
+    RB_ENTRY(http2_connection) in_keys;
     LIST_HEAD(, rpc_call) calls;
 
     /* For any thread. */
@@ -75,7 +73,7 @@ TAILQ_HEAD(http2_list, http2_connection);
 
 struct http2_connections {
     struct connection_table *table;
-    struct http2_connection *by_key; /* Under the table's lock. */
+    RB_HEAD(key_tree, http2_connection) by_key; /* Under the table's lock. */
 };
 
 /* Takes the connection, and gives the descriptor that gRPC is to serve. After a failure it gives

@@ -8,10 +8,12 @@
 #include <grpc/support/log.h>
 #include <stdlib.h>
 
+#include "common/rpc/abseil_log.h"
 #include "common/rpc/listener/acceptor.h"
 #include "common/rpc/server/call.h"
 #include "common/rpc/server/relay.h"
 #include "common/rpc/status.h"
+#include "common/threads.h"
 
 enum { MAX_THREADS = 4 };
 
@@ -48,10 +50,13 @@ struct rpc_server {
 /* ---- gRPC's log ---- */
 
 #if IS_NEWER_GRPC
-/* These releases log through abseil, which C cannot reach. */
 void rpc_divert_log(void (*report)(const char *message))
 {
     (void)report;
+    /* With these, grpc_init would turn the log on again. Its traces show the tokens. */
+    unsetenv("GRPC_VERBOSITY");
+    unsetenv("GRPC_TRACE");
+    silence_abseil();
 }
 #else
 static void (*report_to)(const char *message);
@@ -81,7 +86,9 @@ static grpc_server *create_grpc_server(grpc_resource_quota *quota)
         INTEGER_ARG(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0),
         /* Above our own limit, which refuses a stream where gRPC's would leave it waiting. */
         INTEGER_ARG(GRPC_ARG_MAX_CONCURRENT_STREAMS, 2 * MAX_STREAMS),
+#ifdef GRPC_ARG_ENABLE_DEADLINE_CHECKS
         INTEGER_ARG(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1),
+#endif
         {.type = GRPC_ARG_POINTER,
          .key = GRPC_ARG_RESOURCE_QUOTA,
          .value.pointer = {quota, grpc_resource_quota_arg_vtable()}},
@@ -187,7 +194,7 @@ static void complete_batches(void *queue)
 gpupool_error *rpc_server_start(struct rpc_server *server)
 {
     INVARIANT(server->thread_count == 0);
-    size_t wanted = min_u64(max_u64(uv_available_parallelism() / 2, 1), MAX_THREADS);
+    size_t wanted = min_u64(max_u64(processor_count() / 2, 1), MAX_THREADS);
     for (; server->thread_count < wanted; server->thread_count++)
         if (uv_thread_create(&server->threads[server->thread_count], complete_batches,
                              server->calls.queue) != 0)
@@ -320,7 +327,7 @@ void rpc_server_free(struct rpc_server *server)
     INVARIANT(!server->acceptor.is_running && calls->count == 0);
     for (size_t i = 0; i < server->relay_count; i++)
         relay_stop(&server->relays[i]);
-    INVARIANT(server->budget.held_bytes == 0 && !server->connections.by_key);
+    INVARIANT(server->budget.held_bytes == 0 && RB_EMPTY(&server->connections.by_key));
     grpc_server_destroy(calls->grpc);
     grpc_completion_queue_shutdown(calls->queue);
     for (size_t i = 0; i < server->thread_count; i++)

@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
-#include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "common/base.h"
 #include "common/flags.h"
 #include "common/service/log.h"
+#include "common/service/notify.h"
 #include "common/service/socket_files.h"
 #include "common/service/standard_descriptors.h"
 #include "common/text.h"
@@ -178,11 +178,11 @@ static gpupool_error *serve(const struct settings *settings, struct entrance *en
     log_info("listening on %s, with room for %" PRIu64 " descriptors", settings->listen.text,
              vault.room);
     log_info("gpupool-vault " PROJECT_VERSION " is ready");
-    sd_notify(0, "READY=1");
+    notify_systemd("READY=1");
 
     run_until_signal(&vault, entrance, signals);
 
-    sd_notify(0, "STOPPING=1");
+    notify_systemd("STOPPING=1");
     if (vault.daemon.socket >= 0)
         log_info("stopping; the daemon keeps its memory, and will fill the next vault");
     else

@@ -69,8 +69,8 @@ static void fill_cells(const struct layout *layout, struct cell *cells, uint64_t
 
 static void print_owners(const struct layout *layout)
 {
-    const struct owner *owner = layout->owners;
-    for (; owner && owner->rank < NAMED_OWNERS; owner = owner->hh.next) {
+    for (size_t i = 0; i < min_u64(layout->owner_count, NAMED_OWNERS); i++) {
+        const struct owner *owner = layout->owners[i];
         (void)fputs("  ", stdout);
         print_mark(owner->rank, true);
         int used =
@@ -80,8 +80,8 @@ static void print_owners(const struct layout *layout)
         print_cut(stdout, text_or(owner->labels, ""), screen_size().columns - used - 3);
         putchar('\n');
     }
-    if (owner)
-        printf("  * %zu more leases\n", HASH_COUNT(layout->owners) - owner->rank);
+    if (layout->owner_count > NAMED_OWNERS)
+        printf("  * %zu more leases\n", layout->owner_count - NAMED_OWNERS);
 }
 
 void grid_print(const struct layout *layout)

@@ -49,7 +49,8 @@ void html_add(FILE *file, const struct layout *layout)
     write_text(file, layout->title);
     (void)fprintf(file, ",\nhidden:%" PRIu64 ",\ncache:%" PRIu64 ",\nowners:[",
                   layout->hidden_bytes, layout->cache_bytes);
-    for (const struct owner *owner = layout->owners; owner; owner = owner->hh.next) {
+    for (size_t i = 0; i < layout->owner_count; i++) {
+        const struct owner *owner = layout->owners[i];
         (void)fprintf(file, "[%" PRIu64 ",%" PRIu64 ",%" PRIu64 ",", owner->lease_id, owner->bytes,
                       owner->block_count);
         write_text(file, owner->labels);

@@ -15,11 +15,16 @@ static void add_item(struct layout_items *list, struct layout_item item)
     list->items[list->count++] = item;
 }
 
+static int compare_lease_ids(const struct owner *a, const struct owner *b)
+{
+    return compare_u64(a->lease_id, b->lease_id);
+}
+
+TREE_DEFINE(owner_tree, owner, in_layout, compare_lease_ids)
+
 static struct owner *find_owner(const struct layout *layout, uint64_t lease_id)
 {
-    struct owner *owner;
-    HASH_FIND(hh, layout->owners, &lease_id, sizeof lease_id, owner);
-    return owner;
+    return RB_FIND(owner_tree, &layout->by_lease_id, &(struct owner){.lease_id = lease_id});
 }
 
 static struct owner *add_owner(struct layout *layout, uint64_t lease_id)
@@ -28,7 +33,11 @@ static struct owner *add_owner(struct layout *layout, uint64_t lease_id)
     owner->lease_id = lease_id;
     if (lease_id == 0)
         owner->labels = text_of("held by a name, or orphaned");
-    HASH_ADD(hh, layout->owners, lease_id, sizeof lease_id, owner);
+    RB_INSERT(owner_tree, &layout->by_lease_id, owner);
+    layout->owners = array_grow(layout->owners, sizeof(struct owner *), layout->owner_count,
+                                &layout->owner_capacity);
+    owner->rank = layout->owner_count++;
+    layout->owners[owner->rank] = owner;
     return owner;
 }
 
@@ -93,17 +102,19 @@ static uint64_t hidden_bytes_of(const struct layout *layout, const gpupool_devic
     return 0;
 }
 
-static int compare_owners(const struct owner *a, const struct owner *b)
+/* Equals keep their order. */
+static int compare_owners(const void *first, const void *second)
 {
-    return compare_u64(b->bytes, a->bytes);
+    const struct owner *a = *(struct owner *const *)first, *b = *(struct owner *const *)second;
+    return a->bytes == b->bytes ? compare_u64(a->rank, b->rank) : compare_u64(b->bytes, a->bytes);
 }
 
 static void rank_owners(struct layout *layout)
 {
-    size_t rank = 0;
-    HASH_SORT(layout->owners, compare_owners);
-    for (struct owner *owner = layout->owners; owner; owner = owner->hh.next)
-        owner->rank = rank++;
+    if (layout->owners)
+        qsort(layout->owners, layout->owner_count, sizeof(struct owner *), compare_owners);
+    for (size_t i = 0; i < layout->owner_count; i++)
+        layout->owners[i]->rank = i;
 }
 
 gpupool_error *layout_gather(gpupool_client *client, const gpupool_device_info *device,
@@ -128,12 +139,9 @@ void layout_destroy(struct layout *layout)
         free(layout->blocks.items[i].label);
     free(layout->blocks.items);
     free(layout->extents.items);
-    struct owner *owner = layout->owners;
-    HASH_CLEAR(hh, layout->owners);
-    while (owner) {
-        struct owner *next = owner->hh.next;
-        free(owner->labels);
-        free(owner);
-        owner = next;
+    for (size_t i = 0; i < layout->owner_count; i++) {
+        free(layout->owners[i]->labels);
+        free(layout->owners[i]);
     }
+    free(layout->owners);
 }

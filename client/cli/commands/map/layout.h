@@ -4,9 +4,9 @@
 #include <gpupool/gpupool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <uthash.h>
 
 #include "common/error.h"
+#include "common/tree.h"
 
 /* A lease that has blocks in the heap. */
 struct owner {
@@ -14,7 +14,7 @@ struct owner {
     uint64_t bytes, block_count;
     size_t rank;  /* 0 for the owner of the most bytes. */
     char *labels; /* NULL if the lease has ended meanwhile. */
-    UT_hash_handle hh;
+    RB_ENTRY(owner) in_layout;
 };
 
 /* An extent or a block. */
@@ -37,7 +37,9 @@ struct layout_items {
 struct layout {
     char title[700];
     struct layout_items extents, blocks;
-    struct owner *owners; /* A hash table by lease id, which iterates in the order of the ranks. */
+    RB_HEAD(owner_tree, owner) by_lease_id;
+    struct owner **owners; /* By rank. */
+    size_t owner_count, owner_capacity;
     uint64_t reserved_bytes, active_bytes;
     uint64_t hidden_bytes; /* In the blocks of other tenants, which a user is not shown. */
     uint64_t cache_bytes;  /* In the extents of the cache, which have no blocks. */

@@ -3,10 +3,10 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <uthash.h>
 
 #include "client/cli/support/or_exit.h"
 #include "common/text.h"
+#include "common/tree.h"
 #include "common/units.h"
 
 #define MAX_LINE_BYTES (4 * MIB)
@@ -15,16 +15,34 @@
 
 struct live_block {
     struct trace_event allocated;
-    UT_hash_handle hh;
-    char id[];
+    RB_ENTRY(live_block) in_reader;
+    const char *id; /* Its bytes follow the struct. */
 };
 
 struct reader {
     struct trace *trace;
     size_t capacity, line;
-    struct live_block *live;
+    RB_HEAD(live_blocks, live_block) live;
     uint64_t live_bytes;
 };
+
+static int compare_ids(const struct live_block *a, const struct live_block *b)
+{
+    return strcmp(a->id, b->id);
+}
+
+TREE_DEFINE(live_blocks, live_block, in_reader, compare_ids)
+
+static struct live_block *find_block(const struct reader *reader, const char *id)
+{
+    return RB_FIND(live_blocks, &reader->live, &(struct live_block){.id = id});
+}
+
+static void forget_block(struct reader *reader, struct live_block *block)
+{
+    RB_REMOVE(live_blocks, &reader->live, block);
+    free(block);
+}
 
 static void add_event(struct reader *reader, struct trace_event event)
 {
@@ -35,9 +53,8 @@ static void add_event(struct reader *reader, struct trace_event event)
 
 static gpupool_error *read_allocation(struct reader *reader, const char *id, const char *size_text)
 {
-    struct live_block *block;
+    struct live_block *block = find_block(reader, id);
     struct trace_event event = {.block = reader->trace->block_count, .line = reader->line};
-    HASH_FIND_STR(reader->live, id, block);
     if (block)
         return error_new(STATUS_INVALID_ARGUMENT, "block %s is still live from line %zu", id,
                          block->allocated.line);
@@ -46,8 +63,8 @@ static gpupool_error *read_allocation(struct reader *reader, const char *id, con
     size_t id_size = strlen(id) + 1;
     block = or_exit(calloc(1, sizeof *block + id_size));
     block->allocated = event;
-    memcpy(block->id, id, id_size);
-    HASH_ADD_KEYPTR(hh, reader->live, block->id, id_size - 1, block);
+    block->id = memcpy(block + 1, id, id_size);
+    RB_INSERT(live_blocks, &reader->live, block);
     add_event(reader, event);
     reader->trace->block_count++;
     reader->live_bytes = add_ceiling(reader->live_bytes, event.size_bytes);
@@ -57,16 +74,14 @@ static gpupool_error *read_allocation(struct reader *reader, const char *id, con
 
 static gpupool_error *read_free(struct reader *reader, const char *id)
 {
-    struct live_block *block;
-    HASH_FIND_STR(reader->live, id, block);
+    struct live_block *block = find_block(reader, id);
     if (!block)
         return error_new(STATUS_INVALID_ARGUMENT,
                          "block %s is not live: never allocated, or freed already", id);
     add_event(reader, (struct trace_event){true, block->allocated.block,
                                            block->allocated.size_bytes, reader->line});
     reader->live_bytes -= block->allocated.size_bytes;
-    HASH_DEL(reader->live, block);
-    free(block);
+    forget_block(reader, block);
     return NULL;
 }
 
@@ -129,13 +144,8 @@ static gpupool_error *read_lines(struct reader *reader, FILE *file)
 
 static void free_live_blocks(struct reader *reader)
 {
-    struct live_block *block = reader->live;
-    HASH_CLEAR(hh, reader->live);
-    while (block) {
-        struct live_block *next = block->hh.next;
-        free(block);
-        block = next;
-    }
+    while (!RB_EMPTY(&reader->live))
+        forget_block(reader, RB_ROOT(&reader->live));
 }
 
 gpupool_error *trace_load(const char *path, struct trace *out)

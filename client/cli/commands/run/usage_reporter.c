@@ -1,7 +1,6 @@
 #include "client/cli/commands/run/usage_reporter.h"
 
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdlib.h>
 
 #include "client/cli/commands/run/descendants.h"
@@ -10,6 +9,7 @@
 #include "client/cli/support/strings.h"
 #include "common/cuda/nvml.h"
 #include "common/text.h"
+#include "common/threads.h"
 #include "common/units.h"
 
 #define INTERVAL SECOND
@@ -45,14 +45,9 @@ static struct {
     /* Shared. */
     _Atomic bool has_overrun, is_stopped;
     pthread_mutex_t report_lock; /* The thread holds it while it uses a lease. */
-    sem_t stop;                  /* Ends the thread's wait. */
+    struct bell stop;            /* Ends the thread's wait. */
+    struct bell end;             /* The thread rings it last. */
 } reporter = {.report_lock = PTHREAD_MUTEX_INITIALIZER};
-
-static struct timespec time_after(uint64_t duration)
-{
-    uint64_t then = monotonic_ns() + duration;
-    return (struct timespec){(time_t)(then / SECOND), (long)(then % SECOND)};
-}
 
 static void warn_once(const char *why)
 {
@@ -125,17 +120,15 @@ static void report(struct measured_lease *measured, uint64_t measured_bytes)
 /* Sets the pace of the measurements. Gives false once the reporter is stopped. */
 static bool wait_for_next_round(void)
 {
-    struct timespec end = time_after(INTERVAL);
-    sem_clockwait(&reporter.stop, CLOCK_MONOTONIC, &end);
+    bell_wait(&reporter.stop, monotonic_ns() + INTERVAL);
     return !reporter.is_stopped;
 }
 
-static void *keep_measuring(void *unused)
+static void keep_measuring(void)
 {
-    (void)unused;
     /* A short job does not wait for NVML to load. */
     if (!wait_for_next_round())
-        return NULL;
+        return;
     nvml_open();
     do {
         for (size_t i = 0; i < reporter.count; i++) {
@@ -150,6 +143,13 @@ static void *keep_measuring(void *unused)
         warn_if_job_unseen();
     } while (wait_for_next_round());
     nvml_close();
+}
+
+static void *run_thread(void *unused)
+{
+    (void)unused;
+    keep_measuring();
+    bell_ring(&reporter.end);
     return NULL;
 }
 
@@ -175,8 +175,9 @@ void usage_reporter_start(uint64_t reserve_bytes, bool stops_job)
     }
     if (stops_job)
         reporter.unseen_warning_at = monotonic_ns() + START_TIMEOUT;
-    sem_init(&reporter.stop, 0, 0);
-    reporter.has_thread = pthread_create(&reporter.thread, NULL, keep_measuring, NULL) == 0;
+    bell_init(&reporter.stop);
+    bell_init(&reporter.end);
+    reporter.has_thread = pthread_create(&reporter.thread, NULL, run_thread, NULL) == 0;
     if (!reporter.has_thread)
         warn_once("cannot start a thread");
 }
@@ -192,10 +193,10 @@ void usage_reporter_stop(void)
         return;
     INVARIANT(!reporter.is_stopped);
     reporter.is_stopped = true;
-    sem_post(&reporter.stop);
+    bell_ring(&reporter.stop);
     /* Waits for a report that is on its way. */
     pthread_mutex_lock(&reporter.report_lock);
     pthread_mutex_unlock(&reporter.report_lock);
-    struct timespec end = time_after(JOIN_TIMEOUT);
-    pthread_clockjoin_np(reporter.thread, NULL, CLOCK_MONOTONIC, &end);
+    if (bell_wait(&reporter.end, monotonic_ns() + JOIN_TIMEOUT))
+        pthread_join(reporter.thread, NULL);
 }

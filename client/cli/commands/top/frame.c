@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <uthash.h>
 
 #include "client/cli/support/device_format.h"
 #include "client/cli/support/lease_format.h"
@@ -18,7 +17,7 @@ struct history {
     size_t device;
     uint64_t count;                        /* Of all frames so far. */
     uint64_t active_bytes[HISTORY_LENGTH]; /* A ring of the latest. */
-    UT_hash_handle hh;
+    struct history *next;
 };
 
 enum { SEGMENT_ACTIVE, SEGMENT_CACHED, SEGMENT_OTHER, SEGMENT_PROMISED, SEGMENT_FREE };
@@ -108,12 +107,14 @@ static void draw_bar(struct frame *frame, const gpupool_memory_stats *stats)
 
 static const struct history *add_to_history(struct frame *frame, const gpupool_device_info *device)
 {
-    struct history *history;
-    HASH_FIND(hh, frame->histories, &device->device, sizeof device->device, history);
+    struct history *history = frame->histories;
+    while (history && history->device != device->device)
+        history = history->next;
     if (!history) {
         history = or_exit(calloc(1, sizeof *history));
         history->device = device->device;
-        HASH_ADD(hh, frame->histories, device, sizeof history->device, history);
+        history->next = frame->histories;
+        frame->histories = history;
     }
     history->active_bytes[history->count % HISTORY_LENGTH] = device->stats->active_bytes;
     history->count++;
@@ -338,9 +339,9 @@ void frame_draw_device(struct frame *frame, const gpupool_device_info *device)
 void frame_forget_histories(struct frame *frame)
 {
     struct history *history = frame->histories;
-    HASH_CLEAR(hh, frame->histories);
+    frame->histories = NULL;
     while (history) {
-        struct history *next = history->hh.next;
+        struct history *next = history->next;
         free(history);
         history = next;
     }

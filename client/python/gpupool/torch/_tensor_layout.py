@@ -3,12 +3,13 @@
 import dataclasses
 import fnmatch
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from gpupool import Buffer, InvalidArgumentError
 from gpupool._arrays import is_dense
+from gpupool._typing import Self
 from gpupool.torch._digests import first_difference
 from gpupool.torch._exit import end_at_exit
 from gpupool.torch._read_only import guard, refuse_loading
