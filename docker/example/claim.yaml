@@ -33,7 +33,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: hello
-      image: gpupool:0.1.0
+      image: gpupool:0.2.0
       command:
         - sh
         - -ec

@@ -22,7 +22,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: client
-      image: gpupool-example:0.1.0
+      image: gpupool-example:0.2.0
       env:
         - {name: GPUPOOL_SERVERS, value: "unix:/run/gpupool/gpupool.sock"}
         - {name: GPUPOOL_TOKEN_FILE, value: /var/lib/gpupool/token}

@@ -39,7 +39,7 @@ spec:
       initContainers:
         # The kubelet makes a hostPath folder as root, and fsGroup does not apply to it.
         - name: own-socket-folder
-          image: gpupool:0.1.0
+          image: gpupool:0.2.0
           imagePullPolicy: IfNotPresent
           command: [chown, "7411:7411", /run/gpupool]
           securityContext:
@@ -52,7 +52,7 @@ spec:
             - {name: socket, mountPath: /run/gpupool}
       containers:
         - name: gpupoold
-          image: gpupool:0.1.0
+          image: gpupool:0.2.0
           imagePullPolicy: IfNotPresent
           args:
             - --config=/etc/gpupool/gpupoold.ini

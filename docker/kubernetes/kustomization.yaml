@@ -11,7 +11,7 @@ resources:
 
 # Where you have pushed the image.
 images:
-  - {name: gpupool, newName: gpupool, newTag: 0.1.0}
+  - {name: gpupool, newName: gpupool, newTag: 0.2.0}
 
 # gpupool init writes secrets/, which git ignores. ca.key and admin.token stay out of the cluster.
 secretGenerator:

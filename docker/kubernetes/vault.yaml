@@ -35,7 +35,7 @@ spec:
       initContainers:
         # The kubelet makes a hostPath folder as root, and fsGroup does not apply to it.
         - name: own-vault-folder
-          image: gpupool:0.1.0
+          image: gpupool:0.2.0
           imagePullPolicy: IfNotPresent
           command: [chown, "7411:7411", /run/gpupool-vault]
           securityContext:
@@ -48,7 +48,7 @@ spec:
             - {name: vault, mountPath: /run/gpupool-vault}
       containers:
         - name: gpupool-vault
-          image: gpupool:0.1.0
+          image: gpupool:0.2.0
           imagePullPolicy: IfNotPresent
           command: [gpupool-vault]
           args:

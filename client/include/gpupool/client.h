@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-#define GPUPOOL_VERSION "0.1.0"
+#define GPUPOOL_VERSION "0.2.0"
 
 #if defined(__GNUC__)
 #define GPUPOOL_API __attribute__((visibility("default")))
