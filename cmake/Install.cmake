@@ -27,13 +27,10 @@ file(RELATIVE_PATH pc_to_data ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INS
 configure_file(${packaging}/gpupool.pc.in gpupool.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/gpupool.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
+# A package that uses the system's libraries, for an image that is built from source.
+include(${packaging}/package.cmake)
 set(CPACK_GENERATOR DEB)
 set(CPACK_STRIP_FILES ON)
-set(CPACK_PACKAGE_CONTACT "The gpupool maintainers")
-set(CPACK_PACKAGE_DESCRIPTION "The daemon gpupoold with its vault, the gpupool command, the driver for Kubernetes, and libgpupool with its headers.")
-set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
-set(CPACK_DEBIAN_PACKAGE_SECTION admin)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "passwd, init-system-helpers")
-set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${packaging}/debian/postinst ${packaging}/debian/prerm)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS passwd)
 include(CPack)

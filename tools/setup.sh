@@ -113,7 +113,7 @@ need_build_tools() {
 need_test_tools() {
     if uses_conda; then
         need_toolchain
-        need_conda "$DEPS/test-tools" file strace
+        need_conda "$DEPS/test-tools" file strace zsh fish
         PATH=$PATH:$DEPS/test-tools/bin
         command -v ip >/dev/null || die "the tests need the command ip: install iproute2 or iproute"
     else
@@ -210,12 +210,4 @@ need_engines() {
     "${install[@]}" --no-deps "$sglang" >&2
     mend_vllm "$ENGINES"/lib/python3*/site-packages/vllm
     echo "$stamp" >"$ENGINES/stamp"
-}
-
-need_wheel_tools() {
-    [ -x "$DEPS/auditwheel/bin/auditwheel" ] && return
-    need_python
-    say "Installing auditwheel and patchelf, into .deps/auditwheel"
-    python3 -m venv --clear "$DEPS/auditwheel"
-    "$DEPS/auditwheel/bin/python" -m pip install -q 'auditwheel>=6.4' patchelf >&2
 }

@@ -24,3 +24,7 @@ def gpupoold() -> NoReturn:
 
 def gpupool_vault() -> NoReturn:
     _become("gpupool-vault")
+
+
+def gpupool_dra() -> NoReturn:
+    _become("gpupool-dra")

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from support.paths import CLI, ROOT
-from support.processes import check, run
+from support.processes import check, run, tool
 
 PROGRAMS = ["gpupool", "gpupoold", "gpupool-vault", "gpupool-dra"]
 
@@ -103,7 +103,7 @@ def test_the_command_accepts_each_value_that_it_offers():
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_a_page_is_sound_and_has_every_command_and_flag(prefix, program):
     page = prefix / f"share/man/man1/{program}.1"
-    complaints = run("mandoc", "-Tlint", "-Wwarning", page).stdout.splitlines()
+    complaints = run(tool("mandoc"), "-Tlint", "-Wwarning", page).stdout.splitlines()
     assert [line for line in complaints if "missing date" not in line] == []
     text = re.sub(".\b", "", check("mandoc", "-Tascii", page))
     general, *parts = re.split(r"^   gpupool (?=\w)", text, flags=re.M)
