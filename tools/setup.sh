@@ -1,7 +1,8 @@
 # Installs what is missing, and says what it installs. Sourced by ./run, in the project's root.
 
 DEPS=$PWD/.deps
-VENV=$DEPS/venv
+# A system's Python would load its own libstdc++, which is too old for conda-forge's gRPC.
+VENV=$DEPS/venv${GPUPOOL_TOOLCHAIN:+-$GPUPOOL_TOOLCHAIN}
 TORCH=$DEPS/torch
 CUDA_TORCH=$DEPS/cuda-torch
 ENGINES=$DEPS/engines
@@ -77,14 +78,14 @@ need_python() {
 need_venv() {
     "$VENV/bin/python" -m pip --version >/dev/null 2>&1 && return
     need_python
-    say "Making a Python environment in .deps/venv"
+    say "Making a Python environment in .deps/${VENV##*/}"
     python3 -m venv --clear "$VENV"
 }
 
 need_python_tools() {
     need_venv
     cmp -s requirements-dev.txt "$VENV/requirements.txt" && return
-    say "Installing into .deps/venv:" $(cat requirements-dev.txt)
+    say "Installing into .deps/${VENV##*/}:" $(cat requirements-dev.txt)
     "$VENV/bin/python" -m pip install -q -r requirements-dev.txt >&2
     cp requirements-dev.txt "$VENV/requirements.txt"
 }

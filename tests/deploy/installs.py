@@ -40,6 +40,14 @@ def from_conda_forge(package, program):
     return path
 
 
+def python_with_pypis_torch():
+    """It has grpcio too. Each environment has gigabytes, so one that is there serves."""
+    if (DEPS / "engines/stamp").exists():
+        return DEPS / "engines/bin/python"
+    check("bash", "-euc", 'cd "$0"; source tools/setup.sh; need_cuda_torch', ROOT, timeout=3000)
+    return DEPS / "cuda-torch/bin/python"
+
+
 def podman():
     # What Debian's podman depends on.
     need_packages(

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from artefacts import artefact
 
-from support.paths import BUILD, ROOT
+from support.paths import ROOT
 from support.processes import check
 
 APT_INSTALL = "apt-get update -qq && apt-get install -y -qq --no-install-recommends"
@@ -73,10 +74,9 @@ def test_a_clone_sets_itself_up(root):
     print(root.shell("cd /src/gpupool; ./run test")[-3000:])
 
 
-def test_the_package_installs_and_serves_a_replay(root, tmp_path):
-    check("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
-    shutil.copy(next(tmp_path.glob("gpupool_*.deb")), root.path / "gpupool.deb")
-    root.shell(f"{APT_INSTALL} /gpupool.deb")
+def test_the_package_installs_and_serves_a_replay(root):
+    shutil.copy(artefact("*.deb"), root.path / "gpupool.deb")
+    root.shell("dpkg --install /gpupool.deb", network=False)
     # As the unit runs it, and used by a member of its group with no settings at all.
     output = root.shell(
         """

@@ -1,4 +1,4 @@
-"""pip install, into a clean environment outside the checkout. Each test builds the project."""
+"""pip install, into a clean environment outside the checkout."""
 
 import re
 import signal
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from artefacts import artefact
 
 from support.paths import ROOT
 from support.processes import check, environment, run, wait_until
@@ -49,16 +50,24 @@ def assert_it_works(venv, folder):
 
 
 def test_a_wheel_brings_its_programs_and_their_libraries(venv, folder):
-    wheel = ROOT / check(ROOT / "run", "wheel", timeout=1800).strip()
-    assert "-cp311-abi3-manylinux" in wheel.name
-    check(venv / "bin/python", "-m", "pip", "install", "--no-index", wheel)
+    check(venv / "bin/python", "-m", "pip", "install", "--no-index", artefact("*.whl"))
     assert_it_works(venv, folder)
     (package,) = venv.glob("lib/*/site-packages/gpupool")
     for program in [package / "bin/gpupool", package / "bin/gpupoold", package / "_native.abi3.so"]:
-        assert f"=> {venv}" in re.search("libgrpc.*", check("ldd", program))[0]
+        assert f"=> {venv}" in re.search("libgpupool-grpc.*", check("ldd", program))[0]
+
+
+def git_url():
+    return f"git+file://{ROOT}@{check('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
+
+
+def test_a_git_url_without_the_build_tools_says_what_to_install(venv, folder):
+    result = run(venv / "bin/python", "-m", "pip", "install", git_url(), PKG_CONFIG_LIBDIR=folder)
+    assert result.returncode != 0
+    for words in ("cannot be compiled without", "apt install gcc", "libgrpc-dev", "./run wheel"):
+        assert words in result.stderr
 
 
 def test_a_git_url_builds_without_the_checkouts_downloads(venv, folder):
-    url = f"git+file://{ROOT}@{check('git', '-C', ROOT, 'rev-parse', 'HEAD').strip()}"
-    check(venv / "bin/python", "-m", "pip", "install", url, timeout=1800)
+    check(venv / "bin/python", "-m", "pip", "install", git_url(), timeout=1800)
     assert_it_works(venv, folder)

@@ -1,24 +1,28 @@
-"""The Debian package under a real systemd, which is the first process of a container."""
+"""The system packages under a real systemd, which is the first process of a container."""
 
 import json
 import shutil
 
+import installs
 import pytest
+from artefacts import artefact
 
-from support.paths import BUILD, ROOT
+from support.paths import ROOT
 from support.processes import check, wait_until
 
 RELEASE_0_1_0 = "2fb3941638b57f661bb5e1525262308094009aee"
 DAEMON, VAULT = "gpupoold.service", "gpupool-vault.service"
 CONFIG, DEFAULTS = "/etc/gpupool/gpupoold.ini", "/etc/default/gpupool"
+# On Debian, rpm knows of no glibc.
+RPM_INSTALL = "rpm --upgrade --force --nodeps"
 
-# The packages are installed once for their dependencies, since the container has no network.
+# The old package is installed once for its dependencies, since the container has no network.
 DOCKERFILE = """
 FROM localhost/base
-COPY new.deb old.deb /
+COPY new.deb new.rpm old.deb /
 RUN apt-get update -qq \\
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \\
-        systemd needrestart /new.deb \\
+        systemd needrestart rpm /old.deb \\
     && dpkg --purge gpupool && rm -r /etc/gpupool
 CMD ["/lib/systemd/systemd"]
 """
@@ -30,6 +34,9 @@ def pack(build, target):
 
 
 def build_release(folder):
+    installs.need_packages(
+        "grpc-proto", "libbsd-dev", "uthash-dev", "libinih-dev", "libsystemd-dev"
+    )
     check("git", "clone", "-q", "--no-checkout", ROOT, folder)
     check("git", "-C", folder, "checkout", "-q", RELEASE_0_1_0)
     (folder / ".deps").symlink_to(ROOT / ".deps")
@@ -42,7 +49,8 @@ def build_release(folder):
 @pytest.fixture(scope="module")
 def image(store, tmp_path_factory):
     context = tmp_path_factory.mktemp("context")
-    pack(BUILD, context / "new.deb")
+    for kind in ("deb", "rpm"):
+        shutil.copy(artefact(f"*.{kind}"), context / f"new.{kind}")
     pack(build_release(tmp_path_factory.mktemp("release")), context / "old.deb")
     (context / "Dockerfile").write_text(DOCKERFILE)
     store("build", "--isolation=chroot", "--pull=never", "-t", "systemd", context, timeout=1800)
@@ -78,7 +86,8 @@ class Machine:
         self.shell(f"echo 'GPUPOOLD_FLAGS=\"{flags}\"' >{DEFAULTS}")
 
     def serve(self, package):
-        self.shell(f"dpkg -i {package}; echo 'host-memory = 256MiB' >>{CONFIG}")
+        install = RPM_INSTALL if package.endswith(".rpm") else "dpkg -i"
+        self.shell(f"{install} {package}; echo 'host-memory = 256MiB' >>{CONFIG}")
         self.shell(f"systemctl enable --now {DAEMON}")
         self.shell("head -c 24M /dev/urandom >/data; gpupool put /data --name data")
 
@@ -219,3 +228,21 @@ def test_removing_the_package_stops_both(machine):
     pids = [machine.pid(unit) for unit in (DAEMON, VAULT)]
     machine.shell("dpkg --remove gpupool")
     assert not any(machine.succeeds(f"test -e /proc/{pid}") for pid in pids)
+
+
+def test_the_rpm_is_upgraded_and_removed_as_the_deb_is(bare):
+    bare.shell("rm /usr/bin/deb-systemd-invoke")
+    bare.serve("/new.rpm")
+    bare.wait_until_safe()
+    daemon, vault = bare.pid(DAEMON), bare.pid(VAULT)
+    bare.shell(f"{RPM_INSTALL} /new.rpm")
+    assert bare.pid(DAEMON) not in (0, daemon) and bare.pid(VAULT) == vault and bare.has_data()
+
+    daemon = bare.pid(DAEMON)
+    bare.shell(f"systemctl stop {VAULT}")
+    wait_until(lambda: "All state" not in bare.show(DAEMON, "StatusText"))
+    assert "not all in a vault" in bare.shell(f"{RPM_INSTALL} /new.rpm")
+    assert bare.pid(DAEMON) == daemon and bare.has_data()
+
+    bare.shell("rpm --erase gpupool")
+    assert not bare.succeeds(f"test -e /proc/{daemon}") and bare.succeeds(f"test -e {CONFIG}")

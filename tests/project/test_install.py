@@ -6,6 +6,8 @@ import socket
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.paths import BUILD, ROOT
 from support.processes import check, run
 
@@ -38,6 +40,9 @@ def test_a_cpp_program_builds_with_find_package(prefix, host, tmp_path):
     assert check(tmp_path / "outside", GPUPOOL_SERVERS=host.address) == "from C++\n"
 
 
+@pytest.mark.skipif(
+    "/toolchain/" in (BUILD / "CMakeCache.txt").read_text(), reason="it is for Debian's libraries"
+)
 def test_the_package_has_its_units_and_its_dependencies(tmp_path):
     check("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
     (package,) = tmp_path.glob("gpupool_*.deb")

@@ -3,9 +3,9 @@
 import functools
 import json
 import re
+import shutil
 import signal
 import subprocess
-import shutil
 import tempfile
 from pathlib import Path
 

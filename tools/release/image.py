@@ -38,7 +38,9 @@ def make_image(base: Path, work: Path, output: Path) -> None:
 
     def buildah(*words: str | Path) -> str:
         store = (f"--root={work}/store", f"--runroot={work}/run", "--storage-driver=vfs")
-        return run("buildah", *store, *words).strip()
+        # It will not start without netavark, though it makes no network here.
+        helpers = (ROOT / ".deps/release-tools/lib/podman").resolve()
+        return run("buildah", *store, *words, CONTAINERS_HELPER_BINARY_DIR=helpers).strip()
 
     container = buildah("from", policy, "scratch")
     buildah("add", container, base, "/")
@@ -52,6 +54,8 @@ def make_image(base: Path, work: Path, output: Path) -> None:
     buildah(
         *("build", policy, "--isolation=chroot", "--pull=never", "--build-arg=BASE=localhost/base"),
         *(f"--build-context=build={work}/stage", "-f", ROOT / "docker/Dockerfile"),
+        # It would otherwise raise these, which a container may forbid.
+        *("--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"),
         *("-t", NAME, work / "stage"),
     )
     stem = output / f"gpupool-{VERSION}-{MACHINE}"
