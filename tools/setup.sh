@@ -150,8 +150,10 @@ need_server() {
 # The servers that the tests start: Prometheus, and nginx as a proxy.
 need_prometheus() {
     if uses_conda; then
-        need_conda "$DEPS/servers" prometheus nginx
+        need_conda "$DEPS/servers" nginx
         PATH=$PATH:$DEPS/servers/bin
+        # conda-forge's is too old.
+        command -v promtool >/dev/null || say "Skipping the tests of Prometheus: install it"
         return
     fi
     need_server prometheus promtool

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from gpu.puppet import READ, READ_WRITE, CudaError, Fd, Puppet, sanitizer_settings
+from support import syscalls
 from support.paths import BUILD, FAKE_CUDA, GIB, KIB, MIB
 from support.processes import check, environment, fake_driver, run
 
@@ -98,7 +99,7 @@ def hand_over(maker, handle, taker):
 
 @pytest.fixture
 def memfd():
-    fd = Fd(os.memfd_create("test"))
+    fd = Fd(syscalls.memfd_create("test"))
     os.ftruncate(fd, SIZE)
     yield fd
     os.close(fd)

@@ -22,7 +22,7 @@ from support.direct import (
     on_direct_transports,
     turned_down,
 )
-from support.paths import MIB
+from support.paths import IS_CONDA_BUILD, MIB
 from support.processes import pause, tool, wait_until
 from support.trust import as_tenant, events, token_of, write_config
 from support.wire import span
@@ -140,7 +140,8 @@ def test_a_ring_that_is_not_taken_up_is_given_back(with_tenants):
 def test_a_tenant_with_all_its_connections_is_sent_to_grpc(launch, direct):
     """Without a config all callers are one tenant, and a connection needs fewer descriptors."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limits[1] < 4 * MAX_DIRECT_CONNECTIONS:
+    # With a newer gRPC the daemon counts three descriptors for a connection, and not two.
+    if limits[1] < (6 if IS_CONDA_BUILD else 4) * MAX_DIRECT_CONNECTIONS:
         pytest.skip("the limit on descriptors is too low")
     resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
     try:

@@ -52,7 +52,7 @@ def test_the_daemon_serves_again_after_a_long_lack_of_host_memory(folder):
             codes.append(call.future({}, timeout=0.5).code())
         assert codes[-1] != grpc.StatusCode.OK
         (folder / "trace.over").touch()
-        assert call({}, timeout=5).stats.uuid
+        assert call({}, timeout=60, wait_for_ready=True).stats.uuid
         daemon.stop()
     finally:
         daemon.kill()

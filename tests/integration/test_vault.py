@@ -10,6 +10,7 @@ import subprocess
 
 import pytest
 
+from support import syscalls
 from support.paths import DAEMON, VAULT
 from support.processes import check, pause, run, wait_until
 from support.vault import (
@@ -70,7 +71,7 @@ def test_it_keeps_descriptors_for_the_next_daemon(vault):
 def test_the_next_daemon_waits_until_the_last_ones_process_has_exited(vault):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         with Visitor(vault) as first:
-            first.claim(pidfd := os.pidfd_open(process.pid))
+            first.claim(pidfd := syscalls.pidfd_open(process.pid))
             os.close(pidfd)
             pipe = put_pipe(first, 1)
             with Visitor(vault) as rival:
@@ -142,7 +143,7 @@ def test_keep_does_not_run_out_on_a_daemon_that_waits(folder, delay):
         stack.callback(vault.stop)
         stack.callback(clock.stop)
         last = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
-        stack.callback(os.close, pidfd := os.pidfd_open(last.pid))
+        stack.callback(os.close, pidfd := syscalls.pidfd_open(last.pid))
         leave_a_pipe(vault, pidfd if "slow" in delay else None).close()
         if "stopped" in delay:
             pause(vault.process)
@@ -193,7 +194,8 @@ def test_neither_side_deals_with_another_user(folder):
 def test_it_is_given_each_gpu_that_the_daemon_has_open(launch, vault):
     if run("unshare", "--mount", "true").returncode:
         pytest.skip("it needs a mount namespace")
-    nodes = "mknod /dev/null c 1 3 && touch /dev/nvidia3 /dev/nvidia4 /dev/nvidiactl"
+    nodes = "mknod /dev/null c 1 3 && mknod /dev/urandom c 1 9"
+    nodes += " && touch /dev/nvidia3 /dev/nvidia4 /dev/nvidiactl"
     script = f'mount -t tmpfs none /dev && {nodes} && exec "$@" 7</dev/nvidia3 8</dev/nvidiactl'
     daemon = launch(
         "--backend=host", *vault.flags, prefix=("unshare", "--mount", "sh", "-c", script, "sh")

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from support.paths import BUILD, ROOT
+from support.paths import BUILD, IS_CONDA_BUILD, ROOT
 from support.processes import check, run
+
+with_debians_libraries = pytest.mark.skipif(IS_CONDA_BUILD, reason="it packs Debian's libraries")
 
 
 def test_the_installed_programs_run(prefix, host):
@@ -40,9 +42,7 @@ def test_a_cpp_program_builds_with_find_package(prefix, host, tmp_path):
     assert check(tmp_path / "outside", GPUPOOL_SERVERS=host.address) == "from C++\n"
 
 
-@pytest.mark.skipif(
-    "/toolchain/" in (BUILD / "CMakeCache.txt").read_text(), reason="it is for Debian's libraries"
-)
+@with_debians_libraries
 def test_the_package_has_its_units_and_its_dependencies(tmp_path):
     check("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
     (package,) = tmp_path.glob("gpupool_*.deb")
@@ -62,6 +62,7 @@ def test_the_daemon_tells_systemd_when_it_is_ready(launch, folder):
         assert systemd.recv(100) == b"STOPPING=1"
 
 
+@with_debians_libraries
 def test_the_bundle_runs_after_a_move(tmp_path):
     check(sys.executable, ROOT / "tools/gpu_bundle.py", "--output", tmp_path / "first")
     bundle = (tmp_path / "first").rename(tmp_path / "moved here")

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import fcntl
-import os
 import pickle
 import random
 import signal
@@ -12,7 +11,9 @@ import threading
 import pytest
 
 import gpupool
+from support import syscalls
 from support.clients import connect
+from support.map_socket import F_ADD_SEALS, F_SEAL_SHRINK
 from support.paths import MIB
 from support.processes import pause, wait_until
 from support.python import check_python, start_python
@@ -54,11 +55,11 @@ def test_an_evictable_name_gives_way_once_nobody_holds_it(device):
 
 
 def test_a_memfd_can_be_wrapped(device, lease):
-    with open(os.memfd_create("own", os.MFD_ALLOW_SEALING), "r+b", buffering=0) as file:
+    with open(syscalls.memfd_create("own", syscalls.MFD_ALLOW_SEALING), "r+b", buffering=0) as file:
         file.truncate(4096)
         with pytest.raises(gpupool.Error, match="shrink"):
             lease.wrap(file, 4096)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK)
         buffer = lease.wrap(file.fileno(), 4096, label="mine")
         buffer.write(b"remote")
         assert file.read(6) == b"remote" and device.stats().wrapped_bytes == 4096

@@ -18,7 +18,7 @@ OPEN = 'connections{protocol="direct"}'
 # The daemon's threads tick once a second while they have a reason to.
 QUIET_SECONDS = 1.2
 # gRPC's own, whose timers wake them about once a second on any transport.
-GRPC_THREADS = r"Name:\s*(grpc|timer_manager|event_engine|default-execut|resolver-execut)"
+GRPC_THREADS = r"Name:\s*(grpc|timer_manager|event_engine|lifeguard|default-execut|resolver-execut)"
 
 
 def go_and_come_back(block, data):

@@ -6,6 +6,7 @@ import os
 import socket
 import struct
 
+from support import syscalls
 from support.wire import message
 
 # Not every build of Python has these.
@@ -67,7 +68,7 @@ def slow_to_close():
 
 @contextlib.contextmanager
 def memfd(size, seals=F_SEAL_SHRINK):
-    with open(os.memfd_create("own", os.MFD_ALLOW_SEALING), "r+b") as file:
+    with open(syscalls.memfd_create("own", syscalls.MFD_ALLOW_SEALING), "r+b") as file:
         file.truncate(size)
         fcntl.fcntl(file, F_ADD_SEALS, seals)
         yield file.fileno()

@@ -8,6 +8,8 @@ from support.processes import tool, wait_until
 
 CONFIG = """
 daemon off;
+# It has no effect on a single process, but the default group may not exist.
+user root root;
 master_process off;
 pid nginx.pid;
 error_log nginx-errors.log info;
@@ -38,12 +40,14 @@ def nginx(folder, location, options="http2"):
     config = CONFIG.format(folder=folder, location=location, options=options)
     (folder / "nginx.conf").write_text(config)
     command = [tool("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
-    with subprocess.Popen(command) as process:
+    # Later releases warn of settings that earlier ones need.
+    start_log = folder / "nginx-start.log"
+    with start_log.open("w") as stream, subprocess.Popen(command, stderr=stream) as process:
         try:
             wait_until(
                 lambda: accepts(folder / "nginx.sock") or process.poll() is not None, "nginx"
             )
-            assert process.poll() is None
+            assert process.poll() is None, start_log.read_text()
             yield f"unix:{folder}/nginx.sock"
         finally:
             process.terminate()

@@ -11,6 +11,10 @@ CLI = BUILD / "bin/gpupool"
 FAKE_CUDA = BUILD / "fake_cuda"
 DEMO_TRACE = ROOT / "examples/train-step.trace"
 
+# Whether the compiler and the libraries are conda-forge's, with a gRPC that is newer than Debian's.
+CACHE = BUILD / "CMakeCache.txt"
+IS_CONDA_BUILD = CACHE.exists() and "/toolchain/" in CACHE.read_text()
+
 # Other people's recordings, which are not part of the project.
 TRACES = Path(os.environ.get("GPUPOOL_TRACES", ROOT.parent / "shared/traces"))
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from google.protobuf.json_format import MessageToDict
 
-from support import soak
+from support import soak, syscalls
 from support.cache import StockCache, value_of
 from support.map_socket import F_ADD_SEALS, F_SEAL_SHRINK, count_as_mapped, memfd, redeem
 from support.paths import MIB
@@ -64,7 +64,7 @@ def load(vault, items, stack):
         assert visitor.claim() == {}
         for item in items:
             if "size" in item:
-                descriptor = os.memfd_create("stored", os.MFD_ALLOW_SEALING)
+                descriptor = syscalls.memfd_create("stored", syscalls.MFD_ALLOW_SEALING)
                 os.ftruncate(descriptor, item["size"])
                 fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK)
                 for start, text in item["pieces"]:

@@ -3,11 +3,9 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Self"]
-
 if sys.version_info >= (3, 11):
-    from typing import Self
+    from typing import Self as Self
 elif TYPE_CHECKING:
-    from typing_extensions import Self
+    from typing_extensions import Self as Self
 else:
     Self = Any

@@ -1,5 +1,6 @@
 /* Tries a certificate and its key in a handshake in memory, before any client depends on them. */
 #include <openssl/x509_vfy.h>
+#include <openssl/x509v3.h>
 
 #include "common/rpc/listener/tls.h"
 
@@ -29,6 +30,15 @@ static gpupool_error *shake_hands(SSL *server, SSL *client)
     return NULL;
 }
 
+/* A client that has the issuer checks this. Later releases of OpenSSL check it nowhere else. */
+static bool is_weakly_signed(X509 *certificate)
+{
+    enum { LEAST_BITS = 112 };
+    int bits;
+    return !(X509_get_extension_flags(certificate) & EXFLAG_SS) &&
+           X509_get_signature_info(certificate, NULL, NULL, &bits, NULL) == 1 && bits < LEAST_BITS;
+}
+
 /* The daemon does not have the CA that its clients trust, so any issuer will do. */
 static int forgive_issuer(int is_good, X509_STORE_CTX *check)
 {
@@ -38,8 +48,9 @@ static int forgive_issuer(int is_good, X509_STORE_CTX *check)
         fault != X509_V_ERR_DEPTH_ZERO_SELF_SIGNED_CERT &&
         fault != X509_V_ERR_SELF_SIGNED_CERT_IN_CHAIN)
         return is_good;
-    X509_STORE_CTX_set_error(check, X509_V_OK);
-    return 1;
+    bool is_weak = is_weakly_signed(X509_STORE_CTX_get_current_cert(check));
+    X509_STORE_CTX_set_error(check, is_weak ? X509_V_ERR_CA_MD_TOO_WEAK : X509_V_OK);
+    return !is_weak;
 }
 
 gpupool_error *rpc_tls_try(const char *certificate, const char *key)
