@@ -131,7 +131,7 @@ static gpupool_error *bind_and_listen(int fd, struct socket_file *file, gid_t gr
     gpupool_error *error = NULL;
     if (lchown(path, (uid_t)-1, group) != 0 || chmod(path, file->mode) != 0)
         error = system_error("give --socket-group the socket", path);
-    else if (listen(fd, SOMAXCONN) != 0 || lstat(path, &file->made) != 0)
+    else if (listen(fd, LISTEN_BACKLOG) != 0 || lstat(path, &file->made) != 0)
         error = system_error("listen on", path);
     if (error)
         unlink(path);

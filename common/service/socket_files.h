@@ -7,6 +7,9 @@
 
 #include "common/address.h"
 
+/* Not SOMAXCONN, which is 128 in the headers of glibc 2.28. The kernel may allow fewer. */
+enum { LISTEN_BACKLOG = 4096 };
+
 #define NO_GROUP ((gid_t)-1)
 
 /* The folder and the lock file, which go with one address. */

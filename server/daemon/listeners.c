@@ -8,6 +8,7 @@
 
 #include "common/packet.h"
 #include "common/service/log.h"
+#include "common/service/socket_files.h"
 
 static bool is_loopback(const struct addrinfo *info)
 {
@@ -36,7 +37,7 @@ static int open_socket(const void *name, socklen_t size, uint16_t *out_port)
         (void)setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int));
     /* Both families have the port in the same place. */
     struct sockaddr_in6 bound = {0};
-    if (bind(fd, name, size) != 0 || listen(fd, SOMAXCONN) != 0 ||
+    if (bind(fd, name, size) != 0 || listen(fd, LISTEN_BACKLOG) != 0 ||
         getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound}) != 0) {
         int cause = errno;
         close(fd);
