@@ -66,7 +66,8 @@ def _closure(function: types.FunctionType) -> Iterator[object]:
 
 def _reduced(value: object) -> object:
     """What a copy of an object would be made from, which includes what C code keeps in it."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         parts = value.__reduce_ex__(4)
         if isinstance(parts, str):
             return parts
@@ -95,7 +96,9 @@ class AttributeWalk:
         if isinstance(value, types.FunctionType):
             return [value.__code__, value.__defaults__, value.__kwdefaults__, *_closure(value)]
         if isinstance(value, types.CodeType):
-            return [value.co_qualname, value.co_code, value.co_consts, value.co_names]
+            # Python 3.10 has only the short name.
+            name = getattr(value, "co_qualname", value.co_name)
+            return [name, value.co_code, value.co_consts, value.co_names]
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, weakref.ref):
