@@ -7,8 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): glibc's name. */
 __attribute__((visibility("default"))) enum nss_status
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): glibc's name. */
 _nss_fake_gethostbyname4_r(const char *name, struct gaih_addrtuple **out, char *buffer, size_t size,
                            int *out_errno, int *out_h_errno, int32_t *out_ttl);
 

@@ -111,8 +111,9 @@ static int compare_owners(const void *first, const void *second)
 
 static void rank_owners(struct layout *layout)
 {
-    if (layout->owners)
-        qsort(layout->owners, layout->owner_count, sizeof(struct owner *), compare_owners);
+    if (layout->owner_count == 0)
+        return;
+    qsort(layout->owners, layout->owner_count, sizeof(struct owner *), compare_owners);
     for (size_t i = 0; i < layout->owner_count; i++)
         layout->owners[i]->rank = i;
 }
