@@ -22,6 +22,7 @@ LONGEST_LIFE_SECONDS = 0.3
 LONGEST_START_SECONDS = 0.05
 # Of every so many kills, one is preceded by the vault's, and by one of a daemon as it starts.
 KILLS_FOR_EACH_OF_THOSE = 8
+CONTEXT_BYTES = 128 * MIB  # At most, on the fake T4.
 WAYS = ("ring", "ring", "socket", "grpc")
 
 
@@ -67,10 +68,14 @@ class Run:
     def set_up(self, stack: contextlib.ExitStack, client_count: int) -> None:
         # Small enough that allocations are refused now and then.
         size = max(6 * client_count, 32) * MIB
-        gpu = fake_driver(f"t4:{size + 32 * MIB}", FAKE_CUDA_STATE=self.folder / "gpu")
+        # A client that maps needs room for a context, which the daemon must leave it.
+        gpu_bytes = size + (client_count + 2) * CONTEXT_BYTES
+        gpu = fake_driver(f"t4:{gpu_bytes}", FAKE_CUDA_STATE=self.folder / "gpu")
         self.servers = [
             start_server(stack, "--backend=host", f"--host-memory={size}"),
-            start_server(stack, "--headroom=0", f"--pinned-memory={size}", **gpu),
+            start_server(
+                stack, "--headroom=0", f"--device-memory={size}", f"--pinned-memory={size}", **gpu
+            ),
         ]
         for number in range(client_count):
             way = WAYS[number % len(WAYS)]
