@@ -97,7 +97,8 @@ static void check_identity(struct doctor *doctor, const gpupool_server_info *ser
                       server->tenant));
     else
         add_finding(&doctor->findings, "credentials", RESULT_OK, NULL, "tenant %s, role %s%s",
-                    server->tenant, role_name(server->role), server->is_guest ? ", as a lease's guest" : "");
+                    server->tenant, role_name(server->role),
+                    server->is_guest ? ", as a lease's guest" : "");
 }
 
 /* Everything works through gRPC, only more slowly, so it is no fault. */
