@@ -53,10 +53,10 @@ static gpupool_error *find_device_and_parent(struct acquire_call *call,
     const struct caller *caller = &call->dedup.caller;
     const struct node *node = caller->node;
     uint64_t parent_id = request->parent_id;
-    if (parent_id && !*request->device)
-        call->dedup.device = node_device_of(node, parent_id);
-    else
-        TRY(node_find_device(caller, request->device, &call->dedup.device));
+    struct device *device = node_device_of(node, parent_id);
+    if (!parent_id || *request->device)
+        TRY(node_find_device(caller, request->device, &device));
+    call->dedup.device = device;
     if (parent_id && node_device_of(node, parent_id) != call->dedup.device)
         return error_new(STATUS_INVALID_ARGUMENT, "the parent is not a lease on device %u",
                          call->dedup.device->config.index);

@@ -195,7 +195,7 @@ static void pass_moved_bytes(struct attempt *attempt)
     size_t left = attempt->moved_bytes;
     for (; attempt->count > 0 && left >= attempt->parts->iov_len; attempt->count--)
         left -= attempt->parts++->iov_len;
-    if (left)
+    if (attempt->count > 0)
         *attempt->parts =
             (struct iovec){(char *)attempt->parts->iov_base + left, attempt->parts->iov_len - left};
 }
