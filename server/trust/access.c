@@ -239,7 +239,8 @@ gpupool_error *access_new(bool has_client_ca, struct access **out)
 void access_free(struct access *access)
 {
     INVARIANT(LIST_EMPTY(&access->grants));
-    for (struct tenant *tenant = access_tenants(access), *next; tenant; tenant = next) {
+    /* The first is always the config's. */
+    for (struct tenant *tenant = access_tenants(access)->next, *next; tenant; tenant = next) {
         next = tenant->next;
         if (tenant->is_dynamic)
             free(CONTAINER_OF(tenant, struct tenant_record, tenant));
