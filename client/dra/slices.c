@@ -7,6 +7,7 @@
 #include "client/dra/chore.h"
 #include "client/dra/counters.h"
 #include "client/dra/json_path.h"
+#include "common/threads.h"
 
 #define SLICES RESOURCE_API "/resourceslices"
 
@@ -223,7 +224,7 @@ gpupool_error *slices_start(const struct options *options, struct slices **out)
                               .published = json_object(),
                               .rise_at = json_object()};
     pthread_mutex_init(&slices->lock, NULL);
-    pthread_cond_init(&slices->tried, NULL);
+    condition_init(&slices->tried);
     *out = slices;
     return chore_start(&slices->chore);
 }
@@ -244,13 +245,11 @@ void slices_offer(struct slices *slices, const struct offers *offers)
 
 void slices_await(struct slices *slices)
 {
-    uint64_t then = monotonic_ns() + LONGEST_WAIT;
-    struct timespec end = {(time_t)(then / SECOND), (long)(then % SECOND)};
+    uint64_t deadline = monotonic_ns() + LONGEST_WAIT;
     pthread_mutex_lock(&slices->lock);
     uint64_t wanted = slices->offer_count;
-    while (slices->tried_count < wanted && !slices->has_failed)
-        if (pthread_cond_clockwait(&slices->tried, &slices->lock, CLOCK_MONOTONIC, &end) != 0)
-            break;
+    while (slices->tried_count < wanted && !slices->has_failed && monotonic_ns() < deadline)
+        condition_wait(&slices->tried, &slices->lock, deadline);
     pthread_mutex_unlock(&slices->lock);
 }
 
