@@ -3,6 +3,7 @@
 #include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
+#include <openssl/ssl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -224,6 +225,16 @@ static gpupool_error *check_settings(const struct credential_settings *settings)
     return NULL;
 }
 
+bool openssl_offers_tls(void)
+{
+    ERR_set_mark();
+    SSL_CTX *context = SSL_CTX_new(TLS_client_method());
+    ERR_pop_to_mark();
+    bool is_made = context != NULL;
+    SSL_CTX_free(context);
+    return is_made;
+}
+
 static gpupool_error *configure(struct credentials *credentials,
                                 const struct credential_settings *given)
 {
@@ -251,6 +262,9 @@ static gpupool_error *configure(struct credentials *credentials,
     if (given->ca_file) {
         /* Or OpenSSL could shut down before an exit handler of the program needs a connection. */
         (void)OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
+        if (!openssl_offers_tls())
+            return error_new(STATUS_TLS_FAILED,
+                             "OpenSSL offers no TLS with its settings; check OPENSSL_CONF");
         TRY(load_pems(credentials));
     }
     if (given->token_file)

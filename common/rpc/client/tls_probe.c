@@ -87,7 +87,7 @@ static void await_failure(grpc_channel *channel, uint64_t deadline)
 
 char *tls_probe_fetch_chain(const struct rpc_peer *peer, uint64_t deadline)
 {
-    if (monotonic_ns() >= deadline)
+    if (monotonic_ns() >= deadline || !openssl_offers_tls())
         return NULL;
     struct recorder *recorder = calloc(1, sizeof *recorder);
     if (!recorder)
