@@ -178,6 +178,9 @@ static gpupool_error *create(struct backend *self, enum heap_kind heap, uint64_t
     EXPECT(self->is_host_memory || !self->can_keep[heap]);
     /* On the host an extent is only a charge, and its bytes are in the pool's memfd already. */
     if (world.is_restoring) {
+        /* So the other processes cannot have taken its room while no daemon was charged. */
+        if (is_on_device(heap))
+            driver.others_bytes -= subtract_floor(size, driver_free_bytes());
         *out_handle = take_handle(extent_add(EXTENT_OWN, heap, size, 0), false);
         return NULL;
     }
