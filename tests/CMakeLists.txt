@@ -30,7 +30,7 @@ target_link_libraries(probe PRIVATE cuda_loader)
 
 # The simulator defines the threads, the clock, the log and the vault that server/device uses.
 sources_in(sim_sources sim)
-add_executable(sim ${sim_sources})
+add_executable(sim ${sim_sources} ${PROJECT_SOURCE_DIR}/server/trust/guest_list.c)
 target_link_libraries(sim PRIVATE device)
 foreach(name malloc calloc reallocarray strdup open_memstream free clock_gettime thread_id pthread_self
     close fcntl getrlimit ledger_check journal_create journal_close journal_commit journal_trim

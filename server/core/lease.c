@@ -24,14 +24,19 @@ static bool is_in_scope(const struct lease *lease, struct scope scope)
     return scope_reaches(scope, lease->account->tenant, lease_guest_id(lease));
 }
 
+uint64_t lease_id_of_guest(const struct ledger *ledger, uint64_t guest_id)
+{
+    struct token_store *tokens = ledger->config.tokens;
+    return tokens->find_lease_id(tokens, guest_id, ledger->config.device_index);
+}
+
 static gpupool_error *find_parent(struct ledger *ledger, const struct lease_terms *terms,
                                   struct lease **out)
 {
     struct scope scope = terms->scope;
     uint64_t id = terms->parent_id;
     if (scope.guest_id && !id)
-        id =
-            guest_list_lease_id(ledger->config.guests, scope.guest_id, ledger->config.device_index);
+        id = lease_id_of_guest(ledger, scope.guest_id);
     *out = lease_find(ledger, tenant_scope(scope.tenant), id);
     if (!*out || !is_in_scope(*out, scope))
         return no_such_lease("the parent: ", id);
@@ -64,13 +69,13 @@ static gpupool_error *add_token(struct ledger *ledger, struct lease *lease, cons
                                 .device_index = ledger->config.device_index,
                                 .tenant = lease->account->tenant};
     memcpy(model.hash, hash, sizeof model.hash);
-    return guest_list_add(ledger->config.guests, &model, &lease->token);
+    return ledger->config.tokens->add(ledger->config.tokens, &model, &lease->token);
 }
 
 static void drop_token(struct ledger *ledger, struct lease *lease)
 {
     if (lease->token)
-        guest_list_remove(ledger->config.guests, lease->token);
+        ledger->config.tokens->remove(ledger->config.tokens, lease->token);
     lease->token = NULL;
 }
 

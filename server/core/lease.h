@@ -24,6 +24,8 @@ gpupool_error *lease_find_by_key(struct ledger *ledger, const struct lease_terms
                                  struct lease **out);
 /* Only live leases are found. A guest sees its token's lease in a list, but cannot find it. */
 struct lease *lease_find(struct ledger *ledger, struct scope scope, uint64_t id);
+/* That of the lease with its token, or 0. */
+uint64_t lease_id_of_guest(const struct ledger *ledger, uint64_t guest_id);
 struct lease *lease_after(struct ledger *ledger, struct scope scope, uint64_t id);
 gpupool_error *lease_require(struct ledger *ledger, struct scope scope, uint64_t id,
                              struct lease **out);

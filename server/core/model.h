@@ -21,7 +21,7 @@
  * record          What the journal, if there is one, says of a live thing (records.h).
  * receipt         The answer to a call, recorded so that a retry after a restart gets it too.
  * key             A lease's lasting name, by which it can be adopted.
- * guest           A caller who shows a lease's token (guest_list.h). Its leases are that one's
+ * guest           A caller who shows a lease's token (tokens.h). Its leases are that one's
  *                 children, and that family is confined: it allocates only from its reservation.
  * scope           Whose things a call may find: everyone's, one tenant's, or one guest's.
  *
@@ -93,7 +93,7 @@
 #include "common/counters.h"
 #include "server/core/cache/model.h"
 #include "server/core/dirty.h"
-#include "server/core/guest_list.h"
+#include "server/core/tokens.h"
 #include "server/core/labels.h"
 #include "server/core/origin.h"
 #include "server/core/scope.h"
@@ -439,7 +439,7 @@ struct ledger_config {
      * the index, it stays the same when other devices come or go. */
     uint32_t id_slot;
     uint64_t (*random)(void);
-    struct guest_list *guests;
+    struct token_store *tokens;
     /* Optional: told of each lease that is about to end against its owner's will. */
     void (*on_loss)(const struct ledger_config *config, const struct lease *lease,
                     enum lease_fate fate, const gpupool_error *why);

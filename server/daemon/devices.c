@@ -75,7 +75,7 @@ static struct device_config config_of(const struct daemon *daemon, const struct 
 {
     struct device_config config = {.index = (uint32_t)index,
                                    .id_slot = (uint32_t)index,
-                                   .guests = access_guests(daemon->access),
+                                   .tokens = &access_guests(daemon->access)->store,
                                    .cache_bytes = daemon->options.cache_bytes,
                                    .cache_index_bytes =
                                        daemon->memory_bytes / INDEX_PART_OF_MEMORY / count,

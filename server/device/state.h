@@ -10,7 +10,7 @@
 
 struct device_config {
     uint32_t index, id_slot;
-    struct guest_list *guests;
+    struct token_store *tokens;
     /* The budgets of the heaps that the backend has. For the device heap, 0 means all. */
     uint64_t heap_bytes[HEAP_COUNT];
     uint64_t headroom_bytes;

@@ -19,8 +19,7 @@ static bool read_tenant(struct device *device, const struct tenant *tenant,
 
 static uint64_t guest_allowance(const struct caller *caller, struct ledger *ledger)
 {
-    uint64_t id =
-        guest_list_lease_id(ledger->config.guests, caller->guest.id, ledger->config.device_index);
+    uint64_t id = lease_id_of_guest(ledger, caller->guest.id);
     const struct lease *lease = lease_find(ledger, ALL_TENANTS, id);
     if (!lease)
         return 0;

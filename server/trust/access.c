@@ -228,7 +228,7 @@ gpupool_error *access_new(bool has_client_ca, struct access **out)
     if (!access)
         return error_no_memory();
     access->has_client_ca = has_client_ca;
-    access->guests = EMPTY_GUEST_LIST;
+    guest_list_init(&access->guests);
     uv_mutex_init(&access->list_lock);
     uv_rwlock_init(&access->config_lock);
     uv_mutex_init(&access->grants_lock);

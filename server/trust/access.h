@@ -2,8 +2,8 @@
  * progress, and the rights that outlast a call. Any thread may ask, and one may set the config. */
 #pragma once
 
-#include "server/core/guest_list.h"
 #include "server/trust/evidence.h"
+#include "server/trust/guest_list.h"
 #include "server/trust/tenant_config.h"
 
 struct principal {

@@ -1,8 +1,8 @@
 /* Which tenant a call is from, going by its token or its certificate. */
 #pragma once
 
-#include "server/core/guest_list.h"
 #include "server/trust/evidence.h"
+#include "server/trust/guest_list.h"
 #include "server/trust/tenant_config.h"
 
 struct identified {

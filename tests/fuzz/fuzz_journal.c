@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "server/core/restore/restore.h"
+#include "server/trust/guest_list.h"
 #include "tests/fuzz/rich_journal.h"
 
 /* The tables of a larger pool would take too long to check. */
@@ -188,9 +189,10 @@ static uint64_t next_number(void)
 
 static void open_ledger(const struct saved *saved)
 {
-    static struct guest_list guests = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    static struct guest_list guests;
+    guest_list_init(&guests);
     struct ledger_config config = {.device_bytes = GIB,
-                                   .guests = &guests,
+                                   .tokens = &guests.store,
                                    .can_map = {[HEAP_DEVICE] = true, [HEAP_PINNED] = true},
                                    .cache_bytes = surroundings.heap_bytes[HEAP_DEVICE],
                                    .cache_index_bytes = MIB,

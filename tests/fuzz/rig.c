@@ -100,7 +100,7 @@ void rig_open(void)
         struct backend *backend = NULL;
         struct device_config config = {.index = i,
                                        .id_slot = i,
-                                       .guests = access_guests(access),
+                                       .tokens = &access_guests(access)->store,
                                        .cache_bytes = UINT64_MAX,
                                        .cache_index_bytes = MIB,
                                        .idle_trim = MINUTE};

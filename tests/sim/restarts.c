@@ -1,5 +1,6 @@
 #include "tests/sim/restarts.h"
 
+#include "server/trust/guest_list.h"
 #include "tests/sim/clients.h"
 #include "tests/sim/driver.h"
 #include "tests/sim/process.h"
@@ -30,9 +31,9 @@ uint64_t pick_cache_bytes(void)
 static struct device_config configure(void)
 {
     static struct guest_list guests;
-    guests = EMPTY_GUEST_LIST;
+    guest_list_init(&guests);
     struct device_config config = {.index = 1,
-                                   .guests = &guests,
+                                   .tokens = &guests.store,
                                    .id_slot = 1,
                                    .headroom_bytes = world.headroom_bytes,
                                    .cache_bytes = world.cache_bytes,
