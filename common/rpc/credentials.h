@@ -45,6 +45,3 @@ void pems_clear(struct pems *pems);
 
 /* A token as it is sent, from one as it was typed. */
 gpupool_error *token_read(const char *text, char out[MAX_TOKEN_BYTES + 1]);
-
-/* False if OpenSSL's config file is one that it cannot follow. gRPC 1.80 would then crash. */
-bool openssl_offers_tls(void);

@@ -4,6 +4,7 @@
 #include <openssl/pem.h>
 #include <string.h>
 
+#include "common/openssl_check.h"
 #include "common/units.h"
 
 /* That of RSA with 2048 bits. OpenSSL's usual policy refuses less in the handshake. */
@@ -103,6 +104,8 @@ static gpupool_error *check_key(struct pem file, const char *chain_path, const X
 
 gpupool_error *certificates_check_pair(struct pem chain, struct pem key, uint64_t *out_expires_at)
 {
+    if (!openssl_offers_tls())
+        return error_new(STATUS_INVALID_ARGUMENT, OPENSSL_HAS_NO_TLS);
     certificate_list *all;
     gpupool_error *error = read_certificates(chain, &all);
     if (!error)

@@ -8,7 +8,8 @@ import grpc
 import pytest
 
 from support.fleet import Puppet, outlive_ttl
-from support.processes import check
+from support.paths import CLI, DAEMON
+from support.processes import check, run
 from support.trust import (
     DAY,
     Authority,
@@ -154,6 +155,20 @@ def test_bad_settings_fail_at_once(folder, ca, puppet):
         assert "hush" not in message
     with Puppet(GPUPOOL_INSECURE="maybe") as unsure:
         unsure.fails("INVALID_ARGUMENT", "GPUPOOL_INSECURE", "connect", servers=folder / "sock")
+
+
+def test_an_openssl_config_that_allows_no_tls_is_named(launch, folder, ca):
+    only_base = "openssl_conf = a\n[a]\nproviders = b\n[b]\nbase = c\n[c]\nactivate = 1\n"
+    config = replace(folder / "openssl.cnf", only_base)
+    daemon = launch(*HOST, *tls_flags(ca.server()))
+    devices = (CLI, "devices", "--server", daemon.tcp_address)
+    for result in (
+        run(DAEMON, "--check-config", *tls_flags(ca.server()), OPENSSL_CONF=config),
+        run(*devices, OPENSSL_CONF=config, GPUPOOL_TLS_CA=ca.cert),
+    ):
+        assert result.returncode > 0 and "check OPENSSL_CONF" in result.stderr, result.stderr
+    # A client without a CA looks whether the server wants TLS.
+    assert run(*devices, OPENSSL_CONF=config).returncode == run(*devices).returncode > 0
 
 
 def test_a_lease_outlives_its_token(launch, folder, puppet):

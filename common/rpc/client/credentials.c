@@ -3,13 +3,13 @@
 #include <openssl/crypto.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
-#include <openssl/ssl.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "common/file_stamp.h"
+#include "common/openssl_check.h"
 #include "common/text.h"
 
 #define MAX_FILE_BYTES (4 * MIB)
@@ -225,16 +225,6 @@ static gpupool_error *check_settings(const struct credential_settings *settings)
     return NULL;
 }
 
-bool openssl_offers_tls(void)
-{
-    ERR_set_mark();
-    SSL_CTX *context = SSL_CTX_new(TLS_client_method());
-    ERR_pop_to_mark();
-    bool is_made = context != NULL;
-    SSL_CTX_free(context);
-    return is_made;
-}
-
 static gpupool_error *configure(struct credentials *credentials,
                                 const struct credential_settings *given)
 {
@@ -263,8 +253,7 @@ static gpupool_error *configure(struct credentials *credentials,
         /* Or OpenSSL could shut down before an exit handler of the program needs a connection. */
         (void)OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
         if (!openssl_offers_tls())
-            return error_new(STATUS_TLS_FAILED,
-                             "OpenSSL offers no TLS with its settings; check OPENSSL_CONF");
+            return error_new(STATUS_TLS_FAILED, OPENSSL_HAS_NO_TLS);
         TRY(load_pems(credentials));
     }
     if (given->token_file)

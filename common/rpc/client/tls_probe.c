@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/openssl_check.h"
 #include "common/rpc/client/connection.h"
 
 #define MOST_PROBE_TIME (2 * SECOND)
