@@ -26,10 +26,15 @@ def has_ended(pid):
         return True
 
 
-def test_it_shows_a_killed_daemon_come_back_and_leaves_nothing():
-    output = demo(CLI, "demo", CUDA_VISIBLE_DEVICES="", GPUPOOL_TLS_CA="/missing")
+def test_it_shows_a_killed_daemon_come_back_and_leaves_nothing(folder):
+    output = demo(CLI, "demo", CUDA_VISIBLE_DEVICES="", GPUPOOL_TLS_CA="/missing", TMPDIR=folder)
     assert re.findall(r"^0 +8GiB +(\S+)", output, re.M)[-2:] == ["7.5GiB", "8GiB"]
-    assert not Path(re.search(r"/tmp/gpupool-demo\.\w+", output)[0]).exists()
+    assert f"{folder}/gpupool-demo." in output and not list(folder.iterdir())
+
+
+def test_a_gpu_that_is_too_small_is_named():
+    result = run(CLI, "demo", "--simulate", "t4:512MiB")
+    assert result.returncode == 1 and "device 0 is too small or too full" in result.stderr
 
 
 def test_it_can_leave_simulated_gpus_running_even_with_few_descriptors(prefix):

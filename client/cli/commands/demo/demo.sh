@@ -8,7 +8,7 @@ fail() { printf 'demo: %s\n' "$*" >&2; exit 1; }
 step() { printf '\n== %s\n' "$*"; }
 show() { printf '$ %s\n' "$*"; "$@"; }
 
-folder=$(mktemp -d /tmp/gpupool-demo.XXXXXX)
+folder=$(mktemp -d -t gpupool-demo.XXXXXX)
 vault= daemon= client=
 
 # Each process is disowned, since the shell would otherwise print a line when it is killed.
@@ -105,6 +105,8 @@ start_daemon
 
 step "List its devices"
 show gpupool devices
+gpupool run --reserve 1GiB --device 0 -- true 2>"$folder/client.log" ||
+    fail "device 0 is too small or too full, since the demo needs 1 GiB of it besides the headroom:"$'\n'"$(cat "$folder/client.log")"
 
 step "Replay a PyTorch training step through the clika_rt table"
 show gpupool replay "$trace" --verify
@@ -137,10 +139,10 @@ fi
 if [ -n "$keep" ]; then
     trap - EXIT
     step "The daemon is still running${simulate:+, on SIMULATED GPUs}. To use it:"
-    printf 'export GPUPOOL_SERVERS=%s PATH=%q:$PATH\n' "$GPUPOOL_SERVERS" "$programs"
+    printf 'export GPUPOOL_SERVERS=%q PATH=%q:$PATH\n' "$GPUPOOL_SERVERS" "$programs"
     if [ -n "$simulate" ]; then
         printf '\nTo map their memory or call CUDA on them, add this, which hides any real GPU:\n'
         sed -n 's/.*a client needs: //p' "$folder/log"
     fi
-    printf '\nIts log is %s. To stop it:\nkill %s %s && rm -r %s\n' "$folder/log" "$daemon" "$vault" "$folder"
+    printf '\nIts log is %s. To stop it:\nkill %s %s && rm -r %q\n' "$folder/log" "$daemon" "$vault" "$folder"
 fi
