@@ -33,7 +33,8 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(settings INTERFACE _GNU_SOURCE OPENSSL_API_COMPAT=10101 PROJECT_VERSION="${PROJECT_VERSION}")
 target_compile_options(settings INTERFACE
-  -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes -fstack-protector-strong)
+  -Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wmissing-prototypes -fstack-protector-strong
+  -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 # Before 2.34, glibc keeps dlopen and the timers in libraries of their own.
 target_link_libraries(settings INTERFACE Threads::Threads ${CMAKE_DL_LIBS} rt)
 if(GPUPOOL_CHECK_INVARIANTS)

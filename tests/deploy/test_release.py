@@ -139,7 +139,8 @@ def test_bundled_libraries_keep_to_themselves(tree):
     public = {name for name in names if not name.endswith(".gpupool")}
     assert public <= {"_init", "_fini", "_end", "_edata", "__bss_start"}
     for path in filter(lambda path: path.is_file(), tree.rglob("*")):
-        assert bytes(TOOLCHAIN) not in path.read_bytes(), path
+        content = path.read_bytes()
+        assert bytes(TOOLCHAIN) not in content and bytes(ROOT) + b"/" not in content, path
 
 
 def test_each_bundled_package_is_in_the_bill_and_has_its_licence(tree):
