@@ -112,6 +112,7 @@ static gpupool_error *tell_clients(const char *folder, const char *gpus, const c
     if (!stream)
         return error_no_memory();
     print_setting(stream, "LD_LIBRARY_PATH", folder);
+    (void)fputs("${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}", stream);
     print_setting(stream, "FAKE_CUDA_DEVICES", gpus);
     print_setting(stream, "FAKE_CUDA_STATE", state);
     bool is_whole = fclose(stream) == 0;

@@ -1,7 +1,6 @@
 """gpupoold --simulate, and the driver that is installed for it."""
 
 import re
-import shlex
 import shutil
 import sys
 
@@ -18,9 +17,10 @@ with gpupool.connect() as client, client.device().lease() as lease:
 """
 
 
-def client_settings(daemon):
-    words = shlex.split(re.search(r"a client needs: export (.*)", daemon.log)[1])
-    return dict(word.split("=", 1) for word in words)
+def client_settings(daemon, own_path=""):
+    export = re.search(r"a client needs: (export .*)", daemon.log)[1]
+    lines = check("bash", "-c", f"{export}; env", LD_LIBRARY_PATH=own_path).splitlines()
+    return dict(line.split("=", 1) for line in lines if line.startswith(("LD_LIB", "FAKE_CUDA")))
 
 
 def devices_of(daemon):
@@ -34,6 +34,7 @@ def test_the_gpus_say_that_they_are_simulated_whatever_the_environment(launch, f
     names = [name for name, _ in devices_of(daemon)]
     assert names == ["NVIDIA H100 80GB HBM3 (simulated)", "Tesla T4 (simulated)"]
     assert "warning: the GPUs are SIMULATED" in daemon.log
+    assert client_settings(daemon, "/own")["LD_LIBRARY_PATH"].endswith("/simulated:/own")
     assert "SIMULATED" in check(*daemon.command, "--check-config")
 
 
