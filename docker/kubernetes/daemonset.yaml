@@ -64,6 +64,8 @@ spec:
             # With auto, a pod that got no driver would quietly serve host memory.
             - --backend=cuda
             - --vault=unix:/run/gpupool-vault/vault.sock
+            # Or the next upgrade would lose all that was on a GPU that no vault can keep.
+            - --require-keeping
             # Only a daemon whose state is not all in the vault drains.
             - --drain-timeout=600s
             - --log-format=json

@@ -223,6 +223,8 @@ static const struct setting {
      "give the driver back cache that is unused for this long. Default: 60s"},
     {"vault", "unix:PATH", set_vault, FIELD(vault), 0,
      "the gpupool-vault that keeps all leases and memory across a restart"},
+    {"require-keeping", NULL, NULL, FIELD(requires_keeping), IS_SWITCH,
+     "refuse to start with a device that no vault could keep"},
     {"discard-state", NULL, NULL, FIELD(discards_state), IS_SWITCH | IS_ONLY_A_FLAG,
      "start empty, and free whatever the vault holds"},
     {"drain-timeout", "DURATION", set_drain_timeout, FIELD(drain_timeout), IS_RELOADED,
@@ -349,6 +351,8 @@ gpupool_error *options_finish(struct options *options)
         return error_new(STATUS_INVALID_ARGUMENT, "--tls-cert and --tls-key need each other");
     if (options->tls_client_ca[0] && !has_cert)
         return error_new(STATUS_INVALID_ARGUMENT, "--tls-client-ca needs --tls-cert and --tls-key");
+    if (options->requires_keeping && !options->vault.text[0])
+        return error_new(STATUS_INVALID_ARGUMENT, "--require-keeping needs --vault");
     if (options->discards_state && !options->vault.text[0])
         return error_new(STATUS_INVALID_ARGUMENT, "--discard-state needs --vault");
     if (options->simulate[0] && options->backend == BACKEND_HOST)

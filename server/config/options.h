@@ -33,7 +33,7 @@ struct options {
     enum log_format log_format;
     /* Each is empty when it is not given. */
     char config[PATH_MAX], tls_cert[PATH_MAX], tls_key[PATH_MAX], tls_client_ca[PATH_MAX];
-    bool insecure, discards_state;
+    bool insecure, requires_keeping, discards_state;
     bool wants_check, wants_help, wants_version;
     enum manual_format generated;
     uint32_t from_flags, from_file; /* A bit for each setting that was given there. */

@@ -32,6 +32,7 @@ struct daemon {
     size_t own_descriptors;    /* Those that it has with no client. */
     size_t extent_descriptors; /* Those that it sets aside for the extents that a vault keeps. */
     size_t found_descriptors;  /* Those that the vault had at the start. */
+    size_t kept_granules;      /* The budgets of the heaps whose extents have descriptors. */
     uint64_t memory_bytes;     /* The machine's, or its cgroup's. */
 };
 

@@ -7,7 +7,6 @@
 #include "common/text.h"
 #include "server/daemon/keepable.h"
 #include "server/daemon/ulimits.h"
-#include "server/device/descriptors.h"
 #include "server/node/lifecycle.h"
 
 /* For the journals, the device nodes, and some mappings. */
@@ -138,7 +137,8 @@ static void find_bequest(struct inheritance *inheritance, const struct backend *
     }
 }
 
-/* A device that the vault cannot keep serves without it, unless that would lose what it had. */
+/* A device that the vault cannot keep serves without it, unless that would lose what it had, or the
+ * operator has ruled it out. */
 static gpupool_error *decide_keeping(struct inheritance *inheritance, struct daemon *daemon,
                                      struct backend *backend, struct device_config *config)
 {
@@ -152,6 +152,8 @@ static gpupool_error *decide_keeping(struct inheritance *inheritance, struct dae
     }
     if (bequest && !error_is(error, STATUS_DEVICE_FAILED))
         return inheritance_refuse(daemon, error_with_status(error, STATUS_INVALID_ARGUMENT));
+    if (daemon->options.requires_keeping && !error_is(error, STATUS_DEVICE_FAILED))
+        return error_wrap(error_with_status(error, STATUS_INVALID_ARGUMENT), "--require-keeping");
     if (bequest)
         bequest->has_heir = false;
     log_warning("%s; a restart will end its leases", error->message);
@@ -208,11 +210,13 @@ gpupool_error *inheritance_share_out(struct inheritance *inheritance, struct dae
         find_bequest(inheritance, backends[i], i);
         TRY(decide_keeping(inheritance, daemon, backends[i], &configs[i]));
     }
-    descriptors_set_aside(daemon->extent_descriptors);
+    bool has_plenty = keepable_set_descriptors_aside(daemon);
     assign_id_slots(inheritance, configs, count);
     take_over_identity(inheritance, &daemon->node, backends);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         configs[i].instance_id = daemon->node.instance_id;
+        configs[i].saves_small_extents = configs[i].deposits && !has_plenty;
+    }
     return NULL;
 }
 

@@ -3,10 +3,13 @@
 
 #include "server/daemon/daemon.h"
 
-/* Sets aside the descriptors that the device may need, and has its backend prove itself. The error
+/* Checks that there are descriptors for the device too, and has its backend prove itself. The error
  * says why it cannot be kept. */
 gpupool_error *keepable_prepare(struct daemon *daemon, struct backend *backend,
                                 const struct device_config *config);
+
+/* For the extents of all devices that were prepared. False if not all of them may be small. */
+bool keepable_set_descriptors_aside(struct daemon *daemon);
 
 /* The driver destroys all exported memory of a GPU that no process has open. So the vault gets an
  * open /dev/nvidiaN for each that the daemon has. */

@@ -12,6 +12,7 @@ enum { HELD_FOR_EACH_FREE_IF_ALONE = 7 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static uint64_t taken_count;
 static _Atomic uint64_t set_aside_count;
+static uint64_t small_extent_count, small_extent_limit = UINT64_MAX;
 
 /* Read each time, since prlimit can change it. */
 static uint64_t process_limit(void)
@@ -21,9 +22,32 @@ static uint64_t process_limit(void)
     return subtract_floor(min_u64(files.rlim_cur, INT32_MAX), set_aside_count);
 }
 
-void descriptors_set_aside(uint64_t count)
+void descriptors_set_aside(uint64_t count, uint64_t max_small_extents)
 {
     set_aside_count = count;
+    small_extent_limit = max_small_extents;
+}
+
+gpupool_error *descriptors_take_small_extent(void)
+{
+    pthread_mutex_lock(&lock);
+    bool fits = small_extent_count < small_extent_limit;
+    if (fits)
+        small_extent_count++;
+    pthread_mutex_unlock(&lock);
+    if (fits)
+        return NULL;
+    return error_new(STATUS_LIMIT_EXCEEDED,
+                     "the daemon's ulimit -n lets its vault keep only %" PRIu64
+                     " small extents, and more are needed; raise it, or use larger blocks",
+                     small_extent_limit);
+}
+
+void descriptors_give_back_small_extent(void)
+{
+    pthread_mutex_lock(&lock);
+    SUBTRACT(small_extent_count, 1);
+    pthread_mutex_unlock(&lock);
 }
 
 uint64_t descriptors_max_unticketed(void)

@@ -1,4 +1,5 @@
-/* Shares out the half of `ulimit -n` that is for mappings, memfds and the map socket's connections.
+/* Shares out `ulimit -n`: first what is set aside for the extents that a vault keeps, and then the
+ * half of the rest that is for mappings, memfds and the map socket's connections.
  *
  * A mapping cannot be taken back. So a tenant may hold only as many descriptors as it leaves free,
  * and whoever comes later finds some. */
@@ -6,8 +7,12 @@
 
 #include "server/core/tenant.h"
 
-/* Takes so many off `ulimit -n` before it is halved, for the extents that a vault keeps. */
-void descriptors_set_aside(uint64_t count);
+/* There are always enough for the large extents, since only so many may be small. */
+void descriptors_set_aside(uint64_t count, uint64_t max_small_extents);
+
+/* For an extent of one granule that gets a descriptor. The error is LIMIT_EXCEEDED. */
+gpupool_error *descriptors_take_small_extent(void);
+void descriptors_give_back_small_extent(void);
 
 /* These may be called on any thread, under any lock. The error is LIMIT_EXCEEDED. */
 gpupool_error *descriptors_take(struct tenant *tenant, uint64_t count);

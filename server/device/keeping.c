@@ -100,7 +100,11 @@ static gpupool_error *adopt_addresses(void *state, struct lease_terms *terms)
 
 static gpupool_error *adopt_extent(void *state, struct plan *plan, uint64_t key)
 {
-    return lost_if_refused(state, plan_adopt(state, plan, key));
+    gpupool_error *error = lost_if_refused(state, plan_adopt(state, plan, key));
+    /* Another try would meet the same ulimit. */
+    if (error_is(error, STATUS_LIMIT_EXCEEDED))
+        return error_with_status(error, STATUS_INVALID_ARGUMENT);
+    return error;
 }
 
 static gpupool_error *release_extents(void *state, struct plan *plan)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "server/device/descriptors.h"
 #include "server/device/health.h"
 #include "server/device/lock.h"
 
@@ -12,6 +13,7 @@ enum { INTERVALS_CLEARED_AT_ONCE = 256 };
 struct extent {
     uint64_t handle; /* The backend's. */
     uint64_t key;    /* In the vault, or 0 if it has no descriptor of its own. */
+    bool counts_as_small;
     struct record record;
     LIST_ENTRY(extent) in_device;
 };
@@ -31,8 +33,20 @@ static gpupool_error *add_extent(struct device *device, struct step *step)
     return NULL;
 }
 
+/* For one that is to have a descriptor. */
+static gpupool_error *count_if_small(const struct device *device, const struct step *step)
+{
+    if (step->to->size > device->backend->granule_bytes)
+        return NULL;
+    TRY(descriptors_take_small_extent());
+    extent_of(step)->counts_as_small = true;
+    return NULL;
+}
+
 static void forget_extent(struct device *device, struct extent *extent)
 {
+    if (extent->counts_as_small)
+        descriptors_give_back_small_extent();
     journal_erase(device->ledger.journal, &extent->record);
     LIST_REMOVE(extent, in_device);
     free(extent);
@@ -82,6 +96,7 @@ static gpupool_error *create_extent(struct device *device, struct step *step,
         return backend->ops->create(backend, to.heap, to.size, &extent->handle);
 
     int descriptor = -1;
+    TRY(count_if_small(device, step));
     TRY(backend->ops->create_keepable(backend, to.heap, to.size, &extent->handle, &descriptor));
     gpupool_error *error =
         deposits_put(device->config.deposits, DEPOSIT_PLAIN, descriptor, &extent->key);
@@ -243,6 +258,7 @@ static gpupool_error *import_extent(struct device *device, const struct pool *po
 
     TRY(add_extent(device, step));
     struct extent *extent = extent_of(step);
+    TRY(count_if_small(device, step));
     TRY(backend->ops->import_extent(backend, to.heap, to.size, descriptor, &extent->handle));
     TRY(map_extent(device, step, to));
     deposits_claim(device->config.deposits, key);

@@ -19,6 +19,7 @@ struct device_config {
 
     /* Where its memory and its journal are kept, once its backend is keepable. Or else NULL. */
     struct deposits *deposits;
+    bool saves_small_extents; /* Too few descriptors are set aside for all to be small. */
     uint64_t instance_id;
 };
 

@@ -228,16 +228,18 @@ struct offer pool_offer(struct pool *pool, struct interval *returning, size_t re
     return offer;
 }
 
-struct interval pool_find_spare(struct pool *pool, uint64_t most_bytes)
+struct interval pool_find_spare(struct pool *pool, uint64_t least_bytes, uint64_t most_bytes)
 {
-    for (size_t i = ARENA_COUNT; i-- > 0 && most_bytes >= pool->granule_bytes;) {
+    for (size_t i = ARENA_COUNT; i-- > 0 && most_bytes >= least_bytes;) {
         struct span_set *ready = &pool->arenas[i].ready;
-        for (struct span *hole = span_set_largest(ready); hole && hole->size >= pool->granule_bytes;
+        for (struct span *hole = span_set_largest(ready); hole && hole->size >= least_bytes;
              hole = span_set_next_smaller(ready, hole)) {
             struct interval whole = pool_whole_extents(pool, hole->start, span_end(hole));
-            for (uint64_t at = whole.start; at < whole.end; at = pool_extent_at(pool, at).end)
-                if (pool_extent_at(pool, at).end - at <= most_bytes)
+            for (uint64_t at = whole.start; at < whole.end; at = pool_extent_at(pool, at).end) {
+                uint64_t size = pool_extent_at(pool, at).end - at;
+                if (size >= least_bytes && size <= most_bytes)
                     return pool_extent_at(pool, at);
+            }
         }
     }
     return (struct interval){0};

@@ -83,8 +83,8 @@ struct offer {
 /* As it will be once the blocks in `returning` are back. It sorts them. */
 struct offer pool_offer(struct pool *pool, struct interval *returning, size_t returning_count);
 
-/* A wholly free extent of at most that size. It is empty if there is none. */
-struct interval pool_find_spare(struct pool *pool, uint64_t most_bytes);
+/* A wholly free extent whose size is within those. It is empty if there is none. */
+struct interval pool_find_spare(struct pool *pool, uint64_t least_bytes, uint64_t most_bytes);
 
 /* The largest block that pool_take or a plan can provide, if the driver can give `room_bytes`. */
 uint64_t pool_largest_block(struct pool *pool, struct offer offer, uint64_t room_bytes);

@@ -425,8 +425,8 @@ def test_the_credentials_that_it_makes_work(podman, release, node):
 
 
 def test_simulated_gpus_keep_their_bytes_through_an_upgrade(release, node):
-    # Small ones, since the containers get few descriptors.
-    values = {"simulate": ["h100:8GiB", "t4:4GiB"]}
+    # The containers get too few descriptors for all of that to be in small extents.
+    values = {"simulate": ["h100:20GiB", "t4:4GiB"]}
     release.install(values)
     release.roll_out()
     assert start(release, node, "gpupool-vault").privileges() == unprivileged(7411)
@@ -444,6 +444,19 @@ def test_simulated_gpus_keep_their_bytes_through_an_upgrade(release, node):
     shell(release, second, "seq 1000000 | cmp - <(gpupool get data -)")
     wait_until(lambda: holds_all(second), "the vault")
     assert "fake_cuda:" not in first.log + second.log
+
+
+def test_a_node_that_an_upgrade_would_empty_is_served_only_on_request(release, node):
+    values = {"simulate": ["h100", "h100"]}
+    release.install(values)
+    release.roll_out()
+    start(release, node, "gpupool-vault")
+    refused = node.run_pod(release.pod("gpupool")["spec"])
+    assert refused.wait() == 2 and "ulimit -n is 20000, and would have to be" in refused.log
+
+    release.upgrade(values | {"daemon": {"requireKeeping": False}})
+    release.roll_out()
+    assert not holds_all(start(release, node, "gpupool"))
 
 
 @pytest.fixture

@@ -142,7 +142,7 @@ def test_a_driver_that_is_short_of_memory_loses_nothing(gpus):
     [
         ("cannot export", {"FAKE_CUDA_MODE": "no-export"}),
         ("cannot export and import", {"FAKE_CUDA_FAULTS": "cuMemImportFromShareableHandle:1:801"}),
-        ("at least 683", {"prefix": ("prlimit", "--nofile=600")}),
+        ("at least 227", {"prefix": ("prlimit", "--nofile=200")}),
     ],
 )
 def test_a_gpu_that_cannot_be_kept_serves_as_before_and_says_so(gpus, words, settings):
@@ -155,12 +155,29 @@ def test_a_gpu_that_cannot_be_kept_serves_as_before_and_says_so(gpus, words, set
     assert api.ListDevices().instance_id != instance_id and not api.leases()
 
 
+@pytest.mark.parametrize(
+    "words, prefix, settings",
+    [
+        ("cannot export", (), {"FAKE_CUDA_MODE": "no-export"}),
+        ("--pinned-memory 0", (), {"FAKE_CUDA_FAULTS": "cuMemHostRegister_v2:1:801"}),
+        ("at least 270", ("prlimit", "--nofile=200"), {}),
+    ],
+)
+def test_require_keeping_refuses_a_gpu_that_cannot_be_kept(gpus, words, prefix, settings):
+    daemon = gpus("0", "--require-keeping", "--pinned-memory=192MiB")
+    daemon.api.Drain()
+    assert daemon.process.wait(timeout=60) == 0
+    result = run(*prefix, *daemon.command, **daemon.settings | settings)
+    assert result.returncode == 2 and "--require-keeping: no vault can" in result.stderr
+    assert words in result.stderr
+
+
 def test_too_few_descriptors_for_what_the_vault_holds_is_refused(gpus):
     daemon = gpus()
     block = store(daemon.api)
     daemon.kill()
-    result = run("prlimit", "--nofile=600", *daemon.command, **daemon.settings)
-    assert result.returncode == 2 and "ulimit -n is 600" in result.stderr
+    result = run("prlimit", "--nofile=200", *daemon.command, **daemon.settings)
+    assert result.returncode == 2 and "ulimit -n is 200" in result.stderr
     assert daemon.start().api.read(block, 0, 8) == b"precious"
 
 

@@ -29,6 +29,8 @@ daemon:
   # With OnDelete, a pod is replaced only when you delete it.
   updateStrategy: RollingUpdate
   maxUnavailable: 1
+  # Do not start on a node whose memory no vault could keep, since an upgrade would lose it.
+  requireKeeping: true
   # How long a daemon waits for its clients if its vault does not hold all its state.
   drainSeconds: 600
   # Each size is the flag of that name, and empty leaves the daemon's default.

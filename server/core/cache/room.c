@@ -22,12 +22,21 @@ static uint64_t largest_page_bytes(const struct ledger *ledger)
     return LARGE_EXTENT_GRANULES * ledger->config.granule_bytes;
 }
 
-/* In whole granules. */
+/* It would otherwise come to hold all the small extents that jobs may have. */
+static uint64_t smallest_page_bytes(const struct ledger *ledger)
+{
+    if (ledger->config.saves_small_extents &&
+        ledger->config.cache_bytes >= largest_page_bytes(ledger))
+        return largest_page_bytes(ledger);
+    return ledger->config.granule_bytes;
+}
+
+/* In whole pages. */
 static uint64_t below_limit_bytes(const struct ledger *ledger)
 {
     return round_down(
         subtract_floor(ledger->config.cache_bytes, ledger->activity.cache_reserved_bytes),
-        ledger->config.granule_bytes);
+        smallest_page_bytes(ledger));
 }
 
 /* What no tenant has, and the cache may take. */
@@ -118,7 +127,8 @@ gpupool_error *cache_take_spares(struct ledger *ledger, struct tenant_cache *own
     *out_taken_bytes = 0;
     while (*out_taken_bytes < bytes && !ledger->failure[0]) {
         struct interval extent =
-            pool_find_spare(&ledger->heaps[HEAP_DEVICE].pool, below_limit_bytes(ledger));
+            pool_find_spare(&ledger->heaps[HEAP_DEVICE].pool, smallest_page_bytes(ledger),
+                            below_limit_bytes(ledger));
         struct cache_page *page = NULL;
         if (extent.start == extent.end)
             break;
@@ -130,7 +140,9 @@ gpupool_error *cache_take_spares(struct ledger *ledger, struct tenant_cache *own
 
 gpupool_error *cache_plan_spares(struct ledger *ledger, uint64_t bytes, struct plan *out)
 {
-    uint64_t room = min_u64(ledger_room(ledger, HEAP_DEVICE), below_limit_bytes(ledger));
+    uint64_t room =
+        min_u64(round_down(ledger_room(ledger, HEAP_DEVICE), smallest_page_bytes(ledger)),
+                below_limit_bytes(ledger));
     if (ledger->failure[0])
         room = 0;
     return plan_spares(&ledger->heaps[HEAP_DEVICE].pool,

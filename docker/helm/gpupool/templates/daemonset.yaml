@@ -47,6 +47,10 @@ spec:
             - {{ printf "--simulate=%s" (join "," .) | quote }}
             {{- end }}
             - --vault=unix:/run/gpupool-vault/vault.sock
+            {{- if $daemon.requireKeeping }}
+            # Or the next upgrade would lose all that was on a GPU that no vault can keep.
+            - --require-keeping
+            {{- end }}
             # Only a daemon whose state is not all in the vault drains.
             - --drain-timeout={{ int $daemon.drainSeconds }}s
             - --log-format=json
