@@ -17,10 +17,13 @@ install(DIRECTORY docs TYPE DOC)
 install(FILES ${packaging}/gpupoold.service ${packaging}/gpupool-vault.service
   DESTINATION lib/systemd/system)
 
-install(EXPORT gpupool NAMESPACE gpupool:: FILE gpupoolConfig.cmake DESTINATION ${package_dir})
+install(EXPORT gpupool NAMESPACE gpupool:: FILE gpupoolTargets.cmake DESTINATION ${package_dir})
+file(RELATIVE_PATH package_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/cmake/gpupool ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(${packaging}/gpupoolConfig.cmake.in gpupoolConfig.cmake @ONLY)
 # Releases only add, so any later one will do.
 write_basic_package_version_file(gpupoolConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES ${PROJECT_BINARY_DIR}/gpupoolConfigVersion.cmake DESTINATION ${package_dir})
+install(FILES ${PROJECT_BINARY_DIR}/gpupoolConfig.cmake ${PROJECT_BINARY_DIR}/gpupoolConfigVersion.cmake
+  DESTINATION ${package_dir})
 
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 file(RELATIVE_PATH pc_to_data ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_DATADIR})

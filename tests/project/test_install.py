@@ -42,6 +42,15 @@ def test_a_cpp_program_builds_with_find_package(prefix, host, tmp_path):
     assert check(tmp_path / "outside", GPUPOOL_SERVERS=host.address) == "from C++\n"
 
 
+def test_find_package_follows_a_link_such_as_lib_to_usr_lib(prefix, tmp_path):
+    root = tmp_path / "root"
+    root.mkdir()
+    (root / "lib").symlink_to(prefix / "lib")
+    source = ROOT / "tests/project/outside"
+    check("cmake", "-G", "Ninja", "-S", source, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={root}")
+    assert f"{prefix}/include" in (tmp_path / "build.ninja").read_text()
+
+
 @with_debians_libraries
 def test_the_package_has_its_units_and_its_dependencies(tmp_path):
     check("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path)
