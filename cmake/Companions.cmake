@@ -40,6 +40,8 @@ function(install_manuals data_folder man_folder)
       install(FILES ${built}/${name} DESTINATION ${folder})
       list(APPEND outputs ${built}/${name})
     endforeach()
+    # Debian's and Ubuntu's zsh do not look in /usr/share/zsh/site-functions.
+    install(FILES ${built}/_${program} DESTINATION ${data_folder}/zsh/vendor-completions)
   endforeach()
   add_custom_target(generate_manuals ALL DEPENDS ${outputs})
 endfunction()

@@ -92,6 +92,12 @@ def test_a_tab_completes(prefix, tmp_path, monkeypatch, offers_of, setup):
     assert dict(zip(CASES, offers_of(setup, TERM="dumb", **settings), strict=True)) == CASES
 
 
+def test_zsh_would_find_the_completions_under_usr(prefix):
+    searched = check("zsh", "-fc", "print -l $fpath").split()
+    folders = [path.parent.relative_to(prefix) for path in prefix.rglob("_gpupool")]
+    assert any(f"/usr/{folder}" in searched for folder in folders)
+
+
 def test_the_command_accepts_each_value_that_it_offers():
     offers = set(re.findall(r"(--[a-z-]+),\*\) words='(.*)'", check(CLI, "--generate=bash")))
     assert len(offers) > 4
