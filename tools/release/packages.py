@@ -15,7 +15,10 @@ def make_tarball(tree: Path, output: Path) -> None:
 
     name = f"gpupool-{VERSION}-linux-{MACHINE}"
     with tarfile.open(output / f"{name}.tar.gz", "w:gz", compresslevel=6) as archive:
-        archive.add(tree, name, filter=as_roots)
+        # It lists no folders. tar would give their modes to a prefix's own, and replace its links.
+        for path in sorted(tree.rglob("*")):
+            if not path.is_dir():
+                archive.add(path, name / path.relative_to(tree), filter=as_roots)
 
 
 def make_package(kind: str, tree: Path, work: Path, output: Path) -> None:
