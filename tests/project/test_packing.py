@@ -1,6 +1,7 @@
 """The steps of a release that need no portable build, on small trees made for them."""
 
 import importlib
+import json
 
 import pytest
 
@@ -32,3 +33,23 @@ def test_unpacking_the_tarball_leaves_a_prefixs_folders_as_they_are(step, tmp_pa
     assert (prefix / "share").stat().st_mode & 0o777 == 0o700
     assert (prefix / "share/man/theirs").exists() and (prefix / "man/man1/page").exists()
     assert (prefix / "share/gpupool/link").readlink().name == "file"
+
+
+def test_a_package_gets_the_gnu_texts_that_it_lacks(step, tmp_path):
+    gpl, lgpl = (f"  GNU {kind}GENERAL PUBLIC LICENSE\n  Version 3" for kind in ("", "LESSER "))
+    write(tmp_path, {"first/COPYING": gpl, "second/COPYING": lgpl})
+    lend = step("notices").lend_gnu_texts
+    for name in ("first", "second"):
+        lend({"name": name, "license": "GPL-2.0-or-later OR LGPL-3.0-or-later"}, tmp_path)
+        assert sorted(path.read_text() for path in (tmp_path / name).iterdir()) == [gpl, lgpl]
+    with pytest.raises(SystemExit, match=r"LGPL-2\.1, which first needs"):
+        lend({"name": "first", "license": "LGPL-2.1-or-later"}, tmp_path)
+
+
+def test_the_bill_names_a_library_as_advisories_do(step, tmp_path):
+    guesses = [{"name": name, "version": "1.2", "cpe": "guess"} for name in ("libcurl", "openssl")]
+    bill = tmp_path / "bill"
+    bill.write_text(json.dumps({"components": guesses}))
+    step("notices").correct_cpes(bill)
+    cpes = [each["cpe"] for each in json.loads(bill.read_text())["components"]]
+    assert cpes == ["cpe:2.3:a:haxx:libcurl:1.2:*:*:*:*:*:*:*", "guess"]
