@@ -2,6 +2,8 @@
 
 import importlib
 import json
+import shutil
+import sys
 
 import pytest
 
@@ -53,3 +55,13 @@ def test_the_bill_names_a_library_as_advisories_do(step, tmp_path):
     step("notices").correct_cpes(bill)
     cpes = [each["cpe"] for each in json.loads(bill.read_text())["components"]]
     assert cpes == ["cpe:2.3:a:haxx:libcurl:1.2:*:*:*:*:*:*:*", "guess"]
+
+
+@pytest.mark.parametrize("locale", ["LANG=C", "LC_CTYPE=C", "LC_CTYPE=C.UTF-8"])
+def test_a_wheels_program_gets_the_locale_of_its_caller(tmp_path, locale):
+    shutil.copy(ROOT / "client/python/_gpupool_programs.py", tmp_path)
+    (tmp_path / "gpupool/bin").mkdir(parents=True)
+    (tmp_path / "gpupool/bin/gpupool").symlink_to(shutil.which("env"))
+    settings = [f"PYTHONPATH={tmp_path}", locale]
+    script = "import _gpupool_programs; _gpupool_programs.gpupool()"
+    assert check("env", "-i", *settings, sys.executable, "-c", script).splitlines() == settings
