@@ -20,6 +20,7 @@ COPY --from=build /src/build/package/gpupool_*.deb /tmp/gpupool.deb
 RUN groupadd --gid 7411 gpupool \
     && useradd --uid 7411 --gid 7411 --home-dir /nonexistent --shell /usr/sbin/nologin gpupool \
     && apt-get update -qq \
+    && DEBIAN_FRONTEND=noninteractive apt-get upgrade -y -qq \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends /tmp/gpupool.deb \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/*.bin /tmp/gpupool.deb /etc/gpupool \
     && install -d -o gpupool -g gpupool /etc/gpupool /run/gpupool \

@@ -210,6 +210,7 @@ def test_the_image_is_the_one_that_the_chart_names(store):
         daemon = store.start(*LOCKED_DOWN, f"docker.io/library/{name}").until_it_says("is ready")
         trace = "/usr/share/gpupool/train-step.trace"
         assert "verified" in daemon.exec("gpupool", "replay", trace, "--verify")
+        assert "bookworm-security" in daemon.exec("cat", "/etc/apt/sources.list.d/updates.list")
         assert "libgrpc" in daemon.exec("ls", f"/usr/{DOC}/licenses")
     finally:
         store.clear()

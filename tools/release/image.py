@@ -11,6 +11,11 @@ from .project import MACHINE, ROOT, VERSION, run
 NAME = f"docker.io/library/gpupool:{VERSION}"
 # What debootstrap leaves of this machine and of its downloads.
 LEFT_OUT = ["dev/*", "etc/hostname", "etc/resolv.conf", "var/cache/apt/*", "var/lib/apt/lists/*"]
+# debootstrap lists only the release itself, without what has been mended since.
+LATER_SOURCES = """\
+deb http://deb.debian.org/debian bookworm-updates main
+deb http://deb.debian.org/debian-security bookworm-security main
+"""
 # No image is pulled, so there is no signature to check.
 POLICY = '{"default": [{"type": "insecureAcceptAnything"}]}'
 
@@ -44,6 +49,8 @@ def make_image(base: Path, work: Path, output: Path) -> None:
 
     container = buildah("from", policy, "scratch")
     buildah("add", container, base, "/")
+    (work / "updates.list").write_text(LATER_SOURCES)
+    buildah("add", container, work / "updates.list", "/etc/apt/sources.list.d/")
     buildah("config", "--env=PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", container)
     buildah("commit", policy, "--rm", container, "localhost/base")
 
