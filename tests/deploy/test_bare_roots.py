@@ -29,7 +29,8 @@ class Root:
             k: v for k, v in os.environ.items() if k.lower().endswith(("_proxy", "index_url"))
         }
         outer = (
-            f"{'' if network else 'ip link set lo up; '}mount -t proc proc {path}/proc; "
+            f"{'' if network else 'ip link set lo up; '}mount --bind {path} {path}; "
+            f"mount -t proc proc {path}/proc; "
             f'mount --rbind /dev {path}/dev; exec chroot {path} bash -euc "$0"'
         )
         spaces = ["--mount", "--pid", "--fork", "--kill-child", *([] if network else ["--net"])]
@@ -59,7 +60,8 @@ def test_the_bundle_needs_no_grpc_packages_and_no_network(root):
         f"{APT_INSTALL} python3-venv; python3 -m venv /venv; /venv/bin/pip install pytest grpcio"
     )
     assert "grpc" not in root.shell("dpkg-query -W")
-    root.shell("PATH=/venv/bin:$PATH /opt/bundle/run --fake --report /report.md", network=False)
+    run = "PATH=/venv/bin:$PATH /opt/bundle/run --fake --report /report.md"
+    root.shell(f"{run} || {{ sed '/^## Where/q' /report.md; false; }}", network=False)
     report = (root.path / "report.md").read_text()
     print(report)
     assert "**PASSED**" in report

@@ -38,7 +38,6 @@ SOCIABLE_FILES = [
     "tests/gpu/test_python.py",
     "tests/gpu/test_mapping.py",
     "tests/gpu/test_staging.py",
-    "tests/gpu/test_cache_headroom.py",
     "tests/integration/test_direct_copies.py",
     "tests/integration/test_leases.py",
     "tests/integration/test_transfers.py",

@@ -7,6 +7,7 @@ import pytest
 from support.cuda import check_cuda_program
 from support.paths import GIB, MIB
 from support.processes import wait_until
+from support.soak import descriptor_count
 from support.wire import about, span
 
 PINNED = 2
@@ -44,6 +45,14 @@ def test_every_byte_outlasts_a_time_in_which_no_process_uses_the_gpu(gpu):
     api.ReleaseLease(lease_id=lease)
     api.TrimPool()
     wait_until(lambda: api.stats().device_free_bytes == about(free_bytes), "the driver's memory")
+
+
+def test_an_extent_takes_the_descriptors_that_are_set_aside_for_it(gpu, backend):
+    lease = gpu.api.lease()
+    before = descriptor_count(gpu.process.pid)
+    gpu.api.allocate(lease, 100 * 8 * MIB)
+    each = round((descriptor_count(gpu.process.pid) - before) / 100)
+    assert each == (3 if backend == "fake" else 1)
 
 
 def test_a_block_from_before_a_restart_can_be_mapped(gpu, cuda_settings):
