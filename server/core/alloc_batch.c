@@ -109,6 +109,7 @@ static void note_placed(struct alloc_batch *batch, struct reservation *source)
     item->reservation = source;
     if (source)
         batch->drawing_bytes += item->block.size;
+    batch->lacks_small_extents = false;
     batch->skips_reservation = false;
 }
 
@@ -235,6 +236,7 @@ static gpupool_error *precheck(struct ledger *ledger, struct alloc_batch *batch,
 {
     const struct reservation *own = lease->reservation;
     uint64_t drawable = 0;
+    batch->lacks_small_extents = false;
     if (own)
         drawable = min_u64(own->size_bytes - own->active_bytes,
                            alloc_batch_bytes(ledger, batch, HEAP_DEVICE));
@@ -264,6 +266,13 @@ static gpupool_error *plan_pooled(struct ledger *ledger, struct alloc_batch *bat
 
     batch->planned_pool = pool;
     TRY(plan_block(pool, bytes, item->spec.alignment, room, out, &batch->planned_start));
+    if (ledger->config.saves_small_extents[kind] &&
+        plan_count_new_small_extents(out) > batch->small_extents_left) {
+        plan_commit(out, 0);
+        TRY(plan_block_on_large(pool, bytes, item->spec.alignment, room, out,
+                                &batch->planned_start));
+        batch->lacks_small_extents = batch->planned_start == NOWHERE;
+    }
     if (out->count > 0)
         item->was_miss = true;
     if (out->count == 0 && !batch->can_wait)
@@ -456,6 +465,13 @@ gpupool_error *alloc_batch_refuse(struct ledger *ledger, struct alloc_batch *bat
     enum heap_kind kind = heap_lacked(lacks);
     batch->short_heap = kind;
     uint64_t bytes = alloc_batch_bytes(ledger, batch, kind);
+    if (batch->lacks_small_extents)
+        return alloc_batch_refuse_at_limit(
+            ledger, batch, lease,
+            error_new(STATUS_LIMIT_EXCEEDED,
+                      "cannot allocate %s: there is room for it only in small extents, and the "
+                      "daemon's ulimit -n lets its vault keep no more of those; raise it",
+                      format_size(bytes).text));
     if (batch->is_confined)
         return refuse_confined(ledger, batch, lease, bytes);
     bool is_mappable = batch->items[0]->spec.is_mappable;

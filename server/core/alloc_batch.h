@@ -19,6 +19,9 @@ struct alloc_batch {
     enum heap_kind short_heap; /* Where it last lacked memory. */
     /* Its last OUT_OF_MEMORY was for lack of quota instead, which eviction might cure. */
     bool lacks_quota;
+    bool lacks_small_extents; /* Or there was room, but only in those. */
+    /* How many its next plan may create, in a heap that saves them. Whoever runs it sets this. */
+    uint64_t small_extents_left;
     uint64_t charged_bytes; /* What it last asked of the quota. */
     uint64_t planned_start; /* Where the last plan made room for the next item, or NOWHERE. */
     struct pool *planned_pool;

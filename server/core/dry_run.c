@@ -61,6 +61,7 @@ static gpupool_error *copy_batch(struct dry_run *dry_run, const struct alloc_bat
     gpupool_error *error =
         alloc_batch_init(&dry_run->batch, ALL_TENANTS, dry_run->lease->id, specs, batch->count);
     free(specs);
+    dry_run->batch.small_extents_left = batch->small_extents_left;
     return error;
 }
 
@@ -246,6 +247,8 @@ static gpupool_error *place_and_commit(struct ledger *ledger, struct alloc_batch
         if (batch->placed == batch->count)
             break;
         TRY(alloc_batch_plan(ledger, batch, &plan, &dedicated));
+        if (plan.count && ledger->config.saves_small_extents[plan.pool->heap])
+            SUBTRACT(batch->small_extents_left, plan_count_new_small_extents(&plan));
         for (size_t i = 0; i < plan.count; i++)
             plan.steps[i].outcome = STEP_DONE;
         if (plan.count)

@@ -433,8 +433,8 @@ struct ledger_config {
     uint64_t
         cache_index_bytes; /* And its entries of the host's memory, which tenants share equally. */
     uint64_t headroom_bytes, granule_bytes;
-    bool saves_small_extents; /* Only so many may exist, so the cache leaves them to others. */
-    uint64_t slack_bytes;     /* The last of what the driver calls free, which no plan counts on. */
+    bool saves_small_extents[HEAP_COUNT]; /* Only so many may exist in these heaps. */
+    uint64_t slack_bytes; /* The last of what the driver calls free, which no plan counts on. */
     uint32_t device_index;
     /* Every id leaves this remainder when divided by ID_SLOTS, so an id names its device. Unlike
      * the index, it stays the same when other devices come or go. */

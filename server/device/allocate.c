@@ -2,6 +2,7 @@
 
 #include "server/device/cache_pages.h"
 #include "server/device/dedicated.h"
+#include "server/device/descriptors.h"
 #include "server/device/evict.h"
 #include "server/device/lock.h"
 #include "server/device/plans.h"
@@ -50,8 +51,15 @@ static gpupool_error *place_all(struct allocate_job *job, bool *out_driver_refus
         }
         struct plan plan;
         struct dedicated *dedicated;
+        batch->small_extents_left = descriptors_small_extents_left();
         TRY(alloc_batch_plan(&device->ledger, batch, &plan, &dedicated));
         gpupool_error *error = provide(job, &plan, dedicated);
+        /* Another device has taken those that the plan counted on. */
+        if (error_is(error, STATUS_LIMIT_EXCEEDED) && !dedicated &&
+            descriptors_small_extents_left() < batch->small_extents_left) {
+            error_free(error);
+            continue;
+        }
         *out_driver_refused = error_is(error, STATUS_OUT_OF_MEMORY);
         TRY(error);
     }
@@ -136,6 +144,7 @@ static gpupool_error *evict_or_refuse(struct allocate_job *job)
             attempt.lacks = LACK_OF_QUOTA;
         else
             attempt.lacks = lack_of_memory(batch->short_heap);
+        batch->small_extents_left = descriptors_small_extents_left();
         TRY(device_evict_for(job->device, (struct demand){.batch = batch}, &attempt));
         if (!attempt.should_retry)
             return alloc_batch_refuse(&job->device->ledger, batch, attempt.lacks);

@@ -39,8 +39,16 @@ gpupool_error *descriptors_take_small_extent(void)
         return NULL;
     return error_new(STATUS_LIMIT_EXCEEDED,
                      "the daemon's ulimit -n lets its vault keep only %" PRIu64
-                     " small extents, and more are needed; raise it, or use larger blocks",
+                     " small extents, and more are needed; raise it",
                      small_extent_limit);
+}
+
+uint64_t descriptors_small_extents_left(void)
+{
+    pthread_mutex_lock(&lock);
+    uint64_t left = small_extent_limit - small_extent_count;
+    pthread_mutex_unlock(&lock);
+    return left;
 }
 
 void descriptors_give_back_small_extent(void)

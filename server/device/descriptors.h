@@ -13,6 +13,7 @@ void descriptors_set_aside(uint64_t count, uint64_t max_small_extents);
 /* For an extent of one granule that gets a descriptor. The error is LIMIT_EXCEEDED. */
 gpupool_error *descriptors_take_small_extent(void);
 void descriptors_give_back_small_extent(void);
+uint64_t descriptors_small_extents_left(void);
 
 /* These may be called on any thread, under any lock. The error is LIMIT_EXCEEDED. */
 gpupool_error *descriptors_take(struct tenant *tenant, uint64_t count);

@@ -30,7 +30,6 @@ static struct ledger_config ledger_config_of(const struct device *device,
             backend->granule_bytes),
         .cache_index_bytes = config->cache_index_bytes,
         .granule_bytes = backend->granule_bytes,
-        .saves_small_extents = config->saves_small_extents,
         .slack_bytes = backend->slack_bytes,
         .device_index = config->index,
         .id_slot = config->id_slot,
@@ -44,6 +43,7 @@ static struct ledger_config ledger_config_of(const struct device *device,
     for (enum heap_kind heap = 0; heap < HEAP_COUNT; heap++) {
         result.heap_bytes[heap] = device_heap_bytes(backend, config, heap);
         result.can_map[heap] = backend->can_map[heap];
+        result.saves_small_extents[heap] = config->saves_small_extents && backend->can_keep[heap];
         if (past)
             result.former_heap_bytes[heap] = past->saved->device->layout_bytes[heap];
     }

@@ -79,7 +79,7 @@ static gpupool_error *choose(struct device *device, struct demand demand, struct
     return NULL;
 }
 
-/* A dry run knows nothing of descriptors. */
+/* A dry run knows nothing of a tenant's descriptors. */
 static gpupool_error *check_descriptors(const struct device *device,
                                         const struct alloc_batch *batch, struct tenant *tenant)
 {

@@ -237,6 +237,84 @@ gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, 
     return NULL;
 }
 
+/* ---- Without new small extents ---- */
+
+/* The last one may reach past the block. It stops where no large one can lie, or be had. */
+static gpupool_error *back_with_large(struct planner *planner, struct interval block,
+                                      bool *out_is_backed)
+{
+    struct pool *pool = planner->pool;
+    uint64_t large_bytes = large_extent_bytes(pool);
+    for (uint64_t at = round_down(block.start, pool->granule_bytes); at < block.end;) {
+        struct span *gap = span_set_find(&pool_arena_at(pool, at)->unbacked, at);
+        if (gap && at + large_bytes > span_end(gap))
+            return NULL;
+        if (!gap) {
+            at += pool->granule_bytes;
+        } else if (planner->large.count) {
+            TRY(move_spare(planner, &planner->large, &at, large_bytes));
+        } else if (planner->room_bytes >= large_bytes) {
+            TRY(add_step(pool, planner->plan, NULL, &at, large_bytes));
+            planner->room_bytes -= large_bytes;
+            at += large_bytes;
+        } else if (planner->small.count) {
+            TRY(add_step(pool, planner->plan, &planner->small.starts[--planner->small.count], NULL,
+                         pool->granule_bytes));
+            planner->room_bytes += pool->granule_bytes;
+        } else {
+            return NULL;
+        }
+    }
+    *out_is_backed = true;
+    return NULL;
+}
+
+static gpupool_error *plan_large_at(struct pool *pool, struct interval block, uint64_t room_bytes,
+                                    struct plan *plan, uint64_t *out_start)
+{
+    struct planner planner = {.pool = pool, .plan = plan, .room_bytes = room_bytes};
+    uint64_t lacking;
+    bool is_backed = false;
+    gpupool_error *error = hold_ready_spans(pool, plan, block, &lacking);
+    if (!error)
+        error = list_spares(pool, &planner.small, &planner.large);
+    if (!error)
+        error = back_with_large(&planner, block, &is_backed);
+    *out_start = is_backed ? block.start : NOWHERE;
+    if (!is_backed || plan->count == 0)
+        plan_commit(plan, 0);
+    free(planner.small.starts);
+    free(planner.large.starts);
+    return error;
+}
+
+gpupool_error *plan_block_on_large(struct pool *pool, uint64_t size, uint64_t alignment,
+                                   uint64_t room_bytes, struct plan *out, uint64_t *out_start)
+{
+    struct arena *arena = pool_arena_for(pool, size);
+    uint64_t start = 0, whole_bytes = round_up(size, large_extent_bytes(pool));
+    *out = (struct plan){.pool = pool};
+    *out_start = NOWHERE;
+    if (find_best_fit(arena, size, alignment, &start))
+        TRY(plan_large_at(pool, (struct interval){start, start + size}, room_bytes, out,
+                          out_start));
+    if (*out_start == NOWHERE && find_fresh(arena, whole_bytes, alignment, &start))
+        TRY(plan_large_at(pool, (struct interval){start, start + size}, room_bytes, out,
+                          out_start));
+    return NULL;
+}
+
+uint64_t plan_count_new_small_extents(const struct plan *plan)
+{
+    uint64_t count = 0;
+    for (size_t i = 0; i < plan->count; i++)
+        if (!plan->steps[i].from && plan->steps[i].to->size == plan->pool->granule_bytes)
+            count++;
+    return count;
+}
+
+/* ---- Other plans ---- */
+
 static bool is_idle(const struct pool *pool, struct interval extent, uint64_t idle_since)
 {
     for (uint64_t at = extent.start; at < extent.end; at += pool->granule_bytes)

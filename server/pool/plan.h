@@ -33,6 +33,11 @@ struct plan {
 gpupool_error *plan_block(struct pool *pool, uint64_t size, uint64_t alignment, uint64_t room_bytes,
                           struct plan *out, uint64_t *out_start);
 
+/* The same, but it creates only large extents, so it may need more room. */
+gpupool_error *plan_block_on_large(struct pool *pool, uint64_t size, uint64_t alignment,
+                                   uint64_t room_bytes, struct plan *out, uint64_t *out_start);
+uint64_t plan_count_new_small_extents(const struct plan *plan);
+
 /* Plans to release up to `max_steps` free extents that no block has left since `idle_since`. */
 gpupool_error *plan_trim(struct pool *pool, uint64_t idle_since, size_t max_steps,
                          struct plan *out);

@@ -25,7 +25,7 @@ static uint64_t largest_page_bytes(const struct ledger *ledger)
 /* It would otherwise come to hold all the small extents that jobs may have. */
 static uint64_t smallest_page_bytes(const struct ledger *ledger)
 {
-    if (ledger->config.saves_small_extents &&
+    if (ledger->config.saves_small_extents[HEAP_DEVICE] &&
         ledger->config.cache_bytes >= largest_page_bytes(ledger))
         return largest_page_bytes(ledger);
     return ledger->config.granule_bytes;
