@@ -33,6 +33,7 @@ struct daemon {
     size_t extent_descriptors; /* Those that it sets aside for the extents that a vault keeps. */
     size_t found_descriptors;  /* Those that the vault had at the start. */
     size_t kept_granules;      /* The budgets of the heaps whose extents have descriptors. */
+    size_t all_granules;       /* With those of the devices that cannot be kept. */
     uint64_t memory_bytes;     /* The machine's, or its cgroup's. */
 };
 

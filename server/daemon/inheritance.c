@@ -204,6 +204,9 @@ gpupool_error *inheritance_share_out(struct inheritance *inheritance, struct dae
 {
     if (!daemon->node.deposits)
         return NULL;
+    for (size_t i = 0; i < count; i++)
+        if (!backends[i]->properties.unavailable_reason[0])
+            keepable_count(daemon, backends[i], &configs[i]);
     for (size_t i = 0; i < count; i++) {
         if (backends[i]->properties.unavailable_reason[0])
             continue;

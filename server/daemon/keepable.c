@@ -45,15 +45,21 @@ static size_t most_extents(const struct daemon *daemon)
     return ulimits_descriptors() * 3 / 4 / descriptors_of_an_extent(daemon);
 }
 
+void keepable_count(struct daemon *daemon, const struct backend *backend,
+                    const struct device_config *config)
+{
+    daemon->all_granules += granules_of(backend, config);
+}
+
 gpupool_error *keepable_prepare(struct daemon *daemon, struct backend *backend,
                                 const struct device_config *config)
 {
     size_t granules = daemon->kept_granules + granules_of(backend, config);
-    size_t least_limit = limit_for(daemon, granules / MOST_GRANULES_FOR_AN_EXTENT);
-    if (ulimits_descriptors() < least_limit)
+    if (ulimits_descriptors() < limit_for(daemon, granules / MOST_GRANULES_FOR_AN_EXTENT))
         return error_new(STATUS_LIMIT_EXCEEDED,
                          "the daemon's ulimit -n is %zu, and would have to be at least %zu",
-                         ulimits_descriptors(), least_limit);
+                         ulimits_descriptors(),
+                         limit_for(daemon, daemon->all_granules / MOST_GRANULES_FOR_AN_EXTENT));
     TRY(backend_prepare_keeping(backend));
     if (daemon->options.requires_keeping && device_heap_bytes(backend, config, HEAP_PINNED) &&
         !backend->can_keep[HEAP_PINNED])

@@ -3,6 +3,10 @@
 
 #include "server/daemon/daemon.h"
 
+/* For each device before any is prepared, so that a refusal names a ulimit that does for all. */
+void keepable_count(struct daemon *daemon, const struct backend *backend,
+                    const struct device_config *config);
+
 /* Checks that there are descriptors for the device too, and has its backend prove itself. The error
  * says why it cannot be kept. */
 gpupool_error *keepable_prepare(struct daemon *daemon, struct backend *backend,

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from support.cache import StockCache
-from support.paths import MIB
+from support.paths import DAEMON, MIB
 from support.processes import run
 from support.vault import await_whole
 from support.wire import refused
@@ -103,3 +103,10 @@ def test_more_small_extents_than_a_lower_limit_allows_are_not_given_up(launch, v
     assert result.returncode == 2 and "The vault is untouched" in result.stderr
     assert "ulimit -n" in result.stderr
     assert len(daemon.start().api.allocations()) == 200
+
+
+def test_a_refusal_names_a_limit_that_is_enough_for_all_gpus(launch, vault, folder):
+    flags = ("--simulate=t4,t4,t4,t4", *SMALL_GPU[1:], *vault.flags)
+    result = run(*FEW_DESCRIPTORS, DAEMON, "--listen", f"unix:{folder}/sock", *flags)
+    assert result.returncode == 2 and "would have to be at least 2728" in result.stderr
+    await_whole(launch(*flags, prefix=("prlimit", "--nofile=2728")))
