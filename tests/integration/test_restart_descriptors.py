@@ -1,7 +1,9 @@
 """A vault keeps a GPU whose granules outnumber the daemon's descriptors."""
 
+import random
 import signal
 
+import grpc
 import pytest
 
 from support.cache import StockCache
@@ -81,6 +83,30 @@ def test_no_name_is_evicted_for_a_block_that_would_lack_a_small_extent(scarce):
     assert len(api.ListNames().names) == 1
     api.allocate(lease, MIB)
     assert len(api.ListNames().names) == 0
+
+
+def test_random_blocks_on_large_extents_keep_their_bytes_through_kills(scarce):
+    api, rng, live, refusal_count = scarce.api, random.Random(1), [], 0
+    use_up_small_extents(api, api.lease())
+    leases = [api.lease(), api.lease(reserve_bytes=202 * MIB)]
+    for step in range(1, 601):
+        if live and rng.random() < 0.4:
+            api.free(live.pop(rng.randrange(len(live)))[0])
+            continue
+        size = rng.randrange(8, rng.choice([MIB, 8 * MIB, 120 * MIB]))
+        try:
+            block = api.allocate(rng.choice(leases), size)
+        except grpc.RpcError as error:
+            assert error.code().name == "RESOURCE_EXHAUSTED" and "driver" not in error.details()
+            refusal_count += 1
+            continue
+        assert api.read(block, size - 8, 8) == bytes(8)
+        api.write(block, mark := rng.randbytes(8), size - 8)
+        live.append((block, size - 8, mark))
+        if step % 50 == 0:
+            api = scarce.restart().api
+            assert all(api.read(block, offset, 8) == mark for block, offset, mark in live)
+    assert refusal_count > 0 and "restored" in scarce.log
 
 
 def test_the_cache_leaves_scarce_small_extents_to_jobs(scarce):
