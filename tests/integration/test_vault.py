@@ -201,10 +201,8 @@ def test_it_is_given_each_gpu_that_the_daemon_has_open(launch, vault):
         "--backend=host", *vault.flags, prefix=("unshare", "--mount", "sh", "-c", script, "sh")
     )
     daemon.restart()
-    assert [target for target, _ in vault.descriptors() if "nvidia" in target] in (
-        ["/dev/nvidia3"],
-        ["/nvidia3"],
-    )
+    names = [os.path.basename(target) for target, _ in vault.descriptors()]
+    assert [name for name in names if "nvidia" in name] == ["nvidia3"]
 
 
 @pytest.mark.parametrize(
