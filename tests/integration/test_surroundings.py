@@ -196,3 +196,14 @@ def test_the_log_warns_of_a_host_device_larger_than_ram(launch):
     ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     assert "warning: --host-memory is" in launch("--backend=host", f"--host-memory={ram + GIB}").log
     assert "warning" not in launch("--backend=host").log
+
+
+def test_a_client_tries_again_if_grpc_blames_a_file_for_a_tcp_connection(launch):
+    daemon = launch(*HOST, "--listen=127.0.0.1:0")
+    strace = (tool("strace"), "-f", "--trace=connect", "--inject=connect:error=ENOENT:when=1")
+    devices = (CLI, "devices", "--server", daemon.tcp_address)
+    # LeakSanitizer does not work under strace.
+    result = run(*strace, *devices, GPUPOOL_TRANSPORT="grpc", ASAN_OPTIONS="detect_leaks=0")
+    # The fault strikes once in each thread, so it can meet all three attempts.
+    assert "INJECTED" in result.stderr
+    assert result.returncode == 0 or result.stderr.count("INJECTED") == 3, result.stderr

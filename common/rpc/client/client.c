@@ -2,9 +2,11 @@
  * The caller's thread starts each batch and waits for it, on a queue of the stream's own. */
 #include "common/rpc/client.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/queue.h>
 
 #include "common/rpc/client/connection.h"
@@ -461,6 +463,15 @@ static bool never_connected(struct client_connection *connection)
            (state == GRPC_CHANNEL_CONNECTING || state == GRPC_CHANNEL_TRANSIENT_FAILURE);
 }
 
+/* gRPC 1.51 reads errno too long after connect(), and may find there what another call has left. No
+ * TCP connection fails for lack of a file. */
+static bool has_failed_by_mistake(const struct client_connection *connection,
+                                  const gpupool_error *error)
+{
+    return error_is(error, STATUS_UNAVAILABLE) && !address_is_unix(connection->address) &&
+           strstr(error->message, strerror(ENOENT));
+}
+
 gpupool_error *rpc_stream_close(struct rpc_stream *stream,
                                 const ProtobufCMessageDescriptor *reply_type, void *out)
 {
@@ -485,7 +496,8 @@ gpupool_error *rpc_stream_close(struct rpc_stream *stream,
     bool needs_new_certificate = error_is(error, STATUS_UNAUTHENTICATED) &&
                                  client_connection_is_outdated(stream->connection, channel->peer);
     attempt->is_worth_repeating =
-        stream->is_reused && (error_is(error, STATUS_UNAVAILABLE) || needs_new_certificate);
+        (stream->is_reused && (error_is(error, STATUS_UNAVAILABLE) || needs_new_certificate)) ||
+        (!attempt->may_have_arrived && has_failed_by_mistake(stream->connection, error));
     bool is_connection_at_fault = !attempt->is_answered && (error_is_transport(error) ||
                                                             error_is(error, STATUS_PROTOCOL_ERROR));
     if (is_connection_at_fault || needs_new_certificate)
