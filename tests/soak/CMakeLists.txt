@@ -11,7 +11,7 @@ function(add_swept name product)
   add_executable(${name} tripwire.c $<TARGET_OBJECTS:${product}> ${ARGN})
   target_link_libraries(${name} PRIVATE $<TARGET_PROPERTY:${product},LINK_LIBRARIES> settings)
   target_link_options(${name} PRIVATE LINKER:--as-needed,--export-dynamic-symbol=faults_inject
-    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=free)
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=reallocarray,--wrap=strdup,--wrap=free)
 endfunction()
 
 add_swept(swept_daemon gpupoold)

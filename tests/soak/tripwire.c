@@ -20,6 +20,8 @@
 void *__real_malloc(size_t size), *__wrap_malloc(size_t size);
 void *__real_calloc(size_t count, size_t size), *__wrap_calloc(size_t count, size_t size);
 void *__real_realloc(void *old, size_t size), *__wrap_realloc(void *old, size_t size);
+void *__real_reallocarray(void *old, size_t count, size_t size);
+void *__wrap_reallocarray(void *old, size_t count, size_t size);
 char *__real_strdup(const char *text), *__wrap_strdup(const char *text);
 void __real_free(void *block), __wrap_free(void *block);
 extern const char __executable_start[];
@@ -113,6 +115,14 @@ void *__wrap_realloc(void *old, size_t size)
         return NULL;
     forget(old);
     return remember(__real_realloc(old, size), CALLER);
+}
+
+void *__wrap_reallocarray(void *old, size_t count, size_t size)
+{
+    if (must_fail(CALLER))
+        return NULL;
+    forget(old);
+    return remember(__real_reallocarray(old, count, size), CALLER);
 }
 
 char *__wrap_strdup(const char *text)
