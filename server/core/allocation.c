@@ -18,8 +18,9 @@ uint64_t spec_active_bytes(const struct allocation_spec *spec, uint64_t granule_
 
 struct allocation *allocation_new(const struct allocation_spec *spec)
 {
+    size_t text_bytes = strlen(spec->label) + strlen(spec->element_type) + 2;
     struct allocation *allocation =
-        calloc(1, sizeof *allocation + strlen(spec->label) + strlen(spec->element_type) + 2);
+        calloc(1, max_u64(sizeof *allocation, offsetof(struct allocation, text) + text_bytes));
     if (!allocation)
         return NULL;
     char *type = stpcpy(allocation->text, spec->label) + 1;

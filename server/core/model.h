@@ -339,8 +339,6 @@ struct allocation {
     struct lease *lease;             /* It has this, or else shared_owners. */
     struct shared_owners *shared_owners;
     struct dirty dirty;
-    uint16_t pins, write_pins; /* Pieces of transfers that are touching it now. */
-    bool was_miss;
     struct record record;
     RB_ENTRY(allocation) by_id, by_offset, in_lease;
     union {
@@ -349,7 +347,9 @@ struct allocation {
         struct span *span;
         STAILQ_ENTRY(allocation) in_retired;
     };
-    char text[];
+    uint16_t pins, write_pins; /* Pieces of transfers that are touching it now. */
+    bool was_miss;
+    char text[]; /* It starts in the struct's padding, where empty texts cost nothing. */
 };
 
 /* Allocations that are evicted together. See eviction.h. */
